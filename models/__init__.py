@@ -1,0 +1,1 @@
+"""Computation only: nothing here does I/O or reads a clock."""

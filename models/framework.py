@@ -1,0 +1,53 @@
+"""The paper's two-step framework (Figure 8): first the purpose of the move, then its place."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from roamcast.models import markov, zones
+from roamcast.models.crowd import Crowd
+from roamcast.models.history import History
+from roamcast.models.prediction import TOP_PLACES, Candidate, Prediction
+from roamcast.models.settings import Settings
+
+_PURPOSES: dict[str, Callable[[History, int], bool]] = {
+    "stmp": lambda history, time_ms: history.stmp.will_explore(),
+    "ieip": lambda history, time_ms: history.ieip.will_explore(time_ms),
+}
+_ZONES = {"psp": zones.personal_zone, "jsp": zones.joint_zone}
+
+
+@dataclass(frozen=True)
+class Markov:
+    """The conventional predictor, for which every move is a return."""
+
+    name: str = "markov"
+
+    def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
+        return Prediction(explore=False, places=_chain_places(history))
+
+
+class Framework:
+    """STMP or IEIP, feeding the personal or the joint spatial predictor."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.name = settings.model
+        self._settings = settings
+        purpose, zone = settings.model.split("-")
+        self._will_explore, self._zone = _PURPOSES[purpose], _ZONES[zone]
+
+    def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
+        hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
+        return Prediction(
+            explore=hard_to_predict and self._will_explore(history, time_ms),
+            places=_chain_places(history),
+            zone=self._zone(history, crowd, self._settings.zone_m),
+        )
+
+
+def _chain_places(history: History) -> list[Candidate]:
+    places, names = history.places.rows, history.names
+    rows, p = markov.rank(places, history.chain.rows, history.here, TOP_PLACES)
+    return [
+        {"place": names[row], "lat": place[1], "lon": place[2], "p": p, "new": False}
+        for row, place, p in zip(rows.tolist(), places.take(rows).tolist(), p.tolist(), strict=True)
+    ]

@@ -1,0 +1,42 @@
+"""The choices that decide what is forecast. Light to import, for the command line's sake."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias, get_args
+
+ModelName: TypeAlias = Literal["markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
+VisitRule: TypeAlias = Literal["stays", "cells"]
+ZONE_SIDES_M = (800, 1000, 2000, 4000)
+
+
+class RoamcastError(Exception):
+    """Something the user can put right. The message is one line, and says how."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelName = "stmp-psp"
+    visits: VisitRule = "stays"
+    radius_m: float = 150.0
+    dwell_s: float = 600.0
+    zone_m: int = 1000
+    explore_threshold: float = 0.0  # users who explore no more than this are never told they will
+
+    def __post_init__(self) -> None:
+        for name, choices in (
+            ("model", get_args(ModelName)),
+            ("visits", get_args(VisitRule)),
+            ("zone_m", ZONE_SIDES_M),
+        ):
+            if getattr(self, name) not in choices:
+                raise self._refusal(name, f"one of {', '.join(map(str, choices))}")
+        for name, low, high in (
+            ("radius_m", 10, 500),
+            ("dwell_s", 1, 86_400),
+            ("explore_threshold", 0, 1),
+        ):
+            if not low <= getattr(self, name) <= high:
+                raise self._refusal(name, f"between {low} and {high}")
+
+    def _refusal(self, name: str, allowed: str) -> RoamcastError:
+        option = name.replace("_", "-")
+        return RoamcastError(f"--{option} must be {allowed}, not {getattr(self, name)}")

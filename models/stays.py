@@ -1,0 +1,191 @@
+"""From fixes to stays, one fix at a time, in a tracker of constant size.
+
+A tracker follows two clusters of fixes. `here` is where the user is taken to be, and becomes a
+stay once it has lasted the dwell. `away` gathers the fixes that fall outside it. One fix back
+inside wipes `away`, so jitter changes nothing; if none comes, `away` takes over as `here`.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from roamcast.models.arrays import Record, inlined
+from roamcast.models.grid import PLACE_M, cell_of, centre_of, distance_m, wrap
+from roamcast.models.units import MINUTE_MS
+
+LEAVE_MS = 2 * MINUTE_MS  # fixes outside for this long are a departure, not a burst of noise
+WAKE_M = 500.0  # a receiver can be this far down the road before its first fix
+SILENT_CADENCES = 3  # a gap this many times the usual one is a silence
+SLOWEST_CADENCE_MS = 30 * MINUTE_MS
+BEST_ACCURACY_M = 20.0  # no fix weighs more than one this good, nor does one that does not say
+SLOT_MS = 15 * MINUTE_MS  # the paper's sampling period
+
+CLUSTER = np.dtype([("lat", "f8"), ("lon", "f8"), ("weight", "f8"), ("since_ms", "i8")])
+TRACKER = np.dtype(
+    [
+        ("time_ms", "i8"),  # of the last accepted event; 0 before the first
+        ("lat", "f8"),
+        ("lon", "f8"),
+        ("here", CLUSTER),
+        ("away", CLUSTER),
+        ("inside_ms", "i8"),  # when the user was last known to be `here`
+        ("outside_ms", "i8"),  # when the current run of fixes outside began
+        ("cadence_ms", "i4"),  # the usual gap between fixes
+        ("outside", "u1"),  # the length of that run: 0, 1, or 2 for more
+        ("staying", "?"),
+        ("doubts", "u1"),  # fixes in a row refused as too fast
+        ("probation", "u1"),  # events to go before a leap in time is believed
+    ]
+)
+
+# What an event did to its user. They take effect in this order.
+UNDONE, CONFIRMED, PROVISIONAL, DEPARTED, ARRIVED = 1, 2, 4, 8, 16
+CHANGE = np.dtype(
+    [
+        ("event", "i8"),
+        ("flags", "i8"),
+        ("left_ms", "i8"),  # if DEPARTED
+        ("since_ms", "i8"),  # this and the rest, if ARRIVED
+        ("lat", "f8"),
+        ("lon", "f8"),
+    ]
+)
+
+
+class Rules(NamedTuple):
+    """What counts as a visit."""
+
+    cells: bool
+    radius_m: float
+    dwell_ms: int
+
+
+class Fix(NamedTuple):
+    time_ms: int
+    lat: float
+    lon: float
+    accuracy_m: float  # 0 if unknown
+    shrink: float  # see `grid.shrink_at`
+
+
+@inlined
+def follow_stays(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
+    """Take a fix into account, and note in `change` any stay that it ends or begins."""
+    here, away = tracker.here, tracker.away
+    if not here.weight:
+        _start(here, fix)
+        tracker.inside_ms = fix.time_ms
+        return
+
+    gap_ms = fix.time_ms - tracker.time_ms
+    if gap_ms >= rules.dwell_ms and gap_ms >= SILENT_CADENCES * tracker.cadence_ms:
+        _wake(tracker, fix, rules, change)
+    tracker.cadence_ms += (min(gap_ms, SLOWEST_CADENCE_MS) - tracker.cadence_ms) // 4
+
+    if _holds(here, fix, rules):
+        _absorb(here, fix)
+        tracker.inside_ms, tracker.outside = fix.time_ms, 0
+    else:
+        if not tracker.outside:
+            tracker.outside_ms = fix.time_ms
+        if tracker.outside and _holds(away, fix, rules):
+            _absorb(away, fix)
+        else:
+            _start(away, fix)
+        tracker.outside = min(tracker.outside + 1, 2)
+        if fix.time_ms - tracker.outside_ms >= LEAVE_MS:
+            _move_on(tracker, fix.time_ms, change)
+
+    if not tracker.staying and tracker.inside_ms - here.since_ms >= rules.dwell_ms:
+        _arrive(tracker, change)
+
+
+@inlined
+def follow_cells(tracker: Record, fix: Fix, change: Record) -> None:
+    """The paper's rule: take the first fix in each 15 minutes; a change of cell is a visit."""
+    here = tracker.here
+    if here.weight and fix.time_ms // SLOT_MS == tracker.time_ms // SLOT_MS:
+        return
+    lat, lon = centre_of(cell_of(fix.lat, fix.lon, PLACE_M), PLACE_M)
+    if not here.weight or lat != here.lat or lon != here.lon:
+        here.lat, here.lon, here.weight = lat, lon, 1.0
+        announce(change, fix.time_ms, lat, lon)
+
+
+@inlined
+def end_stay(tracker: Record, change: Record) -> None:
+    """Let go of `here`, which is a departure if the user was staying."""
+    if tracker.staying:
+        change.flags |= DEPARTED
+        change.left_ms = tracker.inside_ms
+    tracker.here.weight, tracker.outside, tracker.staying = 0.0, 0, False
+
+
+@inlined
+def announce(change: Record, since_ms: int, lat: float, lon: float) -> None:
+    change.flags |= ARRIVED
+    change.since_ms, change.lat, change.lon = since_ms, lat, lon
+
+
+@inlined
+def metres_to(point: Record, fix: Fix) -> float:
+    return distance_m(point.lat, point.lon, fix.lat, fix.lon, fix.shrink)
+
+
+@inlined
+def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
+    """A silence that ends near where it began was spent there."""
+    here = tracker.here
+    if metres_to(tracker, fix) > WAKE_M:
+        return
+    if tracker.outside:
+        lone = tracker.outside == 1
+        back_m = WAKE_M if lone and tracker.staying else rules.radius_m
+        if (lone or tracker.staying) and metres_to(here, fix) <= back_m:
+            tracker.outside = 0  # the silence began with jitter
+        else:
+            _move_on(tracker, tracker.time_ms, change)
+    if not tracker.staying:
+        if tracker.inside_ms == tracker.time_ms < here.since_ms + LEAVE_MS:
+            # So young a cluster trails along the road in. The van is at the end of it.
+            here.lat, here.lon = tracker.lat, tracker.lon
+        _arrive(tracker, change)
+    tracker.inside_ms = fix.time_ms
+
+
+@inlined
+def _arrive(tracker: Record, change: Record) -> None:
+    tracker.staying = True
+    announce(change, tracker.here.since_ms, tracker.here.lat, tracker.here.lon)
+
+
+@inlined
+def _move_on(tracker: Record, time_ms: int, change: Record) -> None:
+    end_stay(tracker, change)
+    here, away = tracker.here, tracker.away
+    here.lat, here.lon, here.weight, here.since_ms = away.lat, away.lon, away.weight, away.since_ms
+    tracker.inside_ms = time_ms
+
+
+@inlined
+def _holds(cluster: Record, fix: Fix, rules: Rules) -> bool:
+    return metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
+
+
+@inlined
+def _weight(fix: Fix) -> float:
+    return 1.0 / max(fix.accuracy_m, BEST_ACCURACY_M) ** 2
+
+
+@inlined
+def _start(cluster: Record, fix: Fix) -> None:
+    cluster.lat, cluster.lon, cluster.since_ms = fix.lat, fix.lon, fix.time_ms
+    cluster.weight = _weight(fix)
+
+
+@inlined
+def _absorb(cluster: Record, fix: Fix) -> None:
+    cluster.weight += _weight(fix)
+    share = _weight(fix) / cluster.weight
+    cluster.lat += share * (fix.lat - cluster.lat)
+    cluster.lon = wrap(cluster.lon + share * wrap(fix.lon - cluster.lon))

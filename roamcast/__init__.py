@@ -1,0 +1,1 @@
+"""roamcast: location events in, a forecast out for every move."""

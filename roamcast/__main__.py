@@ -1,0 +1,3 @@
+from roamcast.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""The command line. Commands import their libraries when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from roamcast.cli import live, offline
+from roamcast.models.settings import RoamcastError
+
+app = typer.Typer(
+    help="Location events in; for every move, a forecast of whether, where and when.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print users' coordinates among the locals
+)
+for command in (
+    offline.demo,
+    offline.simulate,
+    offline.replay,
+    live.publish,
+    live.subscribe,
+    live.worker,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except RoamcastError as error:
+        sys.exit(f"roamcast: {error}")

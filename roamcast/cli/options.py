@@ -1,0 +1,31 @@
+"""Options that several commands share. Each is also a ROAMCAST_* variable."""
+
+from typing import Annotated, Any
+
+import typer
+
+from roamcast.models.settings import ModelName, Settings, VisitRule
+
+DEFAULT = Settings()
+
+
+def common(name: str, help: str, **more: Any) -> Any:
+    variable = f"ROAMCAST_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=help, **more)
+
+
+Model = Annotated[ModelName, common("model", "The forecaster.")]
+Visits = Annotated[VisitRule, common("visits", "Stays, or the first paper's changes of cell.")]
+RadiusM = Annotated[float, common("radius-m", "How far a stay's fixes lie from its centre.")]
+DwellS = Annotated[float, common("dwell-s", "How long it takes to become a stay.")]
+ZoneM = Annotated[int, common("zone-m", "The side of a zone: 800, 1000, 2000 or 4000.")]
+ExploreThreshold = Annotated[
+    float, common("explore-threshold", "Users who explore no more than this always get `return`.")
+]
+
+Kafka = Annotated[str, common("kafka", "Brokers, with commas between.", metavar="HOST:PORT")]
+Namespace = Annotated[str, common("namespace", "Prefix of the topics, group and Redis keys.")]
+Partitions = Annotated[int, common("partitions", "For topics not yet created.", min=1, max=4096)]
+NAMESPACE, PARTITIONS = "roamcast", 8
+
+Seed = Annotated[int, typer.Option(help="The same seed gives the same city.", min=0)]

@@ -1,0 +1,124 @@
+"""Reading CSV, JSON lines and Parquet into one table of events, in time order."""
+
+import csv
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import charset_normalizer
+import numpy as np
+import polars as pl
+
+from roamcast.models.settings import RoamcastError
+from roamcast.stream.events import decode
+from roamcast.traces import table
+from roamcast.traces.table import REQUIRED
+
+HEADER_LINES = 50  # how far down a title may push the header
+SEPARATORS = ",;\t|"
+EXAMPLES = 3
+
+
+@dataclass
+class Trace:
+    """Usable rows, as `table.normalise` gives them, and an account of the others."""
+
+    rows: pl.DataFrame
+    unread: Counter[str] = field(default_factory=Counter)
+    examples: list[str] = field(default_factory=list)
+
+
+def read(paths: Sequence[Path]) -> Trace:
+    """Rows may come in any order. Ties keep the order of the files, and of their rows."""
+    traces = [_read_one(path) for path in paths]
+    rows = pl.concat([trace.rows for trace in traces], how="diagonal")
+    unread = sum((trace.unread for trace in traces), Counter())
+    examples = [example for trace in traces for example in trace.examples]
+    return Trace(table.in_time_order(rows), unread, examples[:EXAMPLES])
+
+
+def _read_one(path: Path) -> Trace:
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise RoamcastError(f"{path}: the name must end in one of {', '.join(_READERS)}")
+    try:
+        trace = reader(path)
+    except OSError as error:
+        raise RoamcastError(f"cannot read {path}: {error.strerror or error}") from None
+    except pl.exceptions.PolarsError as error:
+        raise RoamcastError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
+    if trace.rows.is_empty():
+        raise RoamcastError(next(iter(trace.examples), f"{path} is empty") + "; no row is usable")
+    return trace
+
+
+def _read_parquet(path: Path) -> Trace:
+    with path.open("rb") as file:
+        return _from_table(pl.read_parquet(file), path)
+
+
+def _read_csv(path: Path) -> Trace:
+    data = _utf8(path)
+    lines = data[: 1 << 20].decode(errors="ignore").split("\n")[:HEADER_LINES]
+
+    def known_columns(line_and_separator: tuple[int, str]) -> int:
+        line, separator = line_and_separator
+        names = next(csv.reader([lines[line][:10_000]], delimiter=separator), [])
+        return len(set(map(table.tidy_name, names)) & set(REQUIRED))
+
+    line, separator = max(
+        ((n, s) for n in range(len(lines)) for s in SEPARATORS), key=known_columns
+    )
+    rows = pl.read_csv(data, separator=separator, skip_lines=line, infer_schema=False)
+    return _from_table(rows, path)
+
+
+def _read_json_lines(path: Path) -> Trace:
+    lines = [line if line.strip() else None for line in _utf8(path).splitlines()]
+    decoded = decode(lines, np.zeros(len(lines), np.int64))
+    rows = table.from_events(decoded.events)
+    bad_time = rows.select(table.has_bad_time(rows)).to_series()
+    faults = [(u.record, u.reason.name.lower(), u.detail) for u in decoded.unusable]
+    faults += [(decoded.records[i], "bad_time", table.TIME_HINT) for i in bad_time.arg_true()]
+    examples = [f"{path}, line {line + 1}: {why}" for line, _, why in sorted(faults)[:EXAMPLES]]
+    return Trace(rows.filter(~bad_time), Counter(reason for _, reason, _ in faults), examples)
+
+
+def _from_table(given: pl.DataFrame, path: Path) -> Trace:
+    try:
+        given = table.known_columns(given)
+    except RoamcastError as error:
+        raise RoamcastError(f"{path}: {error}") from None
+    rows = table.normalise(given)
+    faults = table.faults(rows)
+    bad = faults.is_not_null().arg_true()
+    # A spreadsheet leaves empty rows behind, which are nobody's events.
+    blank = pl.all_horizontal(pl.all().cast(pl.String).str.strip_chars().fill_null("") == "")
+    bad = bad.filter(~given[bad].select(blank).to_series())
+    examples = []
+    for row in bad.head(EXAMPLES):
+        column = faults[row]
+        hint = f" ({table.TIME_HINT})" if column in table.TIMES else ""
+        value = str(given[row, column] or "")[:60]
+        examples.append(f"{path}, row {row + 1}: cannot use {column} {value!r}{hint}")
+    unread = Counter("bad_time" if name in table.TIMES else "bad_field" for name in faults[bad])
+    return Trace(rows.filter(faults.is_null()), unread, examples)
+
+
+def _utf8(path: Path) -> bytes:
+    text = charset_normalizer.from_path(path, cp_isolation=["utf_8", "utf_16", "cp1252"]).best()
+    if text is None:
+        raise RoamcastError(
+            f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8"
+        )
+    return str(text).encode()
+
+
+_READERS: dict[str, Callable[[Path], Trace]] = {
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+    ".jsonl": _read_json_lines,
+    ".ndjson": _read_json_lines,
+    ".parquet": _read_parquet,
+}

@@ -1,0 +1,210 @@
+"""Events as a Polars table, and the way from there to the engine's batches or to JSON.
+
+A normal table has the columns of a location event, with `time` and `until` in epoch milliseconds.
+An optional column that holds nothing is left out.
+"""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+import polars as pl
+
+from roamcast.models.arrays import Array, compiled
+from roamcast.models.settings import RoamcastError
+from roamcast.models.tracking import Columns
+from roamcast.stream.events import (
+    END_OF_TIME_MS,
+    MAX_ID_LENGTH,
+    MAX_OFFSET_MIN,
+    UNREADABLE,
+    Events,
+    epoch_ms,
+    parse_time,
+)
+
+REQUIRED = ("user", "time", "lat", "lon")
+OPTIONAL = ("accuracy_m", "utc_offset_min", "place", "category", "until")
+TIMES = ("time", "until")
+TEXTS = ("user", "place", "category")
+TIME_HINT = "a time must be ISO 8601, such as 2024-05-01T08:00:00+02:00, or epoch seconds or ms"
+
+BATCH_FIXES = 1 << 17
+FIXES_PER_VISIT = 32  # what a check-in counts for in a batch, whose forecasts are held in memory
+
+
+def tidy_name(name: str) -> str:
+    return name.strip().lower()
+
+
+def known_columns(given: pl.DataFrame) -> pl.DataFrame:
+    """The columns that an event has, whatever their case."""
+    names = [tidy_name(name).split("_duplicated_")[0] for name in given.columns]
+    if not set(REQUIRED) <= set(names):
+        found = ", ".join(given.columns)[:200]
+        raise RoamcastError(f"expected the columns {', '.join(REQUIRED)}, but found {found}")
+    known = [name for name in REQUIRED + OPTIONAL if name in names]
+    if twice := [name for name in known if names.count(name) > 1]:
+        raise RoamcastError(f"two columns are named {twice[0]}: rename one")
+    return given.select(given.to_series(names.index(name)).alias(name) for name in known)
+
+
+def normalise(given: pl.DataFrame) -> pl.DataFrame:
+    """Convert each column. What cannot be converted becomes null, or UNREADABLE in a time."""
+    columns = {}
+    zone_offset_min = None
+    for column in given:
+        if column.name in TEXTS:
+            columns[column.name] = _text(column)
+        elif column.name == "time":
+            columns["time"], zone_offset_min = _time(column)
+        elif column.name == "until":
+            columns["until"], _ = _time(column)
+        else:
+            columns[column.name] = _number(column)
+    if zone_offset_min is not None:
+        stated = columns.get("utc_offset_min")
+        columns["utc_offset_min"] = (
+            zone_offset_min if stated is None else zone_offset_min.fill_null(stated)
+        )
+    return _without_empty_columns(pl.DataFrame(columns))
+
+
+def has_bad_time(rows: pl.DataFrame) -> pl.Expr:
+    return pl.any_horizontal(_bad_time(name) for name in TIMES if name in rows)
+
+
+def faults(rows: pl.DataFrame) -> pl.Series:
+    """For each row of a normal table, the first column that makes it unusable, or null."""
+    too_long = {name: pl.col(name).str.len_chars() > MAX_ID_LENGTH for name in TEXTS}
+    tests = {
+        **too_long,
+        "user": pl.col("user").is_null() | too_long["user"],
+        **{name: _bad_time(name) for name in TIMES},
+        **{name: pl.col(name).is_null() for name in ("lat", "lon")},
+        "utc_offset_min": pl.col("utc_offset_min").abs() > MAX_OFFSET_MIN,
+    }
+    names = pl.Enum(list(tests))
+    found = (
+        pl.when(test).then(pl.lit(name, names)) for name, test in tests.items() if name in rows
+    )
+    return rows.select(pl.coalesce(found)).to_series()
+
+
+def in_time_order(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows if rows["time"].is_sorted() else rows.sort("time", maintain_order=True)
+
+
+def batches(rows: pl.DataFrame, received_ms: int) -> Iterator[Events]:
+    """A normal table, cut into batches for the engine."""
+    cuts = np.arange(0, len(rows), BATCH_FIXES)
+    if "place" in rows or "until" in rows:
+        is_visit = pl.any_horizontal(pl.col("^(place|until)$").is_not_null())
+        visits = rows.select(is_visit).to_series().arg_true().to_numpy()
+        cuts = np.union1d(cuts, visits[:: BATCH_FIXES // FIXES_PER_VISIT])
+    for start, end in pairwise([*cuts.tolist(), len(rows)]):
+        yield to_events(rows[start:end], received_ms)
+
+
+def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
+    def column(name: str, absent: object, dtype: type) -> Array:
+        if name not in rows:
+            return np.broadcast_to(np.array(absent, dtype), len(rows))
+        return (rows[name].fill_null(absent) if name == "until" else rows[name]).to_numpy()
+
+    user = rows["user"].cast(pl.Categorical(pl.Categories.random()))
+    users = user.unique()
+    codes = users.to_physical().to_numpy()
+    index = np.empty(codes.max(initial=0) + 1, np.int64)
+    index[codes] = np.arange(len(codes))
+    named = rows["place"].is_not_null().to_numpy() if "place" in rows else np.zeros(len(rows), bool)
+    numbers = (
+        index.take(user.to_physical().to_numpy()),
+        *(rows[name].to_numpy() for name in ("time", "lat", "lon")),
+        column("accuracy_m", 0.0, float),
+        np.full(len(rows), received_ms),
+        column("until", 0, int),
+        named,
+    )
+    return Events(
+        users.to_list(),
+        Columns(*map(np.ascontiguousarray, numbers)),
+        column("utc_offset_min", np.nan, float),
+        column("place", None, object),
+        column("category", None, object),
+    )
+
+
+def from_events(events: Events) -> pl.DataFrame:
+    columns = events.columns
+    rows = pl.DataFrame(
+        [
+            pl.Series("user", events.users, pl.String).gather(columns.user),
+            pl.Series("time", columns.time_ms),
+            pl.Series("lat", columns.lat),
+            pl.Series("lon", columns.lon),
+            pl.Series("accuracy_m", columns.accuracy_m).fill_nan(None).replace(0.0, None),
+            pl.Series("utc_offset_min", events.utc_offset_min).fill_nan(None),
+            pl.Series("place", events.place.tolist(), pl.String),
+            pl.Series("category", events.category.tolist(), pl.String),
+            pl.Series("until", columns.until_ms).replace(0, None),
+        ]
+    )
+    return _without_empty_columns(rows)
+
+
+def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
+    """A normal table with its times as dates, for writing out."""
+    return rows.with_columns(pl.col("^(time|until)$").cast(pl.Datetime("ms", "UTC")))
+
+
+def _without_empty_columns(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.drop(n for n in OPTIONAL if n in rows and rows[n].null_count() == len(rows))
+
+
+def _bad_time(name: str) -> pl.Expr:
+    return ~pl.col(name).is_between(1, END_OF_TIME_MS - 1).fill_null(name == "until")
+
+
+def _text(column: pl.Series) -> pl.Series:
+    if column.dtype.is_float():  # as pandas stores whole numbers once one is missing
+        column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    column = column.cast(pl.String)
+    return column.replace("", None) if (column == "").any() else column
+
+
+def _number(column: pl.Series) -> pl.Series:
+    if column.dtype == pl.String:
+        column = column.str.strip_chars().str.replace(",", ".", literal=True)
+    column = column.cast(pl.Float64, strict=False)
+    return column if column.is_finite().all() else column.set(~column.is_finite(), None)
+
+
+def _time(column: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+    """Epoch milliseconds, and the offsets other than zero that came with them."""
+    if isinstance(column.dtype, pl.Datetime):
+        if column.dtype.time_zone in (None, "UTC"):
+            return column.dt.epoch("ms"), None
+        offset = column.dt.base_utc_offset() + column.dt.dst_offset()
+        return column.dt.epoch("ms"), offset.dt.total_minutes().cast(pl.Float64).replace(0.0, None)
+    if column.dtype.is_numeric():
+        numbers = _number(column)
+        return pl.Series(_epochs_ms(numbers.to_numpy(writable=True))).set(
+            numbers.is_null(), None
+        ), None
+    column = _text(column)
+    texts = column.drop_nulls().unique()
+    parsed = np.array(list(map(parse_time.__wrapped__, texts)), np.float64).reshape(-1, 2)
+    times_ms, offsets_min = pl.Series(parsed[:, 0]), pl.Series(parsed[:, 1]).fill_nan(None)
+    return (
+        column.replace_strict(texts, times_ms, default=None).cast(pl.Int64),
+        column.replace_strict(texts, offsets_min, default=None).cast(pl.Float64),
+    )
+
+
+@compiled
+def _epochs_ms(numbers: Array) -> Array:
+    times_ms = np.full(len(numbers), UNREADABLE)
+    for i, number in enumerate(numbers):
+        times_ms[i] = epoch_ms(number)
+    return times_ms

@@ -1,0 +1,1 @@
+"""What is remembered, how it is encoded, and where it is stored."""

@@ -1,0 +1,164 @@
+"""Stored state, format 1: MessagePack arrays, with tables as little-endian packed rows.
+
+The order of the fields below and the dtypes that they name *are* the format. Changing either
+takes a new `FORMAT` and a migration.
+"""
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+from river import stats
+
+from roamcast.models.arrays import Array, Table
+from roamcast.models.crowd import Counted, Landmark, Tally
+from roamcast.models.history import PLACE, VISIT, History, Step
+from roamcast.models.markov import TRANSITION
+from roamcast.models.purpose import Ieip, Stmp
+from roamcast.models.seen import Seen
+from roamcast.models.stays import TRACKER
+from roamcast.models.tracking import BEFORE_LEAP, NOW
+from roamcast.state.users import Users
+
+FORMAT = 1
+
+_Spread: TypeAlias = tuple[float, float, float]  # count, mean, variance
+_COUNTED = struct.Struct("<Bqq")
+_KEY = struct.Struct("<q")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class _History(msgspec.Struct, array_like=True, gc=False):
+    names: list[str]
+    places: bytearray
+    chain: bytearray
+    visits: bytearray
+    dropped: bytearray
+    n_visits: int
+    n_explorations: int
+    stmp: tuple[bool, int, _Spread, _Spread]
+    ieip: tuple[int, _Spread]
+    expected: tuple[bool, str] | None
+    pending: list[Step]
+
+
+_decode_history = msgspec.msgpack.Decoder(_History).decode
+_decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes, bytes]).decode
+_decode_landmark = msgspec.msgpack.Decoder(Landmark).decode
+_decode_tally = msgspec.msgpack.Decoder(tuple[dict[int, Landmark], dict[Counted, int]]).decode
+
+
+def encode_history(history: History) -> bytes:
+    stmp, ieip = history.stmp, history.ieip
+    return _encode(
+        _History(
+            history.names,
+            _packed(history.places.rows),
+            _packed(history.chain.rows),
+            _packed(history.visits.rows),
+            history.dropped.bits,
+            history.n_visits,
+            history.n_explorations,
+            (stmp.exploring, stmp.run, _spread(stmp.explore_runs), _spread(stmp.return_runs)),
+            (ieip.explored_ms, _spread(ieip.intervals_s)),
+            history.expected,
+            history.pending,
+        )
+    )
+
+
+def decode_history(data: bytes) -> History:
+    stored = _decode_history(data)
+    exploring, run, explore_runs, return_runs = stored.stmp
+    explored_ms, intervals_s = stored.ieip
+    return History(
+        stored.names,
+        Table(np.frombuffer(stored.places, PLACE)),
+        Table(np.frombuffer(stored.chain, TRANSITION)),
+        Table(np.frombuffer(stored.visits, VISIT)),
+        Seen(stored.dropped),
+        stored.n_visits,
+        stored.n_explorations,
+        Stmp(exploring, run, _variance(explore_runs), _variance(return_runs)),
+        Ieip(explored_ms, _variance(intervals_s)),
+        stored.expected,
+        stored.pending,
+    )
+
+
+def encode_trackers(users: Users, slots: Array) -> bytes:
+    """Any number of trackers as one value. Few have a leap on probation, to be stored with them."""
+    trackers = users.trackers.rows
+    on_probation = slots[trackers["probation"][slots, NOW] > 0]
+    rows = trackers.view(np.uint8).reshape(len(trackers), 2, TRACKER.itemsize)
+    names = list(map(users.names.__getitem__, slots.tolist()))
+    return _encode((names, rows[slots, NOW].tobytes(), rows[on_probation, BEFORE_LEAP].tobytes()))
+
+
+def decode_trackers(users: Users, data: bytes) -> Array:
+    """Put trackers back, and return their slots."""
+    names, now, before = _decode_trackers(data)
+    return _restore(users, names, now, before)
+
+
+def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
+    """Trackers as a value each, so that one can be read without the others."""
+    trackers = users.trackers.rows
+    packed, size = trackers.take(slots, axis=0).tobytes(), TRACKER.itemsize
+    starts = np.arange(len(slots)) * 2 * size
+    ends = starts + size * (1 + (trackers["probation"][slots, NOW] > 0))
+    spans = zip(slots.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    return {users.names[slot]: packed[start:end] for slot, start, end in spans}
+
+
+def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
+    now = b"".join(data[: TRACKER.itemsize] for data in stored.values())
+    before = b"".join(data[TRACKER.itemsize :] for data in stored.values())
+    _restore(users, list(stored), now, before)
+
+
+def encode_tally(tally: Tally) -> bytes:
+    return _encode((tally.landmarks, tally.counts))
+
+
+def decode_tally(data: bytes) -> Tally:
+    return Tally(*_decode_tally(data))
+
+
+def tally_fields(tally: Tally) -> tuple[dict[bytes, bytes], dict[bytes, int]]:
+    """A tally as the fields of two tables: its landmarks, and its counts."""
+    return (
+        {_KEY.pack(key): _encode(landmark) for key, landmark in tally.landmarks.items()},
+        {_COUNTED.pack(*counted): n for counted, n in tally.counts.items()},
+    )
+
+
+def tally_from_fields(
+    landmarks: Iterable[tuple[bytes, bytes]], counts: Iterable[tuple[bytes, bytes]]
+) -> Tally:
+    return Tally(
+        {_KEY.unpack(key)[0]: _decode_landmark(landmark) for key, landmark in landmarks},
+        {_COUNTED.unpack(counted): int(n) for counted, n in counts},
+    )
+
+
+def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:
+    slots = users.admit(names)
+    rows = np.frombuffer(now, TRACKER)
+    users.trackers.rows[slots, NOW] = rows
+    users.trackers.rows[slots[rows["probation"] > 0], BEFORE_LEAP] = np.frombuffer(before, TRACKER)
+    return slots
+
+
+def _packed(rows: Array) -> Any:
+    return rows.view(np.uint8).data
+
+
+def _spread(variance: stats.Var) -> _Spread:
+    return variance.n, variance.mean.get(), variance.get()
+
+
+def _variance(spread: _Spread) -> stats.Var:
+    return stats.Var._from_state(*spread, ddof=0)

@@ -1,0 +1,1 @@
+"""Messages, the engine, and the Kafka shells around it."""

@@ -1,0 +1,76 @@
+"""Publishing events and subscribing to what comes of them."""
+
+import time
+from collections import OrderedDict
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any
+
+import numpy as np
+import orjson
+from aiokafka import AIOKafkaConsumer
+
+from roamcast.stream.events import Unusable, decode
+from roamcast.stream.kafka import FETCH_WAIT_MS, Cluster, Sender
+from roamcast.stream.outbox import Outgoing, Topic
+
+REMEMBERED_IDS = 1_000_000  # a resend comes within a batch or two of the original
+
+
+async def publish(sender: Sender, lines: Sequence[bytes | None]) -> tuple[int, list[Unusable]]:
+    """Send each event in some JSON lines, keyed by its user, and return how many there were.
+
+    What is not an event goes too, without a key, so that the rejected topic has it. It is also
+    returned, to be reported.
+    """
+    decoded = decode(lines, np.zeros(len(lines), np.int64))
+    events = zip(decoded.events.users, decoded.sources, strict=True)
+    records = [Outgoing("locations", user.encode(), source) for user, source in events]
+    records += [Outgoing("locations", None, unusable.data) for unusable in decoded.unusable]
+    await sender.send(records)
+    return len(decoded.sources), decoded.unusable
+
+
+async def subscribe(
+    cluster: Cluster,
+    topic: Topic = "predictions",
+    *,
+    from_start: bool = False,
+    user: str | None = None,
+    idle_s: float | None = None,
+) -> AsyncGenerator[list[bytes]]:
+    """JSON messages as they arrive, each id once, until there has been none for `idle_s`."""
+    await cluster.create_topics()
+    key = None if user is None else user.encode()
+    seen: OrderedDict[int, None] = OrderedDict()
+    async with AIOKafkaConsumer(
+        cluster.topic(topic),
+        bootstrap_servers=cluster.servers,
+        auto_offset_reset="earliest" if from_start else "latest",
+        fetch_max_wait_ms=FETCH_WAIT_MS,
+    ) as consumer:
+        heard_at = time.monotonic()
+        while idle_s is None or time.monotonic() - heard_at < idle_s:
+            fresh = []
+            for records in (await consumer.getmany(timeout_ms=200)).values():
+                heard_at = time.monotonic()
+                for record in records:
+                    if key not in (None, record.key):
+                        continue
+                    message = _rejection(record) if topic == "rejected" else record.value
+                    identity = hash(message if topic == "rejected" else _id_of(message))
+                    if identity not in seen:
+                        seen[identity] = None
+                        fresh.append(message)
+            while len(seen) > REMEMBERED_IDS:
+                seen.popitem(last=False)
+            if fresh:
+                yield fresh
+
+
+def _id_of(message: bytes) -> str:
+    return str(orjson.loads(message)["id"])
+
+
+def _rejection(record: Any) -> bytes:
+    headers = {name: value.decode() for name, value in record.headers}
+    return orjson.dumps({**headers, "event": record.value.decode(errors="backslashreplace")})

@@ -1,0 +1,171 @@
+"""The engine: events and state in, forecasts and changed state out. No I/O, and no clock.
+
+A batch takes two steps, so that a shell can fetch the few histories that it needs in between:
+`track` touches only trackers, and `forecast` only the histories that `track` named.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from roamcast.models import tracking
+from roamcast.models.arrays import Array
+from roamcast.models.crowd import Crowd, Tally
+from roamcast.models.framework import Framework, Markov
+from roamcast.models.history import History, Step, Visit
+from roamcast.models.prediction import Model
+from roamcast.models.settings import Settings
+from roamcast.models.stays import ARRIVED, CONFIRMED, DEPARTED, PROVISIONAL, UNDONE, Rules
+from roamcast.models.tracking import Reason
+from roamcast.models.units import SECOND_MS
+from roamcast.state import codec
+from roamcast.state.users import Users
+from roamcast.stream import messages
+from roamcast.stream.events import Events
+from roamcast.stream.messages import Forecast, Trigger, VisitMessage
+from roamcast.stream.summary import Summary
+
+
+class Tracked(NamedTuple):
+    events: Events
+    slots: Array  # of `events.users`
+    reasons: Array  # for each event
+    changes: Array
+    movers: list[str]  # the user of each change
+
+
+@dataclass(slots=True)
+class Output:
+    forecasts: list[Forecast] = field(default_factory=list)
+    visits: list[VisitMessage] = field(default_factory=list)
+    rejected: list[tuple[int, str]] = field(default_factory=list)  # the event's index, and why
+    tally: Tally = field(default_factory=Tally)  # what the crowd learned
+    summary: Summary = field(default_factory=Summary)
+
+
+class Engine:
+    """Forecasts for the users of one partition. The engines of a process share one `crowd`."""
+
+    def __init__(self, settings: Settings, crowd: Crowd | None = None) -> None:
+        self.users = Users()
+        self.crowd = Crowd() if crowd is None else crowd
+        self.model: Model = Markov() if settings.model == "markov" else Framework(settings)
+        cells = settings.visits == "cells"
+        self._rules = Rules(cells, float(settings.radius_m), round(settings.dwell_s * SECOND_MS))
+        self._snap_m = 0.0 if cells else float(settings.radius_m)
+
+    def process(self, events: Events) -> Output:
+        """Both steps, for a shell that holds every history in memory."""
+        return self.forecast(self.track(events))
+
+    def track(self, events: Events) -> Tracked:
+        slots = self.users.admit(events.users)
+        trackers = self.users.trackers.rows
+        reasons, changes = tracking.track(events.columns, slots, trackers, self._rules)
+        movers = [events.users[user] for user in events.columns.user[changes["event"]].tolist()]
+        return Tracked(events, slots, reasons, changes, movers)
+
+    def forecast(self, tracked: Tracked) -> Output:
+        output = Output()
+        histories, reasons = self.users.histories, tracked.reasons
+        for user, (event, flags, step) in zip(tracked.movers, _steps(tracked), strict=True):
+            history = histories.get(user)
+            if history is None:
+                history = histories[user] = History()
+            if flags & UNDONE:
+                history.pending = []
+            if flags & CONFIRMED:
+                self._catch_up(history, output.tally)
+            if not flags & (DEPARTED | ARRIVED):
+                continue
+            if flags & PROVISIONAL:
+                # Forecast from a copy: nothing is learned that might have to be unlearned.
+                stored, history = history, codec.decode_history(codec.encode_history(history))
+                self._catch_up(history, None)
+                stored.pending.append(step)
+                is_new = self._publish(user, history, step, None, output)
+                stored.expected = history.expected
+            else:
+                is_new = self._publish(user, history, step, output.tally, output)
+            if not is_new and (step.place or step.until_ms):
+                reasons[event] = Reason.DUPLICATE
+
+        rejected = np.flatnonzero(reasons)
+        names = [Reason(reason).name.lower() for reason in reasons[rejected].tolist()]
+        output.rejected = list(zip(rejected.tolist(), names, strict=True))
+        summary = output.summary
+        summary.events, summary.visits = len(reasons), len(output.visits)
+        summary.forecasts = len(output.forecasts)
+        summary.rejections.update(names)
+        return output
+
+    def _learn(
+        self, history: History, step: Step, tally: Tally | None
+    ) -> Iterator[tuple[int, Visit | None]]:
+        """Apply a step, pausing with its time after each departure (None) and each arrival."""
+        if step.left_ms and not history.departed:
+            history.depart(step.left_ms)
+            yield step.time_ms, None
+        if step.since_ms and (visit := history.recognise(step, self._snap_m)):
+            if tally is not None:
+                self.crowd.learn(history, visit, tally)
+            history.arrive(visit)
+            yield step.time_ms, visit
+            if step.until_ms:
+                history.depart(step.until_ms)
+                yield step.until_ms, None
+
+    def _catch_up(self, history: History, tally: Tally | None) -> None:
+        """Learn the steps since a leap in time, whose forecasts are already out."""
+        pending, history.pending = history.pending, []
+        for step in pending:
+            for _ in self._learn(history, step, tally):
+                pass
+
+    def _publish(
+        self, user: str, history: History, step: Step, tally: Tally | None, output: Output
+    ) -> bool:
+        """Learn a step and forecast from it. Returns whether it began a visit."""
+        before = history.n_visits
+        for time_ms, visit in self._learn(history, step, tally):
+            trigger: Trigger = "departed"
+            if visit:
+                trigger = "arrived"
+                output.visits.append(messages.visit(user, history.n_visits, time_ms, visit))
+                _score(history, visit, output.summary)
+            prediction = self.model.predict(history, self.crowd, time_ms)
+            places = prediction.places
+            history.expected = prediction.explore, places[0]["place"] if places else ""
+            output.forecasts.append(
+                messages.forecast(user, history, trigger, time_ms, self.model.name, prediction)
+            )
+        return history.n_visits > before
+
+
+def _score(history: History, visit: Visit, summary: Summary) -> None:
+    if history.expected:
+        explore, place = history.expected
+        summary.moves += 1
+        summary.right_decisions += explore == visit.explored
+        summary.right_places += place == visit.place
+
+
+def _steps(tracked: Tracked) -> Iterator[tuple[int, int, Step]]:
+    """Each change in Python's own types, joined with the event that caused it."""
+    events, at = tracked.events, tracked.changes["event"]
+    for change, time_ms, until_ms, place, category, offset_min in zip(
+        tracked.changes.tolist(),
+        events.columns.time_ms[at].tolist(),
+        events.columns.until_ms[at].tolist(),
+        events.place[at].tolist(),
+        events.category[at].tolist(),
+        events.utc_offset_min[at].tolist(),
+        strict=True,
+    ):
+        event, flags, left_ms, since_ms, lat, lon = change
+        offset_min = None if math.isnan(offset_min) else int(offset_min)
+        step = Step(time_ms, left_ms, since_ms, until_ms, lat, lon, place, category, offset_min)
+        yield event, flags, step

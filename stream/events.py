@@ -1,0 +1,188 @@
+"""Location events: a batch of them in columns, and how JSON records become one."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import lru_cache
+from operator import attrgetter
+from typing import Annotated, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+
+from roamcast.models.arrays import Array, inlined
+from roamcast.models.tracking import Columns, Reason
+from roamcast.models.units import SECOND_MS
+
+MAX_ID_LENGTH = 128
+MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
+MAX_OFFSET_MIN = 18 * 60
+EPOCH_MS_FROM = 1e11  # as seconds, this would be the year 5138; as milliseconds it is 1973
+END_OF_TIME_MS = 253_402_300_800_000  # the year 10000
+UNREADABLE = -1
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MILLISECOND, _MINUTE = timedelta(milliseconds=1), timedelta(minutes=1)
+_is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch  # 20240501 is a date
+_Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
+
+
+@dataclass(frozen=True, slots=True)
+class Events:
+    """A batch, in the order that it is to be applied."""
+
+    users: Sequence[str]  # `columns.user` indexes it; a name may stand more than once
+    columns: Columns
+    utc_offset_min: Array  # NaN if unknown
+    place: Array  # of objects, like `category`; None if absent
+    category: Array
+
+    def __len__(self) -> int:
+        return len(self.columns.user)
+
+    def take(self, rows: Array | slice) -> "Events":
+        """Some of the events, with only the users that they name."""
+        user, *others = (column[rows] for column in self.columns)
+        named = np.zeros(len(self.users), bool)
+        named[user] = True
+        return Events(
+            list(map(self.users.__getitem__, np.flatnonzero(named).tolist())),
+            Columns((named.cumsum() - 1).take(user), *others),
+            self.utc_offset_min[rows],
+            self.place[rows],
+            self.category[rows],
+        )
+
+
+class Unusable(NamedTuple):
+    """A record, or an element of one, that is not an event."""
+
+    record: int
+    data: bytes
+    reason: Reason
+    detail: str
+
+
+class Decoded(NamedTuple):
+    events: Events
+    records: list[int]  # which record each event came from
+    sources: list[bytes]  # and its own bytes
+    unusable: list[Unusable]
+
+    def take(self, rows: list[int]) -> "Decoded":
+        records, sources = [self.records[i] for i in rows], [self.sources[i] for i in rows]
+        return Decoded(self.events.take(np.array(rows, np.int64)), records, sources, self.unusable)
+
+
+class _Event(msgspec.Struct, gc=False):
+    user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
+    time: _Text | float
+    lat: float
+    lon: float
+    accuracy_m: float | None = 0.0
+    utc_offset_min: Annotated[float, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)] | None = (
+        np.nan
+    )
+    place: _Text | int | None = None
+    category: _Text | int | None = None
+    until: _Text | float | None = None
+
+
+# Not strict, since some senders quote their numbers.
+_decode_record = msgspec.json.Decoder(_Event | list[msgspec.Raw], strict=False).decode
+_decode_element = msgspec.json.Decoder(_Event, strict=False).decode
+_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode(values: Sequence[bytes | None], received_ms: Array) -> Decoded:
+    """Decode records that each hold an event or an array of them. Null records are skipped."""
+    found: list[_Event] = []
+    records: list[int] = []
+    sources: list[bytes] = []
+    unusable: list[Unusable] = []
+    for record, value in enumerate(values):
+        if value is None:
+            continue
+        if len(value) > MAX_RECORD_BYTES:
+            detail = f"{len(value):,} bytes; the limit is {MAX_RECORD_BYTES:,}"
+            unusable.append(Unusable(record, value[:MAX_RECORD_BYTES], Reason.TOO_LARGE, detail))
+            continue
+        try:
+            item = _decode_record(value)
+        except _FAULTS as fault:
+            unusable.append(_unusable(record, value, fault))
+            continue
+        if type(item) is _Event:
+            found.append(item)
+            records.append(record)
+            sources.append(value)
+            continue
+        for element in map(bytes, item):
+            try:
+                found.append(_decode_element(element))
+            except _FAULTS as fault:
+                unusable.append(_unusable(record, element, fault))
+            else:
+                records.append(record)
+                sources.append(element)
+    return Decoded(_in_columns(found, received_ms.take(records)), records, sources, unusable)
+
+
+@lru_cache(maxsize=4096)  # in a live stream, most events share their second with others
+def parse_time(value: str | float) -> tuple[int, float]:
+    """Epoch milliseconds or UNREADABLE, and the offset in minutes or NaN.
+
+    A zero offset counts as none: senders write `Z` wherever they are. No zone at all is UTC.
+    """
+    try:
+        # Numbers first, since `fromisoformat` would find the year 1701 in 1701011200000.
+        if not isinstance(value, str) or _is_number(value):
+            return epoch_ms(float(value)), np.nan
+        moment = datetime.fromisoformat(value.strip())
+    except ValueError:
+        return UNREADABLE, np.nan
+    offset = moment.utcoffset()
+    if offset is None:
+        moment = moment.replace(tzinfo=UTC)
+    return (moment - _EPOCH) // _MILLISECOND or UNREADABLE, offset / _MINUTE if offset else np.nan
+
+
+@inlined
+def epoch_ms(number: float) -> int:
+    """Epoch seconds or milliseconds, told apart by their size."""
+    ms = number if number >= EPOCH_MS_FROM else number * SECOND_MS
+    return round(ms) if 1 <= ms < END_OF_TIME_MS else UNREADABLE
+
+
+def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
+    reason = Reason.BAD_FIELD if isinstance(fault, msgspec.ValidationError) else Reason.NOT_JSON
+    return Unusable(record, data, reason, str(fault)[:200])
+
+
+def _in_columns(found: list[_Event], received_ms: Array) -> Events:
+    def floats(name: str) -> Array:
+        return np.array(list(map(attrgetter(name), found)), np.float64)
+
+    def texts(name: str) -> Array:
+        values = list(map(attrgetter(name), found))
+        column = np.empty(len(found), object)
+        if values.count(None) < len(values):
+            column[:] = [None if value in (None, "") else str(value) for value in values]
+        return column
+
+    times = [parse_time(event.time) for event in found]
+    zone_offset_min = np.array([offset_min for _, offset_min in times], np.float64)
+    place = texts("place")
+    columns = Columns(
+        user=np.arange(len(found)),
+        time_ms=np.array([time_ms for time_ms, _ in times], np.int64),
+        lat=floats("lat"),
+        lon=floats("lon"),
+        accuracy_m=floats("accuracy_m"),
+        received_ms=received_ms,
+        until_ms=np.array([parse_time(e.until)[0] if e.until else 0 for e in found], np.int64),
+        named=place.astype(bool),
+    )
+    offset_min = np.where(np.isnan(zone_offset_min), floats("utc_offset_min"), zone_offset_min)
+    return Events([str(e.user) for e in found], columns, offset_min, place, texts("category"))

@@ -1,0 +1,124 @@
+"""A namespace's topics, and sending to them in batches."""
+
+import asyncio
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import get_args
+
+from aiokafka import AIOKafkaProducer
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.errors import KafkaConnectionError, TopicAlreadyExistsError, for_code
+from aiokafka.partitioner import murmur2
+
+from roamcast.models.settings import RoamcastError
+from roamcast.models.units import DAY_MS
+from roamcast.stream.outbox import Outgoing, Topic
+
+RETENTION_MS = 7 * DAY_MS
+MAX_REPLICAS = 3
+FETCH_WAIT_MS = 20  # some brokers do not answer a waiting fetch early when records arrive
+BATCH_BYTES = 256 << 10
+
+
+class Unreachable(RoamcastError):
+    """No broker answers."""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    brokers: str  # HOST:PORT, or several with commas between
+    namespace: str = "roamcast"
+    partitions: int = 8  # of the topics that do not exist yet
+
+    def __post_init__(self) -> None:
+        if not all(re.fullmatch(r"[^\s/]+:\d{1,5}", server) for server in self.servers):
+            raise RoamcastError(f"--kafka must be HOST:PORT, not {self.brokers!r}")
+        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}", self.namespace):
+            raise RoamcastError("--namespace may hold only letters, digits, '.', '_' and '-'")
+
+    @property
+    def servers(self) -> list[str]:
+        return [server.strip() for server in self.brokers.split(",")]
+
+    def topic(self, topic: Topic) -> str:
+        return f"{self.namespace}.{topic}"
+
+    async def create_topics(self) -> None:
+        """Create those that are missing, and leave the others as the operator set them."""
+        admin = AIOKafkaAdminClient(bootstrap_servers=self.servers)
+        try:
+            await admin.start()
+            missing = set(map(self.topic, get_args(Topic))) - set(await admin.list_topics())
+            if not missing:
+                return
+            replicas = min(MAX_REPLICAS, len((await admin.describe_cluster())["brokers"]))
+            configs = {"retention.ms": str(RETENTION_MS)}
+            topics = [NewTopic(name, self.partitions, replicas, None, configs) for name in missing]
+            for name, code, *_ in (await admin.create_topics(topics)).topic_errors:
+                if code and for_code(code) is not TopicAlreadyExistsError:
+                    raise RoamcastError(
+                        f"the broker refused to create {name} ({for_code(code).__name__}): "
+                        "have its operator create it"
+                    )
+        except KafkaConnectionError:
+            raise Unreachable(
+                f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka"
+            ) from None
+        finally:
+            await admin.close()
+
+
+class Sender:
+    def __init__(self, cluster: Cluster, producer: AIOKafkaProducer) -> None:
+        self._cluster, self._producer = cluster, producer
+
+    async def send(self, records: Iterable[Outgoing]) -> None:
+        """Return once the broker has them all. Those of one key keep their order."""
+        counts: dict[Topic, int] = {}
+        queues: defaultdict[tuple[Topic, int], list[Outgoing]] = defaultdict(list)
+        for record in records:
+            partition = record.partition
+            if partition is None:
+                if record.topic not in counts:
+                    topic = self._cluster.topic(record.topic)
+                    counts[record.topic] = len(await self._producer.partitions_for(topic))
+                partition = _hash(record.key or b"") % counts[record.topic]
+            queues[record.topic, partition].append(record)
+        sends = (self._send_queue(*target, queue) for target, queue in queues.items())
+        for failure in await asyncio.gather(*sends, return_exceptions=True):
+            if failure:
+                raise failure
+
+    async def _send_queue(self, topic: Topic, partition: int, queue: list[Outgoing]) -> None:
+        # Filling batches costs a tenth of the producer's own `send`.
+        sent = 0
+        while sent < len(queue):
+            batch = self._producer.create_batch()
+            while sent < len(queue):
+                r = queue[sent]
+                if not batch.append(
+                    timestamp=r.timestamp_ms, key=r.key, value=r.value, headers=list(r.headers)
+                ):
+                    break
+                sent += 1
+            name = self._cluster.topic(topic)
+            await (await self._producer.send_batch(batch, name, partition=partition))
+
+
+@asynccontextmanager
+async def sender(cluster: Cluster) -> AsyncIterator[Sender]:
+    await cluster.create_topics()
+    async with AIOKafkaProducer(
+        bootstrap_servers=cluster.servers, acks="all", max_batch_size=BATCH_BYTES
+    ) as producer:
+        yield Sender(cluster, producer)
+
+
+@lru_cache(maxsize=1 << 17)
+def _hash(key: bytes) -> int:
+    """As Java's producer hashes a key."""
+    return int(murmur2(key)) & 0x7FFFFFFF

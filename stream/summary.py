@@ -1,0 +1,40 @@
+"""Running totals of what went in, what came out, and how often it was right."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Summary:
+    events: int = 0
+    visits: int = 0
+    forecasts: int = 0
+    rejections: Counter[str] = field(default_factory=Counter)
+    # Each move is scored against the last forecast before it.
+    moves: int = 0
+    right_places: int = 0
+    right_decisions: int = 0
+
+    def add(self, other: "Summary") -> None:
+        for name in self.__slots__:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
+    def reject_unread(self, reason: str, n: int = 1) -> None:
+        """Count input that never reached the engine."""
+        self.events += n
+        self.rejections[reason] += n
+
+    def __str__(self) -> str:
+        lines = [f"{self.events:,} events, {self.visits:,} visits, {self.forecasts:,} forecasts"]
+        lines.append(self.rejected())
+        if self.moves:
+            lines.append(
+                f"accuracy over {self.moves:,} moves: "
+                f"next place {self.right_places / self.moves:.1%}, "
+                f"explore or return {self.right_decisions / self.moves:.1%}"
+            )
+        return "\n".join(lines)
+
+    def rejected(self) -> str:
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in self.rejections.most_common())
+        return f"rejected: {reasons or 'none'}"
