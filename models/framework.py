@@ -45,9 +45,9 @@ class Framework:
 
 
 def _chain_places(history: History) -> list[Candidate]:
-    places, names = history.places.rows, history.names
-    rows, p = markov.rank(places, history.chain.rows, history.here, TOP_PLACES)
+    rows, p = markov.rank(history.places.rows, history.chain.rows, history.here, TOP_PLACES)
+    spots = map(history.spots.__getitem__, rows.tolist())
     return [
-        {"place": names[row], "lat": place[1], "lon": place[2], "p": p, "new": False}
-        for row, place, p in zip(rows.tolist(), places.take(rows).tolist(), p.tolist(), strict=True)
+        {"place": name, "lat": lat, "lon": lon, "p": p, "new": False}
+        for (name, lat, lon), p in zip(spots, p.tolist(), strict=True)
     ]

@@ -95,6 +95,7 @@ class History:
 
     # These follow from the tables, and are quicker to read than they are.
     rows: dict[str, int] = field(init=False)
+    spots: list[tuple[str, float, float]] = field(init=False)  # name, latitude and longitude
     here: int = field(init=False, default=-1)
     since_ms: int = field(init=False, default=0)
     departed: bool = field(init=False, default=True)
@@ -124,16 +125,12 @@ class History:
             if key_of(name) in visits["key"][visits["since_ms"] == step.since_ms]:
                 return None
         if name in self.rows:
-            lat, lon = self.position(self.rows[name])
+            _, lat, lon = self.spots[self.rows[name]]
         offset_min = step.utc_offset_min
         if offset_min is None:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
         explored = name not in self.rows and name not in self.dropped
         return Visit(name, lat, lon, step.category, step.since_ms, offset_min, explored)
-
-    def position(self, row: int) -> tuple[float, float]:
-        _, lat, lon, *_ = self.places.rows.item(row)
-        return lat, lon
 
     def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
         """The zones around a point, by side and cell, that the user has never been in."""
@@ -170,6 +167,7 @@ class History:
             self._drop_places()
         self.rows[name] = len(self.names)
         self.names.append(name)
+        self.spots.append((name, place[1], place[2]))
         self._name_bytes += len(name.encode())
         return self.places.append(place)
 
@@ -185,8 +183,8 @@ class History:
     def _drop_places(self) -> None:
         keep = self._worth_keeping(self.places, "visits")
         for row in np.flatnonzero(~keep):
-            lat, lon = self.position(row)
-            self.dropped.add(self.names[row])
+            name, lat, lon = self.spots[row]
+            self.dropped.add(name)
             for side_m in ZONE_SIDES_M:
                 self.dropped.add(_zone_name(side_m, grid.cell_of(lat, lon, side_m)))
         moved_to = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)  # -1 stays -1
@@ -201,6 +199,8 @@ class History:
 
     def _index_names(self) -> None:
         self.rows = dict(zip(self.names, range(len(self.names)), strict=True))
+        lats, lons = self.places.rows["lat"].tolist(), self.places.rows["lon"].tolist()
+        self.spots = list(zip(self.names, lats, lons, strict=True))
         self._name_bytes = len("".join(self.names).encode())
 
 

@@ -5,7 +5,7 @@ A batch takes two steps, so that a shell can fetch the few histories that it nee
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from roamcast.state import codec
 from roamcast.state.users import Users
 from roamcast.stream import messages
 from roamcast.stream.events import Events
-from roamcast.stream.messages import Forecast, Trigger, VisitMessage
+from roamcast.stream.messages import Message, Trigger
 from roamcast.stream.summary import Summary
 
 
@@ -39,20 +39,27 @@ class Tracked(NamedTuple):
 
 @dataclass(slots=True)
 class Output:
-    forecasts: list[Forecast] = field(default_factory=list)
-    visits: list[VisitMessage] = field(default_factory=list)
+    forecasts: list[Message] = field(default_factory=list)
+    visits: list[Message] = field(default_factory=list)
     rejected: list[tuple[int, str]] = field(default_factory=list)  # the event's index, and why
     tally: Tally = field(default_factory=Tally)  # what the crowd learned
     summary: Summary = field(default_factory=Summary)
 
 
+def make_model(settings: Settings) -> Model:
+    return Markov() if settings.model == "markov" else Framework(settings)
+
+
 class Engine:
     """Forecasts for the users of one partition. The engines of a process share one `crowd`."""
 
-    def __init__(self, settings: Settings, crowd: Crowd | None = None) -> None:
+    def __init__(
+        self, settings: Settings, crowd: Crowd | None = None, models: Sequence[Model] | None = None
+    ) -> None:
+        """`models` stands in for the one that the settings name. With none, only visits come out."""
         self.users = Users()
         self.crowd = Crowd() if crowd is None else crowd
-        self.model: Model = Markov() if settings.model == "markov" else Framework(settings)
+        self.models = [make_model(settings)] if models is None else models
         cells = settings.visits == "cells"
         self._rules = Rules(cells, float(settings.radius_m), round(settings.dwell_s * SECOND_MS))
         self._snap_m = 0.0 if cells else float(settings.radius_m)
@@ -136,12 +143,13 @@ class Engine:
                 trigger = "arrived"
                 output.visits.append(messages.visit(user, history.n_visits, time_ms, visit))
                 _score(history, visit, output.summary)
-            prediction = self.model.predict(history, self.crowd, time_ms)
-            places = prediction.places
-            history.expected = prediction.explore, places[0]["place"] if places else ""
-            output.forecasts.append(
-                messages.forecast(user, history, trigger, time_ms, self.model.name, prediction)
-            )
+            for model in self.models:
+                prediction = model.predict(history, self.crowd, time_ms)
+                places = prediction.places
+                history.expected = prediction.explore, places[0]["place"] if places else ""
+                output.forecasts.append(
+                    messages.forecast(user, history, trigger, time_ms, model.name, prediction)
+                )
         return history.n_visits > before
 
 

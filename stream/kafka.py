@@ -86,7 +86,7 @@ class Sender:
                 if record.topic not in counts:
                     topic = self._cluster.topic(record.topic)
                     counts[record.topic] = len(await self._producer.partitions_for(topic))
-                partition = _hash(record.key or b"") % counts[record.topic]
+                partition = partition_of(record.key or b"", counts[record.topic])
             queues[record.topic, partition].append(record)
         sends = (self._send_queue(*target, queue) for target, queue in queues.items())
         for failure in await asyncio.gather(*sends, return_exceptions=True):
@@ -119,6 +119,6 @@ async def sender(cluster: Cluster) -> AsyncIterator[Sender]:
 
 
 @lru_cache(maxsize=1 << 17)
-def _hash(key: bytes) -> int:
-    """As Java's producer hashes a key."""
-    return int(murmur2(key)) & 0x7FFFFFFF
+def partition_of(key: bytes, partitions: int) -> int:
+    """Where Java's producer would send a key."""
+    return (int(murmur2(key)) & 0x7FFFFFFF) % partitions

@@ -12,7 +12,7 @@ from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.state.redis_store import Commit, RedisStore
 from roamcast.state.users import UNKNOWN, Users
-from roamcast.stream import messages, outbox
+from roamcast.stream import outbox
 from roamcast.stream.engine import Engine, Output
 from roamcast.stream.events import Decoded, decode
 from roamcast.stream.outbox import Outgoing
@@ -131,11 +131,8 @@ class Partition:
     def _outgoing(
         self, output: Output, decoded: Decoded, records: Sequence[Record]
     ) -> list[Outgoing]:
-        encode = messages.encode
-        outgoing = [
-            Outgoing("predictions", f["user"].encode(), encode(f)) for f in output.forecasts
-        ]
-        outgoing += [Outgoing("visits", v["user"].encode(), encode(v)) for v in output.visits]
+        outgoing = [Outgoing("predictions", user.encode(), json) for user, json in output.forecasts]
+        outgoing += [Outgoing("visits", user.encode(), json) for user, json in output.visits]
         for event, reason in output.rejected:
             record = records[decoded.records[event]]
             outgoing.append(self._rejection(record, decoded.sources[event], reason=reason))

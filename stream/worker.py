@@ -25,7 +25,7 @@ RETRY_S = 1.0
 CHORES_S = 1.0
 STOP_S = 20.0  # for the batch in hand; after that, its outbox is left to the next start
 
-log = logging.getLogger("roamcast")
+log = logging.getLogger(__name__)
 
 
 class Worker:
@@ -95,9 +95,12 @@ class Worker:
         return {TopicPartition(topic, n): p.stored.offset for n, p in self._partitions.items()}
 
 
-class _ConsumerOnly(faust.App.BootStrategy):
-    enable_kafka_producer = False
-    enable_web = False
+class _App(faust.App):
+    logger = logging.getLogger("faust.app")
+
+    class BootStrategy(faust.App.BootStrategy):
+        enable_kafka_producer = False
+        enable_web = False  # it would listen on every interface
 
 
 async def run(
@@ -128,10 +131,7 @@ async def run(
 
 
 def _app(cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
-    class App(faust.App):
-        BootStrategy = _ConsumerOnly
-
-    return App(
+    return _App(
         cluster.namespace,
         broker=[f"kafka://{server}" for server in cluster.servers],
         broker_session_timeout=session_timeout_s,

@@ -104,7 +104,7 @@ def worker(
     from roamcast.stream.kafka import Cluster
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
-    logging.getLogger("roamcast").setLevel(logging.INFO)
+    worker.log.setLevel(logging.INFO)
     say(run(worker.run(settings, Cluster(kafka, namespace, partitions), state, session_timeout_s)))
 
 

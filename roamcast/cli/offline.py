@@ -40,9 +40,10 @@ def demo(
         latest = output.forecasts[-1] if output.forecasts else latest
     if latest:
         say("The last forecast, with three of its places:")
-        shown = {**latest, "places": latest["places"][:3]}
+        shown = orjson.loads(latest.json)
+        del shown["places"][3:]
         print(
-            orjson.dumps(shown, option=orjson.OPT_INDENT_2 | orjson.OPT_UTC_Z).decode(), flush=True
+            orjson.dumps(shown, option=orjson.OPT_INDENT_2).decode(), flush=True
         )
     say(summary)
 
@@ -157,16 +158,16 @@ def _write(
     visits_out: Path | None,
     inputs: list[Path],
 ) -> None:
-    from roamcast.stream.messages import encode_line
+    from roamcast.stream.messages import lines
 
     with ExitStack() as stack:
         forecasts = stack.enter_context(writing(out, never=inputs)) if out else sys.stdout.buffer
         taken = [*inputs, out] if out else inputs
         visits = stack.enter_context(writing(visits_out, never=taken)) if visits_out else None
         for output in _outputs(rows, settings, summary, bar=not forecasts.isatty()):
-            forecasts.write(b"".join(map(encode_line, output.forecasts)))
+            forecasts.write(lines(output.forecasts))
             if visits:
-                visits.write(b"".join(map(encode_line, output.visits)))
+                visits.write(lines(output.visits))
         forecasts.flush()
 
 

@@ -1,0 +1,59 @@
+"""Fixes to visits in memory, beside fastmob: python -m benchmarks.stays [FILE.parquet ...]
+
+Both start from the same Polars frame, with text user ids, a radius of 150 m and a dwell of ten
+minutes. fastmob stops at stays; roamcast goes on to name their places and label their moves.
+"""
+
+import sys
+import time
+
+import fastmob
+import polars as pl
+
+from benchmarks.workloads import NOW_S
+from roamcast.models.settings import Settings
+from roamcast.replay import through
+from roamcast.stream.engine import Engine
+from roamcast.traces import simulate, table
+from roamcast.traces.city import HOUR_S
+
+REPEATS = 5
+
+
+def ours(frame):
+    outputs = through(Engine(Settings(), models=[]), table.normalise(frame))
+    return sum(len(output.visits) for output in outputs)
+
+
+def theirs(frame):
+    columns = {"uid_col": "user", "datetime_col": "time", "lat_col": "lat", "lng_col": "lon"}
+    return len(fastmob.stay_locations(frame, 10, 0.15, **columns))
+
+
+def compare(name, frame):
+    """The best of a few turns each, by the clock: fastmob may use both cores."""
+    best = {ours: float("inf"), theirs: float("inf")}
+    found = {}
+    for _ in range(REPEATS):
+        for find in best:
+            started = time.perf_counter()
+            found[find] = find(frame)
+            best[find] = min(best[find], time.perf_counter() - started)
+    rates = "".join(f"{len(frame) / best[f] / 1e6:8.1f} M/s {found[f]:>8,}" for f in best)
+    print(f"{name:34}{len(frame):>11,}{rates}{best[theirs] / best[ours]:7.2f}×")
+
+
+def main():
+    lives = simulate.lives(10_000, 31, seed=1)
+    city = pl.concat(simulate.fixes_of(life, 10, NOW_S, NOW_S + 4 * HOUR_S) for life in lives)
+    frames = {"10,000 users": table.with_dates(city)}
+    frames |= {path.rsplit("/")[-1]: pl.read_parquet(path) for path in sys.argv[1:]}
+    print(f"{'':34}{'fixes':>11}{'roamcast':>12}{'visits':>9}{'fastmob':>12}{'stays':>9}{'ratio':>8}")
+    for name, frame in frames.items():
+        frame = frame.select("user", "time", "lat", "lon").drop_nulls()
+        compare(f"{name}, interleaved", frame.sort("time", maintain_order=True).rechunk())
+        compare(f"{name}, by user", frame.sort("user", "time").rechunk())
+
+
+if __name__ == "__main__":
+    main()

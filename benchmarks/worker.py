@@ -1,0 +1,114 @@
+"""The worker beside its peers, on one broker and one Redis: python -m benchmarks.worker"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import uvloop
+
+from benchmarks import workloads
+from benchmarks.latency import latencies_ms
+from tests import servers
+
+TEXTBOOK_RECORDS = 20_000
+LATENCY_S = 15
+
+
+class Bench:
+    def __init__(self, city, kafka, state, redis_process, folder):
+        self.city, self.kafka, self.state, self.folder = city, kafka, state, folder
+        self.redis = psutil.Process(redis_process.pid)
+
+    def prepare(self, name, rows):
+        namespace = f"bench-{name}-{time.time_ns()}"
+        self.city.install(self.state, namespace)
+        workloads.publish(rows, self.kafka, namespace)
+        return namespace
+
+    def worker(self, namespace):
+        return servers.Worker(self.kafka, self.state, namespace, log=self.folder / "worker.log")
+
+    @contextmanager
+    def peer(self, name, namespace, records=0):
+        command = [sys.executable, "-m", "benchmarks.peers", name]
+        command += [self.kafka, namespace, self.state, str(records)]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            try:
+                yield process.stdout.readline()
+            finally:
+                process.kill()
+
+    def drain(self, name, namespace, n):
+        """Print a row for all but the first tenth of a full topic. Returns events/CPU s, events/s."""
+        with self.worker(namespace) as worker:
+            processes = psutil.Process(worker.process.pid), self.redis
+
+            def sample(at_least):
+                servers.wait_until(lambda: servers.applied(self.state, namespace) >= at_least, name)
+                cpu_s = [sum(process.cpu_times()[:2]) for process in processes]
+                return np.array([servers.applied(self.state, namespace), time.monotonic(), *cpu_s])
+
+            first = sample(n // 10)
+            events, wall_s, cpu_s, redis_s = sample(n) - first
+            worker.stop()
+        forecasts = int(worker.log.read_text().split(" forecasts")[0].split()[-1].replace(",", ""))
+        print(
+            f"{name:10} {n:>10,} {n / forecasts:>16,.1f} {events / cpu_s:>13,.0f} "
+            f"{events / wall_s:>10,.0f} {1e6 * redis_s / events:>19.2f}"
+        )
+        return events / cpu_s, events / wall_s
+
+    def latency(self, rate):
+        rows = self.city.workloads["dense"][: int(rate * LATENCY_S)]
+        print(f"\nPublish to forecast at {rate:,.0f} fixes/s, half of full load")
+        namespace = self.prepare("echo", rows[:0])
+        with self.peer("echo", namespace):
+            echo = uvloop.run(latencies_ms(rows, self.kafka, namespace, rate))
+        namespace = self.prepare("latency", rows[:0])
+        with self.worker(namespace) as worker:
+            servers.wait_until(worker.partitions, "the worker")
+            ours = uvloop.run(latencies_ms(rows, self.kafka, namespace, rate))
+        for name, sample in (("bare echo", echo), ("roamcast", ours)):
+            p50, p99 = np.percentile(sample, [50, 99])
+            print(f"{name:10} p50 {p50:6.1f} ms   p99 {p99:6.1f} ms   of {len(sample):,}")
+        print(f"p99 is {np.percentile(ours, 99) / np.percentile(echo, 99):.2f}× the echo's")
+
+    def run(self):
+        print("workload       events  events/forecast  events/CPU s   events/s  Redis CPU µs/event")
+        rates, namespaces = {}, {}
+        for name, rows in self.city.workloads.items():
+            namespaces[name] = self.prepare(name, rows)
+            rates[name] = self.drain(name, namespaces[name], len(rows))
+        per_cpu_s, per_s = rates["dense"]
+        dense = self.city.workloads["dense"]
+        print()
+        for name, namespace, records in (
+            ("quix", namespaces["dense"], len(dense)),
+            ("textbook", self.prepare("textbook", dense[:TEXTBOOK_RECORDS]), TEXTBOOK_RECORDS),
+        ):
+            with self.peer(name, namespace, records) as said:
+                rate = float(said)
+            print(f"{name:10} {rate:>10,.0f} fixes/CPU s; roamcast is {per_cpu_s / rate:,.1f}× that")
+        self.latency(per_s / 2)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--users", type=int, default=10_000)
+    city = workloads.city(parser.parse_args().users)
+    with (
+        servers.broker() as kafka,
+        servers.redis_server("--appendonly", "yes") as (state, redis_process),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        Bench(city, kafka, state, redis_process, Path(folder)).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""A simulated city at steady state: a month of history in Redis, and the events that follow."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+import polars as pl
+
+from roamcast.models.settings import Settings
+from roamcast.replay import onto, through
+from roamcast.state import codec
+from roamcast.state.redis_store import Commit, RedisStore
+from roamcast.stream.engine import Engine
+from roamcast.stream.kafka import Cluster, partition_of, sender
+from roamcast.traces import simulate, table
+from roamcast.traces.city import DAY_S, HOUR_S
+
+PARTITIONS = Cluster("localhost:1").partitions
+NOW_S = 30 * DAY_S + 8 * HOUR_S  # a Wednesday, as people leave for work
+
+
+@dataclass
+class City:
+    commits: list[Commit]  # by partition
+    workloads: dict[str, pl.DataFrame]
+
+    def install(self, state: str, namespace: str) -> None:
+        store = RedisStore(state, namespace)
+        for partition, commit in enumerate(self.commits):
+            store.claim(partition).commit(commit)
+
+
+def city(users: int, seed: int = 1) -> City:
+    started = time.monotonic()
+    now_ms = simulate.START_MS + NOW_S * 1000
+    pasts = [[] for _ in range(PARTITIONS)]
+    workloads = {"dense": [], "sparse": [], "check-ins": []}
+    for life in simulate.lives(users, 34, seed):
+        stays = simulate.stays_of(life)
+        # The last hour is in fixes, so that trackers hold the stays that are under way.
+        past = stays.filter(pl.col("until") < now_ms - HOUR_S * 1000)
+        lead_in = simulate.fixes_of(life, 300, NOW_S - HOUR_S, NOW_S)
+        pasts[partition_of(life[0].encode(), PARTITIONS)] += [past, lead_in]
+        workloads["dense"].append(simulate.fixes_of(life, 10, NOW_S, NOW_S + 40 * 60))
+        workloads["sparse"].append(simulate.fixes_of(life, 1200, NOW_S, NOW_S + 14 * HOUR_S))
+        workloads["check-ins"].append(stays.filter(pl.col("time") > now_ms).drop("until"))
+    commits = [_learned(table.in_time_order(pl.concat(past, how="diagonal"))) for past in pasts]
+    joined = {name: table.in_time_order(pl.concat(rows)) for name, rows in workloads.items()}
+    for name in ("dense", "sparse"):
+        joined[name] = joined[name].drop("category", "utc_offset_min")
+    print(f"{users:,} users with 30 days of history, made in {time.monotonic() - started:.0f} s")
+    return City(commits, joined)
+
+
+def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
+    async def send() -> None:
+        async with sender(Cluster(kafka, namespace)) as sending:
+            async for _ in onto(sending, rows, None):
+                pass
+
+    asyncio.run(send())
+
+
+def _learned(rows: pl.DataFrame) -> Commit:
+    engine, commit = Engine(Settings(), models=[]), Commit(next_offset=0)
+    for output in through(engine, rows):
+        commit.tally.landmarks.update(output.tally.landmarks)
+        for counted, n in output.tally.counts.items():
+            commit.tally.counts[counted] = commit.tally.counts.get(counted, 0) + n
+    users = engine.users
+    commit.checkpoint = codec.encode_each_tracker(users, users.find(users.names))
+    commit.histories = {user: codec.encode_history(h) for user, h in users.histories.items()}
+    return commit
