@@ -1,6 +1,7 @@
 """The worker beside its peers, on one broker and one Redis: python -m benchmarks.worker"""
 
 import argparse
+import select
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from tests import servers
 
 TEXTBOOK_RECORDS = 20_000
 LATENCY_S = 15
+PEER_TIMEOUT_S = 120
 
 
 class Bench:
@@ -40,6 +42,8 @@ class Bench:
         command += [self.kafka, namespace, self.state, str(records)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
             try:
+                if not select.select([process.stdout], [], [], PEER_TIMEOUT_S)[0]:
+                    raise TimeoutError(f"no word from {' '.join(command)}")
                 yield process.stdout.readline()
             finally:
                 process.kill()

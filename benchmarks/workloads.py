@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from roamcast.models.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.replay import onto, through
 from roamcast.state import codec
@@ -62,7 +63,7 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 
 
 def _learned(rows: pl.DataFrame) -> Commit:
-    engine, commit = Engine(Settings(), models=[]), Commit(next_offset=0)
+    engine, commit = Engine(Settings(), Crowd(), models=[]), Commit(next_offset=0)
     for output in through(engine, rows):
         commit.tally.landmarks.update(output.tally.landmarks)
         for counted, n in output.tally.counts.items():

@@ -36,7 +36,7 @@ class Table:
         """Add a row and return its index."""
         n = len(self.rows)
         if n == len(self._buffer):
-            self._buffer = np.zeros((n + n // 2 + 4, *self.rows.shape[1:]), self.rows.dtype)
+            self._buffer = np.zeros((n + n // 2 + 8, *self.rows.shape[1:]), self.rows.dtype)
             self._buffer[:n] = self.rows
         self._buffer[n] = row
         self.rows = self._buffer[: n + 1]

@@ -62,10 +62,9 @@ class Crowd:
         key = key_of(visit.place)
         origin = key_of(history.names[history.here]) if history.n_visits else NOWHERE
         counts = [(EXPLORATIONS if visit.explored else RETURNS, origin, key)]
-        if visit.place not in history.rows:
+        if visit.place not in history.rows or key not in self._rows:
             counts += [(ZONE_VISITORS, *zone) for zone in history.new_zones(visit.lat, visit.lon)]
-            landmark = tally.landmarks.setdefault(key, _landmark(visit))
-            self._describe(key, landmark)
+            self._describe(key, tally.landmarks.setdefault(key, _landmark(visit)))
         for counted in counts:
             tally.counts[counted] = tally.counts.get(counted, 0) + 1
             self._count(counted, 1)

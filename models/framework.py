@@ -1,7 +1,6 @@
 """The paper's two-step framework (Figure 8): first the purpose of the move, then its place."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from roamcast.models import markov, zones
 from roamcast.models.crowd import Crowd
@@ -16,11 +15,11 @@ _PURPOSES: dict[str, Callable[[History, int], bool]] = {
 _ZONES = {"psp": zones.personal_zone, "jsp": zones.joint_zone}
 
 
-@dataclass(frozen=True)
 class Markov:
     """The conventional predictor, for which every move is a return."""
 
-    name: str = "markov"
+    name = "markov"
+    uses_crowd = False
 
     def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
         return Prediction(explore=False, places=_chain_places(history))
@@ -30,10 +29,11 @@ class Framework:
     """STMP or IEIP, feeding the personal or the joint spatial predictor."""
 
     def __init__(self, settings: Settings) -> None:
-        self.name = settings.model
+        self.name: str = settings.model
         self._settings = settings
         purpose, zone = settings.model.split("-")
         self._will_explore, self._zone = _PURPOSES[purpose], _ZONES[zone]
+        self.uses_crowd = zone == "jsp"
 
     def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
         hard_to_predict = history.exploration_ratio > self._settings.explore_threshold

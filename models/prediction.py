@@ -43,8 +43,8 @@ class Prediction(NamedTuple):
 
 
 class Model(Protocol):
-    @property
-    def name(self) -> str: ...
+    name: str
+    uses_crowd: bool
 
     def predict(self, history: "History", crowd: "Crowd", time_ms: int) -> Prediction:
         """The user's next move, as seen at `time_ms`. It changes nothing."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.arrays import Record, inlined
-from roamcast.models.grid import PLACE_M, cell_of, centre_of, distance_m, wrap
+from roamcast.models.grid import PLACE_M, cell_of, centre_of, distance_m, shrink_at, wrap
 from roamcast.models.units import MINUTE_MS
 
 LEAVE_MS = 2 * MINUTE_MS  # fixes outside for this long are a departure, not a burst of noise
@@ -20,7 +20,15 @@ SLOWEST_CADENCE_MS = 30 * MINUTE_MS
 BEST_ACCURACY_M = 20.0  # no fix weighs more than one this good, nor does one that does not say
 SLOT_MS = 15 * MINUTE_MS  # the paper's sampling period
 
-CLUSTER = np.dtype([("lat", "f8"), ("lon", "f8"), ("weight", "f8"), ("since_ms", "i8")])
+CLUSTER = np.dtype(
+    [
+        ("lat", "f8"),
+        ("lon", "f8"),
+        ("since_ms", "i8"),
+        ("weight", "f4"),
+        ("shrink", "f4"),  # at its first fix, so that the others need no cosine
+    ]
+)
 TRACKER = np.dtype(
     [
         ("time_ms", "i8"),  # of the last accepted event; 0 before the first
@@ -65,7 +73,6 @@ class Fix(NamedTuple):
     lat: float
     lon: float
     accuracy_m: float  # 0 if unknown
-    shrink: float  # see `grid.shrink_at`
 
 
 @inlined
@@ -128,20 +135,27 @@ def announce(change: Record, since_ms: int, lat: float, lon: float) -> None:
 
 
 @inlined
-def metres_to(point: Record, fix: Fix) -> float:
-    return distance_m(point.lat, point.lon, fix.lat, fix.lon, fix.shrink)
+def step_m(tracker: Record, fix: Fix) -> float:
+    """How far a fix is from the last event."""
+    shrink = tracker.here.shrink if tracker.here.weight else shrink_at(fix.lat)
+    return distance_m(tracker.lat, tracker.lon, fix.lat, fix.lon, shrink)
+
+
+@inlined
+def _metres_to(cluster: Record, fix: Fix) -> float:
+    return distance_m(cluster.lat, cluster.lon, fix.lat, fix.lon, cluster.shrink)
 
 
 @inlined
 def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
     """A silence that ends near where it began was spent there."""
     here = tracker.here
-    if metres_to(tracker, fix) > WAKE_M:
+    if step_m(tracker, fix) > WAKE_M:
         return
     if tracker.outside:
         lone = tracker.outside == 1
         back_m = WAKE_M if lone and tracker.staying else rules.radius_m
-        if (lone or tracker.staying) and metres_to(here, fix) <= back_m:
+        if (lone or tracker.staying) and _metres_to(here, fix) <= back_m:
             tracker.outside = 0  # the silence began with jitter
         else:
             _move_on(tracker, tracker.time_ms, change)
@@ -163,13 +177,14 @@ def _arrive(tracker: Record, change: Record) -> None:
 def _move_on(tracker: Record, time_ms: int, change: Record) -> None:
     end_stay(tracker, change)
     here, away = tracker.here, tracker.away
-    here.lat, here.lon, here.weight, here.since_ms = away.lat, away.lon, away.weight, away.since_ms
+    here.lat, here.lon, here.since_ms = away.lat, away.lon, away.since_ms
+    here.weight, here.shrink = away.weight, away.shrink
     tracker.inside_ms = time_ms
 
 
 @inlined
 def _holds(cluster: Record, fix: Fix, rules: Rules) -> bool:
-    return metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
+    return _metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
 
 
 @inlined
@@ -180,7 +195,7 @@ def _weight(fix: Fix) -> float:
 @inlined
 def _start(cluster: Record, fix: Fix) -> None:
     cluster.lat, cluster.lon, cluster.since_ms = fix.lat, fix.lon, fix.time_ms
-    cluster.weight = _weight(fix)
+    cluster.weight, cluster.shrink = _weight(fix), shrink_at(fix.lat)
 
 
 @inlined

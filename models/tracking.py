@@ -7,7 +7,6 @@ import numpy as np
 
 from roamcast.models import stays
 from roamcast.models.arrays import Array, Record, compiled, inlined
-from roamcast.models.grid import shrink_at
 from roamcast.models.stays import CHANGE, CONFIRMED, PROVISIONAL, UNDONE, Fix, Rules
 from roamcast.models.units import DAY_MS, MINUTE_MS
 
@@ -78,7 +77,7 @@ def _track(
     n = 0
     for i in range(len(users)):
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
-        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, shrink_at(lats[i]))
+        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m)
         is_visit = named[i] or untils_ms[i] != 0
         slot = slots[users[i]]
         tracker, before = trackers[slot, NOW], trackers[slot, BEFORE_LEAP]
@@ -152,7 +151,7 @@ def _admit(tracker: Record, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
         return Reason.NONE
     if fix.accuracy_m > rules.radius_m:
         return Reason.INACCURATE
-    too_fast = stays.metres_to(tracker, fix) > SPIKE_M + TOP_SPEED_M_PER_MS * gap_ms
+    too_fast = stays.step_m(tracker, fix) > SPIKE_M + TOP_SPEED_M_PER_MS * gap_ms
     if too_fast and tracker.doubts < DOUBTS:
         tracker.doubts += 1
         return Reason.TOO_FAST

@@ -25,7 +25,7 @@ from roamcast.state import codec
 from roamcast.state.users import Users
 from roamcast.stream import messages
 from roamcast.stream.events import Events
-from roamcast.stream.messages import Message, Trigger
+from roamcast.stream.messages import Arrival, Message, Trigger
 from roamcast.stream.summary import Summary
 
 
@@ -40,7 +40,7 @@ class Tracked(NamedTuple):
 @dataclass(slots=True)
 class Output:
     forecasts: list[Message] = field(default_factory=list)
-    visits: list[Message] = field(default_factory=list)
+    visits: list[Arrival] = field(default_factory=list)
     rejected: list[tuple[int, str]] = field(default_factory=list)  # the event's index, and why
     tally: Tally = field(default_factory=Tally)  # what the crowd learned
     summary: Summary = field(default_factory=Summary)
@@ -58,8 +58,10 @@ class Engine:
     ) -> None:
         """`models` stands in for the one that the settings name. With none, only visits come out."""
         self.users = Users()
-        self.crowd = Crowd() if crowd is None else crowd
         self.models = [make_model(settings)] if models is None else models
+        self.crowd = Crowd() if crowd is None else crowd
+        # A crowd that is handed in outlives this engine, and may serve another model later.
+        self._counts_crowd = crowd is not None or any(model.uses_crowd for model in self.models)
         cells = settings.visits == "cells"
         self._rules = Rules(cells, float(settings.radius_m), round(settings.dwell_s * SECOND_MS))
         self._snap_m = 0.0 if cells else float(settings.radius_m)
@@ -117,7 +119,7 @@ class Engine:
             history.depart(step.left_ms)
             yield step.time_ms, None
         if step.since_ms and (visit := history.recognise(step, self._snap_m)):
-            if tally is not None:
+            if tally is not None and self._counts_crowd:
                 self.crowd.learn(history, visit, tally)
             history.arrive(visit)
             yield step.time_ms, visit
@@ -141,7 +143,7 @@ class Engine:
             trigger: Trigger = "departed"
             if visit:
                 trigger = "arrived"
-                output.visits.append(messages.visit(user, history.n_visits, time_ms, visit))
+                output.visits.append(Arrival(user, history.n_visits, time_ms, visit))
                 _score(history, visit, output.summary)
             for model in self.models:
                 prediction = model.predict(history, self.crowd, time_ms)

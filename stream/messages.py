@@ -1,5 +1,6 @@
 """The messages that roamcast publishes, as JSON. docs/messages.md describes each field."""
 
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -16,6 +17,13 @@ Trigger: TypeAlias = Literal["arrived", "departed"]
 class Message(NamedTuple):
     user: str
     json: bytes
+
+
+class Arrival(NamedTuple):
+    user: str
+    number: int
+    time_ms: int  # when it became certain
+    visit: Visit
 
 
 def forecast(
@@ -47,7 +55,8 @@ def forecast(
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
 
 
-def visit(user: str, number: int, time_ms: int, visit: Visit) -> Message:
+def visit(arrival: Arrival) -> Message:
+    user, number, time_ms, visit = arrival
     fields = {
         "id": _visit_id(user, visit.since_ms, visit.place),
         "user": user,
@@ -64,7 +73,7 @@ def visit(user: str, number: int, time_ms: int, visit: Visit) -> Message:
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
 
 
-def lines(messages: list[Message]) -> bytes:
+def lines(messages: Iterable[Message]) -> bytes:
     return b"\n".join([*(message.json for message in messages), b""])
 
 

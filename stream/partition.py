@@ -12,7 +12,7 @@ from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.state.redis_store import Commit, RedisStore
 from roamcast.state.users import UNKNOWN, Users
-from roamcast.stream import outbox
+from roamcast.stream import messages, outbox
 from roamcast.stream.engine import Engine, Output
 from roamcast.stream.events import Decoded, decode
 from roamcast.stream.outbox import Outgoing
@@ -132,7 +132,8 @@ class Partition:
         self, output: Output, decoded: Decoded, records: Sequence[Record]
     ) -> list[Outgoing]:
         outgoing = [Outgoing("predictions", user.encode(), json) for user, json in output.forecasts]
-        outgoing += [Outgoing("visits", user.encode(), json) for user, json in output.visits]
+        visits = map(messages.visit, output.visits)
+        outgoing += [Outgoing("visits", user.encode(), json) for user, json in visits]
         for event, reason in output.rejected:
             record = records[decoded.records[event]]
             outgoing.append(self._rejection(record, decoded.sources[event], reason=reason))

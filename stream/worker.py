@@ -1,7 +1,6 @@
 """The Faust worker: one agent that takes each poll through commit, send and trim."""
 
 import asyncio
-import gc
 import logging
 import signal
 import time
@@ -162,9 +161,6 @@ async def _serve(
                     faults.append(fault)
                     stopping.set()
 
-    # The collector would walk every library's objects over and over as records come and go.
-    gc.freeze()
-    gc.set_threshold(100_000)
     running = asyncio.create_task(_run_app(app))
     running.add_done_callback(lambda _: stopping.set())
     await stopping.wait()

@@ -1,5 +1,6 @@
 """The command line. Commands import their libraries when they run, so that `--help` is quick."""
 
+import gc
 import sys
 
 import typer
@@ -25,6 +26,8 @@ for command in (
 
 
 def main() -> None:
+    # Events make objects by the million and cycles hardly ever; the default would hunt every 700.
+    gc.set_threshold(100_000)
     try:
         app()
     except RoamcastError as error:

@@ -158,7 +158,7 @@ def _write(
     visits_out: Path | None,
     inputs: list[Path],
 ) -> None:
-    from roamcast.stream.messages import lines
+    from roamcast.stream.messages import lines, visit
 
     with ExitStack() as stack:
         forecasts = stack.enter_context(writing(out, never=inputs)) if out else sys.stdout.buffer
@@ -167,7 +167,7 @@ def _write(
         for output in _outputs(rows, settings, summary, bar=not forecasts.isatty()):
             forecasts.write(lines(output.forecasts))
             if visits:
-                visits.write(lines(output.visits))
+                visits.write(lines(map(visit, output.visits)))
         forecasts.flush()
 
 
