@@ -18,6 +18,7 @@ from benchmarks.latency import latencies_ms
 from tests import servers
 
 TEXTBOOK_RECORDS = 20_000
+PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]  # as in compose
 LATENCY_S = 15
 PEER_TIMEOUT_S = 120
 
@@ -108,7 +109,7 @@ def main():
     city = workloads.city(parser.parse_args().users)
     with (
         servers.broker() as kafka,
-        servers.redis_server("--appendonly", "yes") as (state, redis_process),
+        servers.redis_server(*PERSISTENCE) as (state, redis_process),
         tempfile.TemporaryDirectory() as folder,
     ):
         Bench(city, kafka, state, redis_process, Path(folder)).run()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
@@ -162,7 +162,7 @@ def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
 
 def _in_columns(found: list[_Event], received_ms: Array) -> Events:
     def floats(name: str) -> Array:
-        return np.array(list(map(attrgetter(name), found)), np.float64)
+        return np.fromiter(map(attrgetter(name), found), np.float64, len(found))
 
     def texts(name: str) -> Array:
         values = list(map(attrgetter(name), found))
@@ -171,12 +171,12 @@ def _in_columns(found: list[_Event], received_ms: Array) -> Events:
             column[:] = [None if value in (None, "") else str(value) for value in values]
         return column
 
-    times = [parse_time(event.time) for event in found]
-    zone_offset_min = np.array([offset_min for _, offset_min in times], np.float64)
+    times = list(map(parse_time, map(attrgetter("time"), found)))
+    zone_offset_min = np.fromiter(map(itemgetter(1), times), np.float64, len(found))
     place = texts("place")
     columns = Columns(
         user=np.arange(len(found)),
-        time_ms=np.array([time_ms for time_ms, _ in times], np.int64),
+        time_ms=np.fromiter(map(itemgetter(0), times), np.int64, len(found)),
         lat=floats("lat"),
         lon=floats("lon"),
         accuracy_m=floats("accuracy_m"),

@@ -7,12 +7,14 @@ rebalance skips a number, so the agent can tell from the numbers alone whether i
 everything since its last `seek`. Faust's own seeks and commits are switched off.
 """
 
+import asyncio
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import faust
 from aiokafka import TopicPartition
+from aiokafka.consumer.fetcher import FetchResult
 from aiokafka.errors import IllegalStateError, KafkaError
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
@@ -27,6 +29,15 @@ class Poll(NamedTuple):
     records: dict[int, list[Any]]  # by partition
 
 
+class _Buffered(dict[TopicPartition, Any]):
+    """aiokafka's fetched data. Records stay as its C parser made them: a copy costs 1 µs each."""
+
+    def __setitem__(self, tp: TopicPartition, fetched: Any) -> None:
+        if isinstance(fetched, FetchResult):
+            fetched._partition_records._consumer_record = lambda tp, record: record
+        super().__setitem__(tp, fetched)
+
+
 class _Thread(driver.AIOKafkaConsumerThread):
     """Numbers are given on the consumer's own thread, where no fetch can overtake a seek."""
 
@@ -38,6 +49,10 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer._fetch_max_wait_ms = FETCH_WAIT_MS
         consumer._isolation_level = "read_committed"
         return consumer
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        self._consumer._fetcher._records = _Buffered()
 
     async def _fetch_records(self, consumer: Any, active: set[TP], **limits: Any) -> Any:
         fetched = await super()._fetch_records(consumer, active, **limits)
@@ -65,6 +80,11 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
 
 class Consumer(driver.Consumer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The agent sets this when it is free. A poll taken any sooner would only grow stale.
+        self.wanted = asyncio.Event()
+
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
         """Returns the number of the first poll from there, or None if the assignment has changed."""
         number: int | None = await self._thread.call_thread(self._thread.seek_all, offsets)
@@ -78,6 +98,9 @@ class Consumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP], timeout: float) -> dict[TP, list[Poll]]:
+        with suppress(TimeoutError):  # a rebalance can drop a poll before the agent sees it
+            await asyncio.wait_for(self.wanted.wait(), timeout)
+        self.wanted.clear()
         poll = await super()._getmany(active_partitions, timeout)
         return {min(active_partitions): [poll]} if active_partitions else {}
 

@@ -160,6 +160,7 @@ async def _serve(
                 except Exception as fault:  # Faust would log it and start the agent again
                     faults.append(fault)
                     stopping.set()
+            app.consumer.wanted.set()
 
     running = asyncio.create_task(_run_app(app))
     running.add_done_callback(lambda _: stopping.set())

@@ -163,27 +163,26 @@ def _factorise(names: pl.Series) -> tuple[list[str], Array]:
     Going by 64-bit hashes is three times as fast as Polars' own categories, which would cost more
     than finding the stays. Among 10,000 names, the odds of a clash are 3 in a trillion.
     """
-    codes, firsts = _number_distinct(names.hash().to_numpy())
-    return names.gather(firsts).to_list(), codes
+    codes, firsts = np.empty((2, len(names)), np.int64)
+    table = np.zeros(2 << len(names).bit_length(), np.int32)
+    n = _number_distinct(names.hash().to_numpy(), table, codes, firsts)
+    return names.gather(firsts[:n]).to_list(), codes
 
 
 @compiled
-def _number_distinct(hashes: Array) -> tuple[Array, Array]:
-    codes = np.empty(len(hashes), np.int64)
-    firsts = np.empty(len(hashes), np.int64)
-    size = 2 ** int(np.log2(len(hashes)) + 2)
-    table = np.zeros(size, np.int32)  # open addressing; a code plus one
+def _number_distinct(hashes: Array, table: Array, codes: Array, firsts: Array) -> int:
+    """Fill in each row's code and each code's first row. `table` holds codes, plus one."""
     n = 0
     for i, value in enumerate(hashes):
-        at = np.int64(value) & (size - 1)
+        at = np.int64(value) & (len(table) - 1)
         while table[at] and hashes[firsts[table[at] - 1]] != value:
-            at = (at + 1) & (size - 1)
+            at = (at + 1) & (len(table) - 1)
         if not table[at]:
             firsts[n] = i
             n += 1
             table[at] = n
         codes[i] = table[at] - 1
-    return codes, firsts[:n]
+    return n
 
 
 def _without_empty_columns(rows: pl.DataFrame) -> pl.DataFrame:
