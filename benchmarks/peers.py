@@ -115,6 +115,7 @@ def echo(kafka: str, namespace: str, state: str, records: int) -> None:
                     for record in batch[-batch[0].offset % ECHO_EVERY :: ECHO_EVERY]:
                         await sink.send(f"{namespace}.predictions", record.value, record.key)
 
+    gc.freeze()
     gc.set_threshold(100_000)  # as the worker does
     uvloop.run(main())
 

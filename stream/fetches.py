@@ -2,12 +2,14 @@
 
 This is the only file that touches private parts of Faust and aiokafka, and why both are pinned.
 
-Each poll of the consumer becomes one message, an empty poll too. Polls are numbered, and a
+All that was fetched while the agent was busy becomes one message, a poll; when nothing comes,
+there is an empty one each second. Polls are numbered, and a
 rebalance skips a number, so the agent can tell from the numbers alone whether it has seen
 everything since its last `seek`. Faust's own seeks and commits are switched off.
 """
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -21,6 +23,9 @@ from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
 from roamcast.stream.kafka import FETCH_WAIT_MS
+
+POLL_RECORDS = 50_000  # no more is fetched for a poll that has this many
+GLANCE_S = 0.002
 
 
 class Poll(NamedTuple):
@@ -42,6 +47,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
     """Numbers are given on the consumer's own thread, where no fetch can overtake a seek."""
 
     next_number = 0
+    wanted = True
+    _gathered: dict[int, list[Any]]
     _assignment: object = None
 
     def _create_consumer(self, loop: Any) -> Any:
@@ -54,13 +61,28 @@ class _Thread(driver.AIOKafkaConsumerThread):
         await super().on_start()
         self._consumer._fetcher._records = _Buffered()
 
-    async def _fetch_records(self, consumer: Any, active: set[TP], **limits: Any) -> Any:
-        fetched = await super()._fetch_records(consumer, active, **limits)
+    async def _fetch_records(self, consumer: Any, active: set[TP], timeout: float, **_: Any) -> Poll:
+        """Gather fetches until the agent is free, so that they do not grow stale in a queue."""
+        deadline = time.monotonic() + timeout
+        self._gathered = {}
+        while (left_s := deadline - time.monotonic()) > 0:
+            size = sum(map(len, self._gathered.values()))
+            if size and self.wanted:
+                break
+            if size >= POLL_RECORDS:
+                await asyncio.sleep(GLANCE_S)
+                continue
+            wait_s = GLANCE_S if size else left_s
+            fetched = await super()._fetch_records(consumer, active, wait_s)
+            for tp, records in fetched.items():
+                self._gathered.setdefault(tp.partition, []).extend(records)
+            if not self.consumer.flow_active:
+                break
         assignment = consumer._subscription.subscription.assignment
         self.next_number += 1 + (assignment is not self._assignment)
-        self._assignment = assignment
+        self._assignment, self.wanted = assignment, False
         assigned = frozenset(tp.partition for tp in consumer.assignment())
-        records = {tp.partition: records for tp, records in fetched.items()}
+        records, self._gathered = self._gathered, {}
         return Poll(self.next_number - 1, assigned, records)
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
@@ -69,6 +91,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return None
         for tp, offset in offsets.items():
             consumer.seek(tp, offset)
+        self._gathered = {}
         return self.next_number
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
@@ -80,10 +103,9 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
 
 class Consumer(driver.Consumer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        # The agent sets this when it is free. A poll taken any sooner would only grow stale.
-        self.wanted = asyncio.Event()
+    def want_more(self) -> None:
+        """The agent is free."""
+        self._thread.wanted = True
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
         """Returns the number of the first poll from there, or None if the assignment has changed."""
@@ -98,9 +120,6 @@ class Consumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     async def _getmany(self, active_partitions: set[TP], timeout: float) -> dict[TP, list[Poll]]:
-        with suppress(TimeoutError):  # a rebalance can drop a poll before the agent sees it
-            await asyncio.wait_for(self.wanted.wait(), timeout)
-        self.wanted.clear()
         poll = await super()._getmany(active_partitions, timeout)
         return {min(active_partitions): [poll]} if active_partitions else {}
 

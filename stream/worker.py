@@ -1,6 +1,7 @@
 """The Faust worker: one agent that takes each poll through commit, send and trim."""
 
 import asyncio
+import gc
 import logging
 import signal
 import time
@@ -8,14 +9,18 @@ from collections.abc import AsyncIterable
 from contextlib import AsyncExitStack, suppress
 
 import faust
+import numpy as np
 import redis
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
 from roamcast.models.crowd import Crowd
 from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.units import DAY_MS
 from roamcast.state.redis_store import FeedPosition, Fenced, RedisStore
 from roamcast.stream import fetches, kafka
+from roamcast.stream.engine import Engine
+from roamcast.stream.events import decode
 from roamcast.stream.fetches import Poll
 from roamcast.stream.partition import Partition
 from roamcast.stream.summary import Summary
@@ -107,6 +112,7 @@ async def run(
 ) -> Summary:
     """Work until SIGTERM or SIGINT, and return the totals of this run."""
     store = RedisStore(state_url, cluster.namespace)
+    _warm_up(settings)
     stopping = asyncio.Event()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
@@ -127,6 +133,14 @@ async def run(
                 await _serve(worker, _app(cluster, session_timeout_s), cluster, stopping)
                 return worker.summary
     return Summary()
+
+
+def _warm_up(settings: Settings) -> None:
+    """Have Numba and the time zones load now, rather than under the first real batch."""
+    stay = b'{"user": "-", "time": %d, "until": %d, "lat": 45, "lon": %d}'
+    records = [stay % (hour * 3600, hour * 3600 + 900, hour % 2) for hour in range(1, 5)]
+    Engine(settings, Crowd()).process(decode(records, np.full(4, DAY_MS)).events)
+    gc.freeze()  # or every full collection walks all that the libraries have made
 
 
 def _app(cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
@@ -160,7 +174,7 @@ async def _serve(
                 except Exception as fault:  # Faust would log it and start the agent again
                     faults.append(fault)
                     stopping.set()
-            app.consumer.wanted.set()
+            app.consumer.want_more()
 
     running = asyncio.create_task(_run_app(app))
     running.add_done_callback(lambda _: stopping.set())
