@@ -85,7 +85,9 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
                 tracker = codec.encode_each_tracker(users, users.find([fix.user]))
                 await client.hset(f"{prefix}:trackers", mapping=tracker)
                 if history := users.histories.pop(fix.user, None):
-                    await client.hset(f"{prefix}:histories", fix.user, codec.encode_history(history))
+                    await client.hset(
+                        f"{prefix}:histories", fix.user, codec.encode_history(history)
+                    )
                 for user, json in output.forecasts:
                     await predictions.send(key=user.encode(), value=json)
                 meter.count()
@@ -106,7 +108,9 @@ def echo(kafka: str, namespace: str, state: str, records: int) -> None:
     async def main() -> None:
         options = {"fetch_max_wait_ms": FETCH_WAIT_MS, "auto_offset_reset": "earliest"}
         async with (
-            AIOKafkaConsumer(f"{namespace}.locations", bootstrap_servers=kafka, **options) as source,
+            AIOKafkaConsumer(
+                f"{namespace}.locations", bootstrap_servers=kafka, **options
+            ) as source,
             AIOKafkaProducer(bootstrap_servers=kafka, acks="all") as sink,
         ):
             print("ready", flush=True)

@@ -48,7 +48,9 @@ def main():
     city = pl.concat(simulate.fixes_of(life, 10, NOW_S, NOW_S + 4 * HOUR_S) for life in lives)
     frames = {"10,000 users": table.with_dates(city)}
     frames |= {path.rsplit("/")[-1]: pl.read_parquet(path) for path in sys.argv[1:]}
-    print(f"{'':34}{'fixes':>11}{'roamcast':>12}{'visits':>9}{'fastmob':>12}{'stays':>9}{'ratio':>8}")
+    print(
+        f"{'':34}{'fixes':>11}{'roamcast':>12}{'visits':>9}{'fastmob':>12}{'stays':>9}{'ratio':>8}"
+    )
     for name, frame in frames.items():
         frame = frame.select("user", "time", "lat", "lon").drop_nulls()
         compare(f"{name}, interleaved", frame.sort("time", maintain_order=True).rechunk())

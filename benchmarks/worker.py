@@ -41,7 +41,9 @@ class Bench:
     def peer(self, name, namespace, records=0):
         command = [sys.executable, "-m", "benchmarks.peers", name]
         command += [self.kafka, namespace, self.state, str(records)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as process:
             try:
                 if not select.select([process.stdout], [], [], PEER_TIMEOUT_S)[0]:
                     raise TimeoutError(f"no word from {' '.join(command)}")
@@ -50,7 +52,7 @@ class Bench:
                 process.kill()
 
     def drain(self, name, namespace, n):
-        """Print a row for all but the first tenth of a full topic. Returns events/CPU s, events/s."""
+        """Time all but the first tenth of a full topic. Returns events/CPU s and events/s."""
         with self.worker(namespace) as worker:
             processes = psutil.Process(worker.process.pid), self.redis
 
@@ -99,7 +101,9 @@ class Bench:
         ):
             with self.peer(name, namespace, records) as said:
                 rate = float(said)
-            print(f"{name:10} {rate:>10,.0f} fixes/CPU s; roamcast is {per_cpu_s / rate:,.1f}× that")
+            print(
+                f"{name:10} {rate:>10,.0f} fixes/CPU s; roamcast is {per_cpu_s / rate:,.1f}× that"
+            )
         self.latency(per_s / 2)
 
 

@@ -53,7 +53,7 @@ class Stmp:
 
 @dataclass(slots=True)
 class Ieip:
-    """Inter Exploration Interval Predictor (Algorithm 2): explorations come at typical intervals."""
+    """Inter Exploration Interval Predictor (Algorithm 2): explorations keep their pace."""
 
     explored_ms: int = 0
     intervals_s: stats.Var = field(default_factory=_spread)

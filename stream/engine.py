@@ -56,7 +56,7 @@ class Engine:
     def __init__(
         self, settings: Settings, crowd: Crowd | None = None, models: Sequence[Model] | None = None
     ) -> None:
-        """`models` stands in for the one that the settings name. With none, only visits come out."""
+        """`models` replaces the one that the settings name. With none, only visits come out."""
         self.users = Users()
         self.models = [make_model(settings)] if models is None else models
         self.crowd = Crowd() if crowd is None else crowd

@@ -26,6 +26,7 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND, _MINUTE = timedelta(milliseconds=1), timedelta(minutes=1)
 _is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch  # 20240501 is a date
 _Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
+_Number: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,7 @@ class Decoded(NamedTuple):
 
 
 class _Event(msgspec.Struct, gc=False):
-    user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
+    user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | _Number
     time: _Text | float
     lat: float
     lon: float
@@ -84,8 +85,8 @@ class _Event(msgspec.Struct, gc=False):
     utc_offset_min: Annotated[float, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)] | None = (
         np.nan
     )
-    place: _Text | int | None = None
-    category: _Text | int | None = None
+    place: _Text | _Number | None = None
+    category: _Text | _Number | None = None
     until: _Text | float | None = None
 
 
@@ -113,7 +114,7 @@ def decode(values: Sequence[bytes | None], received_ms: Array) -> Decoded:
         except _FAULTS as fault:
             unusable.append(_unusable(record, value, fault))
             continue
-        if type(item) is _Event:
+        if isinstance(item, _Event):
             found.append(item)
             records.append(record)
             sources.append(value)

@@ -61,7 +61,9 @@ class _Thread(driver.AIOKafkaConsumerThread):
         await super().on_start()
         self._consumer._fetcher._records = _Buffered()
 
-    async def _fetch_records(self, consumer: Any, active: set[TP], timeout: float, **_: Any) -> Poll:
+    async def _fetch_records(
+        self, consumer: Any, active: set[TP], timeout: float, **_: Any
+    ) -> Poll:
         """Gather fetches until the agent is free, so that they do not grow stale in a queue."""
         deadline = time.monotonic() + timeout
         self._gathered = {}
@@ -108,7 +110,7 @@ class Consumer(driver.Consumer):
         self._thread.wanted = True
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
-        """Returns the number of the first poll from there, or None if the assignment has changed."""
+        """The number of the first poll from there, or None if the assignment has changed."""
         number: int | None = await self._thread.call_thread(self._thread.seek_all, offsets)
         return number
 

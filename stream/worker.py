@@ -7,6 +7,7 @@ import signal
 import time
 from collections.abc import AsyncIterable
 from contextlib import AsyncExitStack, suppress
+from pathlib import Path
 
 import faust
 import numpy as np
@@ -34,10 +35,16 @@ log = logging.getLogger(__name__)
 
 class Worker:
     def __init__(
-        self, settings: Settings, cluster: kafka.Cluster, store: RedisStore, sender: kafka.Sender
+        self,
+        settings: Settings,
+        cluster: kafka.Cluster,
+        store: RedisStore,
+        sender: kafka.Sender,
+        heartbeat: Path | None,
     ) -> None:
         self.summary = Summary()
         self._settings, self._cluster, self._store, self._sender = settings, cluster, store, sender
+        self._heartbeat = heartbeat
         self._partitions: dict[int, Partition] = {}
         self._crowd = Crowd()
         self._feeds: dict[int, FeedPosition] = {}
@@ -55,14 +62,14 @@ class Worker:
                     self.summary.add(self._partitions[number].apply(records))
                 await self._flush()
                 if time.monotonic() >= self._chores_at:
-                    await self.do_chores(consumer)
+                    await self._do_chores(consumer)
         except (Fenced, KafkaError, redis.RedisError) as failure:
             log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
             self._next_poll = None
             await asyncio.sleep(RETRY_S)
 
-    async def do_chores(self, consumer: fetches.Consumer) -> None:
-        """Read what other workers have added to the crowd, and tell the group how far this one is."""
+    async def _do_chores(self, consumer: fetches.Consumer) -> None:
+        """Read what other workers have added to the crowd, and show how far this one is."""
         self._chores_at = time.monotonic() + CHORES_S
         for number in self._store.partitions():
             if number not in self._partitions:
@@ -71,6 +78,8 @@ class Worker:
                 for tally in tallies:
                     self._crowd.absorb(tally)
         await consumer.report(self._offsets())
+        if self._heartbeat:
+            self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
         self._next_poll = None
@@ -108,7 +117,11 @@ class _App(faust.App):
 
 
 async def run(
-    settings: Settings, cluster: kafka.Cluster, state_url: str, session_timeout_s: float
+    settings: Settings,
+    cluster: kafka.Cluster,
+    state_url: str,
+    session_timeout_s: float,
+    heartbeat: Path | None = None,
 ) -> Summary:
     """Work until SIGTERM or SIGINT, and return the totals of this run."""
     store = RedisStore(state_url, cluster.namespace)
@@ -129,7 +142,7 @@ async def run(
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 3 * RETRY_S)
             else:
-                worker = Worker(settings, cluster, store, sender)
+                worker = Worker(settings, cluster, store, sender, heartbeat)
                 await _serve(worker, _app(cluster, session_timeout_s), cluster, stopping)
                 return worker.summary
     return Summary()

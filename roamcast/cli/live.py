@@ -2,10 +2,12 @@
 
 import codecs
 import logging
+import os
 import sys
 from collections import Counter
 from collections.abc import Coroutine, Iterator
 from contextlib import aclosing, suppress
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -96,6 +98,9 @@ def worker(
     session_timeout_s: Annotated[
         float, o.common("session-timeout-s", "Until a silent worker is replaced.", min=1, max=1800)
     ] = 10,
+    heartbeat_file: Annotated[
+        Path | None, o.common("heartbeat-file", "Touched each second while all is well.")
+    ] = None,
 ) -> None:
     """Turn events on Kafka into forecasts, with state in Redis. Start more to scale out."""
     settings = Settings(model, visits, radius_m, dwell_s, zone_m, explore_threshold)
@@ -105,7 +110,8 @@ def worker(
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     worker.log.setLevel(logging.INFO)
-    say(run(worker.run(settings, Cluster(kafka, namespace, partitions), state, session_timeout_s)))
+    cluster = Cluster(kafka, namespace, partitions)
+    say(run(worker.run(settings, cluster, state, session_timeout_s, heartbeat_file)))
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
@@ -124,7 +130,7 @@ def _lines_as_they_come() -> Iterator[list[bytes | None]]:
     rest = b""
     while True:
         # Blocking is harmless here: all that was read before has been sent and acknowledged.
-        chunk = sys.stdin.buffer.read1(1 << 20)  # type: ignore[attr-defined]
+        chunk = os.read(sys.stdin.fileno(), 1 << 20)
         *lines, rest = (rest + (chunk or b"\n")).split(b"\n")
         yield [line.removeprefix(codecs.BOM_UTF8).strip() or None for line in lines]
         if not chunk:

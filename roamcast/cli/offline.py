@@ -42,9 +42,7 @@ def demo(
         say("The last forecast, with three of its places:")
         shown = orjson.loads(latest.json)
         del shown["places"][3:]
-        print(
-            orjson.dumps(shown, option=orjson.OPT_INDENT_2).decode(), flush=True
-        )
+        print(orjson.dumps(shown, option=orjson.OPT_INDENT_2).decode(), flush=True)
     say(summary)
 
 

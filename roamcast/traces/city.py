@@ -65,7 +65,7 @@ class City:
         """A venue by the gravity law: appeal, against distance."""
         offsets = self._positions[category] - (near.east_m, near.north_m)
         pull = np.cumsum(self._appeal[category] / (1 + (offsets**2).sum(1) / reach_m**2) ** 1.5)
-        return self.venues[category][pull.searchsorted(rng.random() * pull[-1])]
+        return self.venues[category][int(pull.searchsorted(rng.random() * pull[-1]))]
 
 
 @dataclass

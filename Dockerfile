@@ -1,0 +1,13 @@
+FROM python:3.12-slim
+
+COPY . /src
+RUN pip install --no-cache-dir /src && rm -r /src \
+    && useradd --create-home roamcast
+USER roamcast
+WORKDIR /home/roamcast
+# Compile now, so that a new container is not slow to start.
+ENV NUMBA_CACHE_DIR=/home/roamcast/.numba
+RUN roamcast demo --users 2 --days 2 > /dev/null
+
+ENTRYPOINT ["roamcast"]
+CMD ["worker"]

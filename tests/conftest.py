@@ -1,0 +1,71 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import servers
+
+# Seeded, so that a failure comes back; and with no deadline, since a first call may compile.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    for name in list(os.environ):
+        if name.startswith("ROAMCAST_") and name not in ("ROAMCAST_DATA", "ROAMCAST_TEST_KAFKA"):
+            del os.environ[name]
+
+
+def pytest_generate_tests(metafunc):
+    """Tests of real traces run on each Parquet file in ROAMCAST_DATA, and on a simulated one."""
+    if "trace" in metafunc.fixturenames:
+        folder = os.environ.get("ROAMCAST_DATA")
+        real = sorted(Path(folder).resolve().glob("*.parquet")) if folder else []
+        assert real or not folder, f"ROAMCAST_DATA={folder} holds no Parquet file"
+        ids = ["simulated", *(path.stem for path in real)]
+        metafunc.parametrize("trace", [None, *real], ids=ids, indirect=True)
+
+
+@pytest.fixture
+def trace(request, simulated):
+    return request.param or simulated
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    from tests.helpers import roamcast
+
+    path = tmp_path_factory.mktemp("traces") / "city.parquet"
+    roamcast("simulate", "--users", 24, "--days", 10, "--interval-s", 180, "--out", path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def state():
+    with servers.redis_server() as (url, _):
+        yield url
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    with servers.broker() as address:
+        yield address
+
+
+@pytest.fixture
+def namespace():
+    return f"test-{uuid.uuid4().hex[:8]}"
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--exhaustive", action="store_true", help="every trace with every model and worker count"
+    )

@@ -1,0 +1,81 @@
+"""Events drawn in metres and minutes, and short ways to run them."""
+
+import math
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import orjson
+
+from roamcast.models.settings import Settings
+from roamcast.stream import messages
+from roamcast.stream.engine import Engine
+from roamcast.stream.events import decode
+from tests.servers import ROAMCAST
+
+START_S = 1_714_543_200  # 2024-05-01T06:00:00Z
+NOW_MS = 1_900_000_000_000
+LYON = (45.764, 4.8357)
+
+
+def event(minute, east_m=0.0, north_m=0.0, *, user="u", origin=LYON, **more):
+    """On the sphere, by bearing and distance, so as to owe nothing to the code under test."""
+    lat, lon = map(math.radians, origin)
+    angle, bearing = math.hypot(east_m, north_m) / 6_371_000, math.atan2(east_m, north_m)
+    north, east = math.sin(angle) * math.cos(bearing), math.sin(angle) * math.sin(bearing)
+    z = math.sin(lat) * math.cos(angle) + math.cos(lat) * north
+    x = math.cos(lat) * math.cos(angle) - math.sin(lat) * north
+    return {
+        "user": user,
+        "time": START_S + round(minute * 60),
+        "lat": math.degrees(math.atan2(z, math.hypot(x, east))),
+        "lon": (math.degrees(lon + math.atan2(east, x)) + 180) % 360 - 180,
+        **more,
+    }
+
+
+def stay(start, end, east_m=0.0, north_m=0.0, *, every=1.0, **more):
+    return [event(minute, east_m, north_m, **more) for minute in np.arange(start, end, every)]
+
+
+def drive(start, end, from_m, to_m, *, every=1.0, **more):
+    minutes = np.arange(start, end, every)
+    return [event(m, np.interp(m, [start, end], [from_m, to_m]), **more) for m in minutes]
+
+
+def metres(a, b):
+    lat_a, lon_a, lat_b, lon_b = map(math.radians, (a["lat"], a["lon"], b["lat"], b["lon"]))
+    across = math.cos(lat_a) * math.cos(lat_b) * math.sin((lon_b - lon_a) / 2) ** 2
+    return 2 * 6_371_000 * math.asin(math.sqrt(math.sin((lat_b - lat_a) / 2) ** 2 + across))
+
+
+def batch(events):
+    decoded = decode([orjson.dumps(e, default=float) for e in events], np.full(len(events), NOW_MS))
+    assert not decoded.unusable
+    return decoded.events
+
+
+def run(events, engine=None, **settings):
+    output = (engine or Engine(Settings(**settings))).process(batch(events))
+    return SimpleNamespace(
+        forecasts=[orjson.loads(message.json) for message in output.forecasts],
+        visits=[orjson.loads(messages.visit(arrival).json) for arrival in output.visits],
+        reasons=[reason for _, reason in output.rejected],
+        output=output,
+    )
+
+
+def records(events, offset=0):
+    values = (e if isinstance(e, bytes | None) else orjson.dumps(e, default=float) for e in events)
+    return [
+        SimpleNamespace(offset=offset + i, timestamp=NOW_MS, key=None, value=value)
+        for i, value in enumerate(values)
+    ]
+
+
+def roamcast(*arguments, fails=False, **options):
+    done = subprocess.run(
+        [*ROAMCAST, *map(str, arguments)], capture_output=True, timeout=300, **options
+    )
+    assert bool(done.returncode) == fails, done.stderr.decode()
+    return SimpleNamespace(lines=done.stdout.splitlines(), said=done.stderr.decode())

@@ -1,0 +1,216 @@
+"""Real worker processes, between a broker and a Redis."""
+
+import asyncio
+import signal
+from contextlib import ExitStack
+
+import orjson
+import polars as pl
+import psutil
+import pytest
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+from aiokafka.admin import AIOKafkaAdminClient
+from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
+
+from tests import servers
+from tests.helpers import event, roamcast, run, stay
+from tests.servers import applied, wait_until
+
+
+class Deployment:
+    def __init__(self, kafka, state, namespace, folder, stack):
+        self.kafka, self.state, self.namespace = kafka, state, namespace
+        self._folder, self._stack, self._started = folder, stack, 0
+
+    def worker(self, *options):
+        self._started += 1
+        log = self._folder / f"worker-{self._started}.log"
+        worker = servers.Worker(self.kafka, self.state, self.namespace, *options, log=log)
+        return self._stack.enter_context(worker)
+
+    def workers(self, n, *options):
+        workers = [self.worker(*options) for _ in range(n)]
+
+        def shared_out():
+            shares = [worker.partitions() for worker in workers]
+            return all(shares) and sum(map(len, shares)) == len(set().union(*shares))
+
+        wait_until(shared_out, "the workers to share the partitions")
+        return workers
+
+    def command(self, *arguments, **options):
+        return roamcast(*arguments, "--kafka", self.kafka, "--namespace", self.namespace, **options)
+
+    def send(self, rows):
+        path = self._folder / "part.parquet"
+        rows.write_parquet(path)
+        self.command("replay", path)
+
+    def wait_for(self, n):
+        wait_until(lambda: applied(self.state, self.namespace) >= n, f"{n} records")
+
+    def read(self, *options):
+        return self.command("subscribe", "--from-start", "--idle-s", 1, *options).lines
+
+    def raw(self, topic):
+        async def read():
+            name, found = f"{self.namespace}.{topic}", []
+            options = {"bootstrap_servers": self.kafka, "auto_offset_reset": "earliest"}
+            async with AIOKafkaConsumer(name, **options) as consumer:
+                while fetched := await consumer.getmany(timeout_ms=2000):
+                    found += [record for records in fetched.values() for record in records]
+            return found
+
+        return asyncio.run(read())
+
+
+@pytest.fixture
+def live(kafka, state, namespace, tmp_path):
+    with ExitStack() as stack:
+        yield Deployment(kafka, state, namespace, tmp_path, stack)
+
+
+def by_user(lines):
+    """Order is promised within a user, and a sort by user alone keeps it."""
+    return sorted(lines, key=lambda line: line.split(b"/", 1)[0])
+
+
+def assert_equals_replay(live, trace, model, n_workers):
+    workers = live.workers(n_workers, "--model", model)
+    live.command("replay", trace)
+    expected = roamcast("replay", trace, "--model", model)
+    live.wait_for(pl.scan_parquet(trace).select(pl.len()).collect().item())
+    assert [worker.stop() for worker in workers] == [0] * n_workers
+    assert by_user(live.read()) == by_user(expected.lines) != []
+    if trace.stem == "foursquare-nyc":
+        assert "227,178 visits" in expected.said
+
+
+# Each trace takes one of these in a plain run, and all of them under --exhaustive.
+SETUPS = [("stmp-psp", 2), ("markov", 1), ("ieip-psp", 2), ("stmp-psp", 1)]
+SETUPS += [("markov", 2), ("ieip-psp", 1)]
+
+
+def test_forecasts_equal_those_of_replay(kafka, state, namespace, tmp_path, trace, request):
+    one = SETUPS[request.node.callspec.indices["trace"] % len(SETUPS)]
+    for model, n in SETUPS if request.config.getoption("exhaustive") else [one]:
+        with ExitStack() as stack:
+            live = Deployment(kafka, state, f"{namespace}-{model}-{n}", tmp_path, stack)
+            assert_equals_replay(live, trace, model, n)
+
+
+def test_the_same_on_another_broker(state, namespace, tmp_path, simulated):
+    with servers.mock_broker() as (kafka, host), ExitStack() as stack:
+        for topic in ("locations", "predictions", "visits", "rejected"):
+            host.list_topics(f"{namespace}.{topic}", timeout=10)  # it has no other way to make them
+        trace = tmp_path / "short.parquet"
+        pl.read_parquet(simulated).head(30_000).write_parquet(trace)
+        assert_equals_replay(
+            Deployment(kafka, state, namespace, tmp_path, stack), trace, "markov", 1
+        )
+
+
+def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulated):
+    rows = pl.read_parquet(simulated)
+    for start, end in (0, 50_001), (50_001, len(rows)):
+        live.send(rows[start:end])
+        worker = live.worker()
+        live.wait_for(end)
+        assert not [c for c in psutil.Process(worker.process.pid).net_connections() if not c.raddr]
+        assert worker.stop() == 0
+        assert f"{end - start:,} events" in worker.log.read_text()
+    sent = [record.value for record in live.raw("predictions")]
+    assert by_user(sent) == by_user(roamcast("replay", simulated).lines)
+
+
+def test_workers_may_be_killed_or_frozen_under_load(live, simulated):
+    rows = pl.read_parquet(simulated)
+    killed, frozen = live.workers(2)
+    live.send(rows[:40_000])
+    killed.process.kill()
+    live.wait_for(40_000)
+    live.send(rows[40_000:80_000])
+    frozen.process.send_signal(signal.SIGSTOP)
+    live.worker()
+    live.wait_for(80_000)
+    frozen.process.send_signal(signal.SIGCONT)
+    live.send(rows[80_000:])
+    live.wait_for(len(rows))
+    sent = {record.value for record in live.raw("predictions")}
+    assert sent == set(roamcast("replay", simulated).lines)
+
+
+def test_a_worker_waits_for_redis_and_catches_up_with_what_it_lost(kafka, namespace, tmp_path):
+    port = servers.free_port()
+    with ExitStack() as stack:
+        live = Deployment(kafka, f"redis://127.0.0.1:{port}", namespace, tmp_path, stack)
+        events = [event(i, place="abc"[i % 3]) for i in range(6)]
+        worker = live.worker("--model", "markov")
+        wait_until(lambda: "waiting" in worker.log.read_text(), "a word from the worker")
+        for part in events[:3], events[3:]:
+            with servers.redis_server(port=port):
+                live.command("publish", input=b"\n".join(map(orjson.dumps, part)))
+                live.wait_for(events.index(part[-1]) + 1)
+        assert list(map(orjson.loads, live.read())) == run(events, model="markov").forecasts
+
+
+def test_bad_events_are_rejected_and_strays_find_their_way(live):
+    events = stay(0, 20) + stay(25, 50, 3000)
+    bad = {
+        b"\xff\x00 not JSON": b"not_json",
+        orjson.dumps(event(19) | {"lat": 91}): b"out_of_range",
+        orjson.dumps(event(19) | {"lat": 0, "lon": 0}): b"null_island",
+        orjson.dumps(event(3)): b"late",
+        orjson.dumps(event(0) | {"time": "2999-01-01T00:00:00Z"}): b"future",
+    }
+
+    async def send(partition, values):
+        options = {"bootstrap_servers": live.kafka, "compression_type": "gzip"}
+        async with AIOKafkaProducer(**options) as producer:
+            for value in values:
+                await producer.send(f"{live.namespace}.locations", value, partition=partition)
+
+    (worker,) = live.workers(1, "--heartbeat-file", "beat")
+    wait_until(worker.log.with_name("beat").exists, "a heartbeat")
+    asyncio.run(send(0, [*map(orjson.dumps, events[:20]), *bad]))
+    live.wait_for(25)
+    asyncio.run(send(5, [orjson.dumps(events[20:])]))
+    live.wait_for(25 + 1 + 25)
+    assert list(map(orjson.loads, live.read("--user", "u"))) == run(events).forecasts
+    assert list(map(orjson.loads, live.read("--topic", "visits"))) == run(events).visits
+    assert not live.read("--user", "v")
+    assert {r.value: dict(r.headers)["reason"] for r in live.raw("rejected")} == bad
+    shown = {orjson.loads(line)["reason"].encode() for line in live.read("--topic", "rejected")}
+    assert shown == set(bad.values())
+
+
+def test_topics_have_a_retention_and_replayed_records_are_not_old(live, simulated):
+    async def retention():
+        admin = AIOKafkaAdminClient(bootstrap_servers=live.kafka)
+        await admin.start()
+        topic = ConfigResource(ConfigResourceType.TOPIC, f"{live.namespace}.locations")
+        (response,) = await admin.describe_configs([topic])
+        await admin.close()
+        return {name: value for name, value, *_ in response.resources[0][4]}["retention.ms"]
+
+    live.send(pl.read_parquet(simulated).head(10))
+    assert asyncio.run(retention()) == str(7 * 86_400_000)
+    assert min(r.timestamp for r in live.raw("locations")) > 1000 * psutil.Process().create_time()
+
+
+def test_speed_spaces_records_out(live, tmp_path):
+    path = tmp_path / "two.jsonl"
+    path.write_bytes(b"\n".join(map(orjson.dumps, [event(0), event(1)])))
+    live.command("replay", path, "--speed", 60)
+    first, second = live.raw("locations")
+    assert second.timestamp - first.timestamp > 500
+
+
+def test_publish_names_the_lines_that_are_not_events(live):
+    lines = b"\xef\xbb\xbf" + orjson.dumps(event(0)) + b"\r\n\r\n{oops\n"
+    said = live.command("publish", input=lines, fails=True).said
+    assert "line 3" in said and "1 events sent" in said and "1 not_json" in said
+    assert {(r.key, r.value) for r in live.raw("locations")} == {
+        (b"u", orjson.dumps(event(0))),
+        (None, b"{oops"),
+    }
