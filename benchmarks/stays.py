@@ -1,23 +1,32 @@
 """Fixes to visits in memory, beside fastmob: python -m benchmarks.stays [FILE.parquet ...]
 
 Both start from the same Polars frame, with text user ids, a radius of 150 m and a dwell of ten
-minutes. fastmob stops at stays; roamcast goes on to name their places and label their moves.
+minutes. fastmob stops at stays. roamcast is timed to there too, and on to visits, for which it
+names their places, labels their moves and keeps each user's history.
 """
 
 import sys
 import time
 
 import fastmob
+import numpy as np
 import polars as pl
 
 from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
+from roamcast.models.stays import ARRIVED
 from roamcast.replay import through
 from roamcast.stream.engine import Engine
 from roamcast.traces import simulate, table
 from roamcast.traces.city import HOUR_S
 
 REPEATS = 5
+
+
+def stays_only(frame):
+    engine, now_ms = Engine(Settings(), models=[]), int(time.time() * 1000)
+    tracked = map(engine.track, table.batches(table.normalise(frame), now_ms))
+    return sum(np.count_nonzero(batch.changes["flags"] & ARRIVED) for batch in tracked)
 
 
 def ours(frame):
@@ -32,15 +41,17 @@ def theirs(frame):
 
 def compare(name, frame):
     """The best of a few turns each, by the clock: fastmob may use both cores."""
-    best = {ours: float("inf"), theirs: float("inf")}
+    best = dict.fromkeys((theirs, ours, stays_only), float("inf"))
     found = {}
     for _ in range(REPEATS):
         for find in best:
             started = time.perf_counter()
             found[find] = find(frame)
             best[find] = min(best[find], time.perf_counter() - started)
-    rates = "".join(f"{len(frame) / best[f] / 1e6:8.1f} M/s {found[f]:>8,}" for f in best)
-    print(f"{name:34}{len(frame):>11,}{rates}{best[theirs] / best[ours]:7.2f}×")
+    print(f"{name}: {len(frame):,} fixes")
+    for find, label in (theirs, "fastmob"), (ours, "visits"), (stays_only, "stays only"):
+        rate, ratio = len(frame) / best[find] / 1e6, best[theirs] / best[find]
+        print(f"  {label:12}{found[find]:>9,} found {rate:6.1f} M fixes/s {ratio:6.2f}×")
 
 
 def main():
@@ -48,9 +59,6 @@ def main():
     city = pl.concat(simulate.fixes_of(life, 10, NOW_S, NOW_S + 4 * HOUR_S) for life in lives)
     frames = {"10,000 users": table.with_dates(city)}
     frames |= {path.rsplit("/")[-1]: pl.read_parquet(path) for path in sys.argv[1:]}
-    print(
-        f"{'':34}{'fixes':>11}{'roamcast':>12}{'visits':>9}{'fastmob':>12}{'stays':>9}{'ratio':>8}"
-    )
     for name, frame in frames.items():
         frame = frame.select("user", "time", "lat", "lon").drop_nulls()
         compare(f"{name}, interleaved", frame.sort("time", maintain_order=True).rechunk())

@@ -18,7 +18,7 @@ from roamcast.models.units import SECOND_MS
 KEPT_VISITS = 512
 SPARE_VISITS = 32  # dropped together, so that a visit seldom moves the others
 MAX_PLACES = 384
-MAX_NAME_BYTES = 12_000
+MAX_NAME_BYTES = 10_000
 MAX_TRANSITIONS = 1024
 KEPT_SHARE = 0.75  # of a table that is full
 

@@ -87,7 +87,8 @@ def follow_stays(tracker: Record, fix: Fix, rules: Rules, change: Record) -> Non
     gap_ms = fix.time_ms - tracker.time_ms
     if gap_ms >= rules.dwell_ms and gap_ms >= SILENT_CADENCES * tracker.cadence_ms:
         _wake(tracker, fix, rules, change)
-    tracker.cadence_ms += (min(gap_ms, SLOWEST_CADENCE_MS) - tracker.cadence_ms) // 4
+    drift_ms = min(gap_ms, SLOWEST_CADENCE_MS) - tracker.cadence_ms
+    tracker.cadence_ms += drift_ms // 4 if tracker.cadence_ms else drift_ms
 
     if _holds(here, fix, rules):
         _absorb(here, fix)
@@ -129,6 +130,13 @@ def end_stay(tracker: Record, change: Record) -> None:
 
 
 @inlined
+def hold_stay(tracker: Record, fix: Fix) -> None:
+    """Take up a stay that an event has declared, so that fixes inside it do not find it again."""
+    _start(tracker.here, fix)
+    tracker.inside_ms, tracker.staying = fix.time_ms, True
+
+
+@inlined
 def announce(change: Record, since_ms: int, lat: float, lon: float) -> None:
     change.flags |= ARRIVED
     change.since_ms, change.lat, change.lon = since_ms, lat, lon
@@ -150,21 +158,32 @@ def _metres_to(cluster: Record, fix: Fix) -> float:
 def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
     """A silence that ends near where it began was spent there."""
     here = tracker.here
-    if step_m(tracker, fix) > WAKE_M:
+    from_last_m = step_m(tracker, fix)
+    if tracker.outside and _began_with_jitter(tracker, _metres_to(here, fix), from_last_m, rules):
+        tracker.outside = 0
+    elif from_last_m > WAKE_M:
         return
-    if tracker.outside:
-        lone = tracker.outside == 1
-        back_m = WAKE_M if lone and tracker.staying else rules.radius_m
-        if (lone or tracker.staying) and _metres_to(here, fix) <= back_m:
-            tracker.outside = 0  # the silence began with jitter
-        else:
-            _move_on(tracker, tracker.time_ms, change)
+    elif tracker.outside:
+        _move_on(tracker, tracker.time_ms, change)
     if not tracker.staying:
         if tracker.inside_ms == tracker.time_ms < here.since_ms + LEAVE_MS:
             # So young a cluster trails along the road in. The van is at the end of it.
             here.lat, here.lon = tracker.lat, tracker.lon
         _arrive(tracker, change)
     tracker.inside_ms = fix.time_ms
+
+
+@inlined
+def _began_with_jitter(
+    tracker: Record, from_here_m: float, from_last_m: float, rules: Rules
+) -> bool:
+    """Whether a silence was spent `here`, although the fixes just before it were outside."""
+    lone = tracker.outside == 1
+    if from_here_m <= rules.radius_m:
+        return bool(lone or tracker.staying)
+    if from_here_m > WAKE_M or from_last_m <= rules.radius_m:
+        return False
+    return bool(lone and (tracker.staying or from_last_m > WAKE_M))
 
 
 @inlined

@@ -42,7 +42,7 @@ class Columns(NamedTuple):
     """The numbers of a batch of events, an array each."""
 
     user: Array  # an index into the batch's users
-    time_ms: Array  # 0 if it could not be read
+    time_ms: Array  # negative if it could not be read
     lat: Array
     lon: Array
     accuracy_m: Array  # NaN or at most 0 if unknown
@@ -81,7 +81,7 @@ def _track(
         is_visit = named[i] or untils_ms[i] != 0
         slot = slots[users[i]]
         tracker, before = trackers[slot, NOW], trackers[slot, BEFORE_LEAP]
-        undoes = tracker.probation and before.time_ms <= fix.time_ms < tracker.time_ms - STRAGGLE_MS
+        undoes = tracker.probation and before.time_ms < fix.time_ms < tracker.time_ms - STRAGGLE_MS
 
         reason = _screen(fix, untils_ms[i], received_ms[i])
         if reason == Reason.NONE:
@@ -101,7 +101,7 @@ def _track(
             tracker.probation = 0
             trackers[slot, BEFORE_LEAP] = tracker
             tracker.probation = PROBATION_EVENTS
-        elif tracker.probation:
+        elif tracker.probation and not _repeats(tracker, fix):
             tracker.probation -= 1
             if not tracker.probation:
                 change.flags |= CONFIRMED
@@ -109,6 +109,8 @@ def _track(
         if is_visit:
             stays.end_stay(tracker, change)
             stays.announce(change, fix.time_ms, fix.lat, fix.lon)
+            if untils_ms[i] and not rules.cells:
+                stays.hold_stay(tracker, fix)
         elif rules.cells:
             stays.follow_cells(tracker, fix, change)
         else:
@@ -138,6 +140,13 @@ def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
 
 
 @inlined
+def _repeats(tracker: Record, fix: Fix) -> bool:
+    return bool(
+        fix.time_ms == tracker.time_ms and fix.lat == tracker.lat and fix.lon == tracker.lon
+    )
+
+
+@inlined
 def _admit(tracker: Record, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
     """Judge an event against its user's last one."""
     gap_ms = fix.time_ms - tracker.time_ms
@@ -145,7 +154,7 @@ def _admit(tracker: Record, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
         return Reason.LATE
     if is_visit:
         return Reason.NONE  # only the history can tell a repeat
-    if not gap_ms and fix.lat == tracker.lat and fix.lon == tracker.lon:
+    if _repeats(tracker, fix):
         return Reason.DUPLICATE
     if rules.cells:
         return Reason.NONE

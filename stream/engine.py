@@ -85,8 +85,9 @@ class Engine:
             if history is None:
                 history = histories[user] = History()
             if flags & UNDONE:
-                history.pending = []
-            if flags & CONFIRMED:
+                history.pending, history.expected = [], None
+            # Check-ins at one time and spot do not shorten a probation, and could pile up.
+            if flags & CONFIRMED or len(history.pending) >= tracking.PROBATION_EVENTS:
                 self._catch_up(history, output.tally)
             if not flags & (DEPARTED | ARRIVED):
                 continue
@@ -94,8 +95,9 @@ class Engine:
                 # Forecast from a copy: nothing is learned that might have to be unlearned.
                 stored, history = history, codec.decode_history(codec.encode_history(history))
                 self._catch_up(history, None)
-                stored.pending.append(step)
                 is_new = self._publish(user, history, step, None, output)
+                if is_new or step.left_ms:
+                    stored.pending.append(step)
                 stored.expected = history.expected
             else:
                 is_new = self._publish(user, history, step, output.tally, output)

@@ -17,6 +17,7 @@ from roamcast.models.units import SECOND_MS
 
 MAX_ID_LENGTH = 128
 MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
+MAX_RECORD_EVENTS = 20_000  # or a record of junk could make half a million rejections
 MAX_OFFSET_MIN = 18 * 60
 EPOCH_MS_FROM = 1e11  # as seconds, this would be the year 5138; as milliseconds it is 1973
 END_OF_TIME_MS = 253_402_300_800_000  # the year 10000
@@ -118,6 +119,10 @@ def decode(values: Sequence[bytes | None], received_ms: Array) -> Decoded:
             found.append(item)
             records.append(record)
             sources.append(value)
+            continue
+        if len(item) > MAX_RECORD_EVENTS:
+            detail = f"{len(item):,} events; the limit is {MAX_RECORD_EVENTS:,}"
+            unusable.append(Unusable(record, value, Reason.TOO_LARGE, detail))
             continue
         for element in map(bytes, item):
             try:

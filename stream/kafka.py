@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import get_args
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import KafkaConnectionError, TopicAlreadyExistsError, for_code
 from aiokafka.partitioner import murmur2
 
 from roamcast.models.settings import RoamcastError
@@ -22,6 +21,13 @@ RETENTION_MS = 7 * DAY_MS
 MAX_REPLICAS = 3
 FETCH_WAIT_MS = 20  # some brokers do not answer a waiting fetch early when records arrive
 BATCH_BYTES = 256 << 10
+# No number of retries would get past these.
+_REFUSALS = (
+    errors.MessageSizeTooLargeError,
+    errors.RecordListTooLargeError,
+    errors.InvalidTimestampError,
+    errors.TopicAuthorizationFailedError,
+)
 
 
 class Unreachable(RoamcastError):
@@ -59,12 +65,12 @@ class Cluster:
             configs = {"retention.ms": str(RETENTION_MS)}
             topics = [NewTopic(name, self.partitions, replicas, None, configs) for name in missing]
             for name, code, *_ in (await admin.create_topics(topics)).topic_errors:
-                if code and for_code(code) is not TopicAlreadyExistsError:
+                if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
                     raise RoamcastError(
-                        f"the broker refused to create {name} ({for_code(code).__name__}): "
+                        f"the broker refused to create {name} ({errors.for_code(code).__name__}): "
                         "have its operator create it"
                     )
-        except KafkaConnectionError:
+        except errors.KafkaConnectionError:
             raise Unreachable(
                 f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka"
             ) from None
@@ -106,7 +112,13 @@ class Sender:
                     break
                 sent += 1
             name = self._cluster.topic(topic)
-            await (await self._producer.send_batch(batch, name, partition=partition))
+            try:
+                await (await self._producer.send_batch(batch, name, partition=partition))
+            except _REFUSALS as refusal:
+                raise RoamcastError(
+                    f"the broker refuses records for {name} ({type(refusal).__name__}): "
+                    "correct the topic's limits or permissions, and run again"
+                ) from None
 
 
 @asynccontextmanager

@@ -59,7 +59,10 @@ class Worker:
             elif poll.number == self._next_poll:
                 self._next_poll += 1
                 for number, records in poll.records.items():
-                    self.summary.add(self._partitions[number].apply(records))
+                    partition = self._partitions[number]
+                    if records[0].offset < partition.stored.offset:
+                        log.warning("partition %d has lost records or been made anew", number)
+                    self.summary.add(partition.apply(records))
                 await self._flush()
                 if time.monotonic() >= self._chores_at:
                     await self._do_chores(consumer)
@@ -83,6 +86,7 @@ class Worker:
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
         self._next_poll = None
+        self._store.check(self._settings)
         self._crowd = Crowd()
         self._partitions = {
             number: Partition(number, self._store, self._settings, self._crowd)
@@ -193,8 +197,8 @@ async def _serve(
     running.add_done_callback(lambda _: stopping.set())
     await stopping.wait()
     with suppress(TimeoutError):
-        await asyncio.wait_for(busy.acquire(), STOP_S)
-    busy.release()
+        async with asyncio.timeout(STOP_S), busy:
+            pass
     await app.stop()
     await running
     if fault := next(iter(faults), app.crash_reason):

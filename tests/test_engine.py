@@ -121,6 +121,14 @@ def test_a_real_absence_is_believed():
     assert engine.crowd.moves_from(key_of("b"))["returns"].sum() == 3
 
 
+def test_resent_events_neither_undo_a_leap_nor_confirm_it():
+    before, leap = event(0, place="a"), event(90 * DAY, place="b")
+    result = run([before, leap, before, event(90 * DAY + 1, place="c")])
+    assert [visit["visit"] for visit in result.visits] == [1, 2, 3]
+    result = run([before, *[leap] * 9, event(1, place="c")])
+    assert [visit["visit"] for visit in result.visits] == [1, 2, 2]
+
+
 @pytest.mark.parametrize("name", ["p{}", "é" * 120 + "{}"], ids=["short", "long"])
 def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     def at(minute, i):

@@ -48,6 +48,11 @@ def test_numbers_may_be_quoted_ids_may_be_numbers_and_other_fields_are_ignored()
     assert events.place.tolist() == ["12", None]
 
 
+def test_an_array_past_the_limit_is_one_rejection():
+    (unusable,) = decoded(b"[" + b"1," * 20_000 + b"1]").unusable
+    assert (unusable.reason.name, unusable.detail[:13]) == ("TOO_LARGE", "20,001 events")
+
+
 def test_a_bad_element_costs_an_array_only_that_element():
     result = decoded(None, b"[" + FIX + b', {"user": "u"}, ' + FIX + b"]", FIX)
     assert (result.records, result.sources) == ([1, 1, 2], [FIX] * 3)

@@ -58,11 +58,13 @@ def test_ids_stay_text_and_an_offset_is_kept(tmp_path):
         CLEAN.encode("cp1252"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ", "),
         CLEAN.replace("user,time", "User, TIME"),
         f"Trips in May\n\n{CLEAN},,,,\n\n",
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_csv_as_people_save_it(content, tmp_path):
     saved = read([written(tmp_path, content, "saved.csv")])
@@ -90,6 +92,7 @@ def test_bad_rows_are_counted_and_the_first_are_shown(tmp_path):
         ("a.csv", "user,time,lat,lon\n", "no row is usable"),
         ("a.csv", "", "a.csv"),
         ("a.jsonl", '\n{"user": "u"}\n', "line 2: Object missing required field `time`"),
+        ("a.jsonl", '[\n{"user": "u"}\n]', "one event a line"),
         ("a.parquet", "text", "cannot read"),
         ("a.xlsx", "", "must end in"),
     ],

@@ -108,6 +108,20 @@ def test_jitter_just_before_a_silence_does_not_move_the_place():
         assert metres(visit, event(0)) < 1
 
 
+def test_a_spike_just_before_a_silence_does_not_lose_the_stay():
+    (visit,) = run([*stay(0, 3), event(3, 900), *drive(400, 410, 100, 3000)]).visits
+    assert metres(visit, event(0)) < 1
+
+
+def test_a_lone_fix_next_door_is_a_stay_if_the_silence_ends_there():
+    visits = run([*stay(0, 30), event(30, 300), *drive(400, 410, 300, 3000)]).visits
+    assert [round(metres(visit, event(0))) for visit in visits] == [0, 300]
+
+
+def test_a_sparse_phone_is_known_for_one_from_its_first_gap():
+    assert not run([event(0), event(20, 2000), event(40, 2400), event(60, 5000)]).visits
+
+
 def test_a_flight_locks_nobody_out():
     result = run(stay(0, 30) + stay(510, 540, origin=(40.64, -73.78)))
     assert (moves(result), result.reasons) == (["explore", "explore"], [])
@@ -152,6 +166,11 @@ def test_a_known_stay_arrives_and_departs_each_at_its_own_time():
         ("arrived", "06:00"),
         ("departed", "07:00"),
     ]
+
+
+def test_fixes_inside_a_known_stay_do_not_find_it_again():
+    result = run([event(0, until=START_S + 3600), *stay(1, 60), *stay(70, 90, 3000)])
+    assert triggers(result) == ["arrived", "departed", "arrived"]
 
 
 def test_a_check_in_ends_the_stay_under_way():

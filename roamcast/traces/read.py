@@ -1,6 +1,7 @@
 """Reading CSV, JSON lines and Parquet into one table of events, in time order."""
 
 import csv
+import io
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -71,11 +72,13 @@ def _read_csv(path: Path) -> Trace:
         ((n, s) for n in range(len(lines)) for s in SEPARATORS), key=known_columns
     )
     rows = pl.read_csv(data, separator=separator, skip_lines=line, infer_schema=False)
-    return _from_table(rows, path)
+    return _from_table(rows.select(pl.all().str.strip_chars()), path)
 
 
 def _read_json_lines(path: Path) -> Trace:
     lines = [line if line.strip() else None for line in _utf8(path).splitlines()]
+    if lines and lines[0] and lines[0].strip() == b"[":
+        raise RoamcastError(f"{path} is one JSON array over many lines: write one event a line")
     decoded = decode(lines, np.zeros(len(lines), np.int64))
     rows = table.from_events(decoded.events)
     bad_time = rows.select(table.has_bad_time(rows)).to_series()
@@ -112,7 +115,7 @@ def _utf8(path: Path) -> bytes:
         raise RoamcastError(
             f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8"
         )
-    return str(text).encode()
+    return io.StringIO(str(text), newline=None).read().encode()  # every line ends in LF
 
 
 _READERS: dict[str, Callable[[Path], Trace]] = {
