@@ -65,9 +65,7 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 def _learned(rows: pl.DataFrame) -> Commit:
     engine, commit = Engine(Settings(), Crowd(), models=[]), Commit(next_offset=0)
     for output in through(engine, rows):
-        commit.tally.landmarks.update(output.tally.landmarks)
-        for counted, n in output.tally.counts.items():
-            commit.tally.counts[counted] = commit.tally.counts.get(counted, 0) + n
+        commit.tally.add(output.tally)
     users = engine.users
     commit.checkpoint = codec.encode_each_tracker(users, users.find(users.names))
     commit.histories = {user: codec.encode_history(h) for user, h in users.histories.items()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from roamcast.models import markov, zones
 from roamcast.models.crowd import Crowd
 from roamcast.models.history import History
-from roamcast.models.prediction import TOP_PLACES, Candidate, Prediction
+from roamcast.models.prediction import Candidate, Model, Prediction, Question, own_places
 from roamcast.models.settings import Settings
 
 _PURPOSES: dict[str, Callable[[History, int], bool]] = {
@@ -15,17 +15,16 @@ _PURPOSES: dict[str, Callable[[History, int], bool]] = {
 _ZONES = {"psp": zones.personal_zone, "jsp": zones.joint_zone}
 
 
-class Markov:
+class Markov(Model):
     """The conventional predictor, for which every move is a return."""
 
     name = "markov"
-    uses_crowd = False
 
-    def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
-        return Prediction(explore=False, places=_chain_places(history))
+    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
+        return Prediction(explore=False, places=_chain_places(history, question.places))
 
 
-class Framework:
+class Framework(Model):
     """STMP or IEIP, feeding the personal or the joint spatial predictor."""
 
     def __init__(self, settings: Settings) -> None:
@@ -35,19 +34,16 @@ class Framework:
         self._will_explore, self._zone = _PURPOSES[purpose], _ZONES[zone]
         self.uses_crowd = zone == "jsp"
 
-    def predict(self, history: History, crowd: Crowd, time_ms: int) -> Prediction:
+    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
+        time_ms = question.start_ms or question.time_ms
         hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
         return Prediction(
             explore=hard_to_predict and self._will_explore(history, time_ms),
-            places=_chain_places(history),
+            places=_chain_places(history, question.places),
             zone=self._zone(history, crowd, self._settings.zone_m),
         )
 
 
-def _chain_places(history: History) -> list[Candidate]:
-    rows, p = markov.rank(history.places.rows, history.chain.rows, history.here, TOP_PLACES)
-    spots = map(history.spots.__getitem__, rows.tolist())
-    return [
-        {"place": name, "lat": lat, "lon": lon, "p": p, "new": False}
-        for (name, lat, lon), p in zip(spots, p.tolist(), strict=True)
-    ]
+def _chain_places(history: History, k: int) -> list[Candidate]:
+    rows, p = markov.rank(history.places.rows, history.chain.rows, history.here, k)
+    return own_places(history, rows, p)

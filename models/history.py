@@ -19,7 +19,7 @@ KEPT_VISITS = 512
 SPARE_VISITS = 32  # dropped together, so that a visit seldom moves the others
 MAX_PLACES = 384
 MAX_NAME_BYTES = 10_000
-MAX_TRANSITIONS = 1024
+MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # of a table that is full
 
 PLACE = np.dtype(
@@ -36,6 +36,7 @@ VISIT = np.dtype(
     [
         ("key", "i8"),  # outlives the place's row
         ("since_ms", "i8"),
+        ("unknown_s", "i4"),  # how long it had lasted when it became certain
         ("stay_s", "i4"),  # -1 until a departure is seen
         ("category", "i4"),
         ("place", "i2"),  # a row of the places, or -1 once dropped
@@ -65,6 +66,7 @@ class Visit(NamedTuple):
     lon: float
     category: str | None
     since_ms: int
+    time_ms: int  # when it became certain
     utc_offset_min: int
     explored: bool
 
@@ -98,14 +100,16 @@ class History:
     spots: list[tuple[str, float, float]] = field(init=False)  # name, latitude and longitude
     here: int = field(init=False, default=-1)
     since_ms: int = field(init=False, default=0)
-    departed: bool = field(init=False, default=True)
+    known_ms: int = field(init=False, default=0)  # when the current visit became certain
+    left_ms: int = field(init=False, default=0)  # when it ended, if that has been seen
     _name_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self._index_names()
         if self.n_visits:
-            _, self.since_ms, stay_s, _, self.here, _, _ = self.visits.rows.item(-1)
-            self.departed = stay_s >= 0
+            _, self.since_ms, unknown_s, stay_s, _, self.here, _, _ = self.visits.rows.item(-1)
+            self.known_ms = self.since_ms + unknown_s * SECOND_MS
+            self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
 
     @property
     def exploration_ratio(self) -> float:
@@ -130,7 +134,9 @@ class History:
         if offset_min is None:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
         explored = name not in self.rows and name not in self.dropped
-        return Visit(name, lat, lon, step.category, step.since_ms, offset_min, explored)
+        return Visit(
+            name, lat, lon, step.category, step.since_ms, step.time_ms, offset_min, explored
+        )
 
     def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
         """The zones around a point, by side and cell, that the user has never been in."""
@@ -139,7 +145,7 @@ class History:
         return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
 
     def arrive(self, visit: Visit) -> None:
-        name, lat, lon, _, since_ms, utc_offset_min, explored = visit
+        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored = visit
         key, category = key_of(name), category_key(visit.category)
         row = self.rows.get(name)
         if row is None:
@@ -153,14 +159,16 @@ class History:
             self.chain.append((self.here, row, 1, self.n_visits))
         if len(self.visits) == KEPT_VISITS + SPARE_VISITS:
             self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
-        self.visits.append((key, since_ms, -1, category, row, utc_offset_min, explored))
+        unknown_s = _seconds(time_ms - since_ms)
+        self.visits.append((key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored))
         self.stmp.learn(explored)
         self.ieip.learn(explored, since_ms)
-        self.here, self.since_ms, self.departed = row, since_ms, False
+        self.here, self.since_ms = row, since_ms
+        self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
 
     def depart(self, left_ms: int) -> None:
-        self.visits.rows["stay_s"][-1] = min((left_ms - self.since_ms) // SECOND_MS, 2**31 - 1)
-        self.departed = True
+        stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
+        self.left_ms = self.since_ms + stay_s * SECOND_MS
 
     def _add_place(self, name: str, place: tuple[int, float, float, int, int, int]) -> int:
         if len(self.names) == MAX_PLACES or self._name_bytes > MAX_NAME_BYTES:
@@ -202,6 +210,10 @@ class History:
         lats, lons = self.places.rows["lat"].tolist(), self.places.rows["lon"].tolist()
         self.spots = list(zip(self.names, lats, lons, strict=True))
         self._name_bytes = len("".join(self.names).encode())
+
+
+def _seconds(duration_ms: int) -> int:
+    return min(duration_ms // SECOND_MS, 2**31 - 1)
 
 
 def _zone_name(side_m: int, cell: int) -> str:

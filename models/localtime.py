@@ -1,4 +1,4 @@
-"""Local time where an event does not give it."""
+"""Local time, and where to find it when an event does not give it."""
 
 from datetime import datetime
 from functools import lru_cache
@@ -6,7 +6,24 @@ from zoneinfo import ZoneInfo
 
 import tzfpy
 
-from roamcast.models.units import SECOND_MS
+from roamcast.models.arrays import inlined
+from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
+
+DAYPARTS = 12
+SATURDAY = 5
+
+
+@inlined
+def day_and_minute(time_ms: int, utc_offset_min: int) -> tuple[int, int]:
+    """The local day, counted from a Monday, and the minute of that day."""
+    minutes = time_ms // MINUTE_MS + utc_offset_min + 3 * DAY_MIN
+    day = minutes // DAY_MIN
+    return day, minutes - day * DAY_MIN
+
+
+@inlined
+def daypart(time_ms: int, utc_offset_min: int) -> int:
+    return day_and_minute(time_ms, utc_offset_min)[1] * DAYPARTS // DAY_MIN
 
 
 def utc_offset_min(lat: float, lon: float, time_ms: int) -> int:

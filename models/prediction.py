@@ -1,12 +1,12 @@
 """What every model answers, and how it is asked."""
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, TypedDict
 
-from roamcast.models.arrays import inlined
+from roamcast.models.arrays import Array, inlined
 
 if TYPE_CHECKING:
     from roamcast.models.crowd import Crowd
-    from roamcast.models.history import History
+    from roamcast.models.history import History, Visit
 
 TOP_PLACES = 10
 
@@ -15,6 +15,14 @@ TOP_PLACES = 10
 def published(p: float) -> float:
     """A probability to four decimals, rounded down so that a list never sums to more than 1."""
     return int(p * 10_000 + 1e-9) / 10_000
+
+
+class Question(NamedTuple):
+    """When a forecast is made, and what else is known by then."""
+
+    time_ms: int
+    start_ms: int = 0  # of the next visit, if that is given
+    places: int = TOP_PLACES  # how many to rank
 
 
 class Candidate(TypedDict):
@@ -42,9 +50,22 @@ class Prediction(NamedTuple):
     leave_ms: tuple[int, int, int] | None = None  # the 10th, 50th and 90th percentile
 
 
-class Model(Protocol):
-    name: str
-    uses_crowd: bool
+def own_places(history: "History", rows: Array, p: Array) -> list[Candidate]:
+    spots = map(history.spots.__getitem__, rows.tolist())
+    return [
+        {"place": name, "lat": lat, "lon": lon, "p": p, "new": False}
+        for (name, lat, lon), p in zip(spots, p.tolist(), strict=True)
+    ]
 
-    def predict(self, history: "History", crowd: "Crowd", time_ms: int) -> Prediction:
-        """The user's next move, as seen at `time_ms`. It changes nothing."""
+
+class Model:
+    """`predict` must change nothing. Only a model that has weights needs `learn`."""
+
+    name: str
+    uses_crowd = False
+
+    def predict(self, history: "History", crowd: "Crowd", question: Question) -> Prediction:
+        raise NotImplementedError
+
+    def learn(self, history: "History", crowd: "Crowd", visit: "Visit") -> None:
+        """Learn from a move that neither the history nor the crowd has counted yet."""

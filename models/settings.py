@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
-ModelName: TypeAlias = Literal["markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
+ModelName: TypeAlias = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
 VisitRule: TypeAlias = Literal["stays", "cells"]
 ZONE_SIDES_M = (800, 1000, 2000, 4000)
 
@@ -14,7 +14,7 @@ class RoamcastError(Exception):
 
 @dataclass(frozen=True)
 class Settings:
-    model: ModelName = "stmp-psp"
+    model: ModelName = "adaptive"
     visits: VisitRule = "stays"
     radius_m: float = 150.0
     dwell_s: float = 600.0

@@ -12,6 +12,8 @@ import msgspec
 import numpy as np
 from river import stats
 
+from roamcast.models.adaptive.choices import Networks
+from roamcast.models.adaptive.model import Weights
 from roamcast.models.arrays import Array, Table
 from roamcast.models.crowd import Counted, Landmark, Tally
 from roamcast.models.history import PLACE, VISIT, History, Step
@@ -26,6 +28,7 @@ FORMAT = 1
 
 _Spread: TypeAlias = tuple[float, float, float]  # count, mean, variance
 _COUNTED = struct.Struct("<Bqq")
+_LANE = struct.Struct("<qB")
 _KEY = struct.Struct("<q")
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -47,7 +50,10 @@ class _History(msgspec.Struct, array_like=True, gc=False):
 _decode_history = msgspec.msgpack.Decoder(_History).decode
 _decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes, bytes]).decode
 _decode_landmark = msgspec.msgpack.Decoder(Landmark).decode
-_decode_tally = msgspec.msgpack.Decoder(tuple[dict[int, Landmark], dict[Counted, int]]).decode
+_decode_tally = msgspec.msgpack.Decoder(
+    tuple[dict[int, Landmark], dict[Counted, int], dict[tuple[int, int], int]]
+).decode
+_decode_weights = msgspec.msgpack.Decoder(tuple[list[bytearray], dict[str, float]]).decode
 
 
 def encode_history(history: History) -> bytes:
@@ -120,28 +126,41 @@ def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
 
 
 def encode_tally(tally: Tally) -> bytes:
-    return _encode((tally.landmarks, tally.counts))
+    return _encode((tally.landmarks, tally.counts, tally.latest_ms))
 
 
 def decode_tally(data: bytes) -> Tally:
     return Tally(*_decode_tally(data))
 
 
-def tally_fields(tally: Tally) -> tuple[dict[bytes, bytes], dict[bytes, int]]:
-    """A tally as the fields of two tables: its landmarks, and its counts."""
+def tally_fields(tally: Tally) -> tuple[dict[bytes, bytes], dict[bytes, int], dict[bytes, int]]:
+    """A tally as the fields of three tables: landmarks, counts and latest times."""
     return (
         {_KEY.pack(key): _encode(landmark) for key, landmark in tally.landmarks.items()},
         {_COUNTED.pack(*counted): n for counted, n in tally.counts.items()},
+        {_LANE.pack(*lane): time_ms for lane, time_ms in tally.latest_ms.items()},
     )
 
 
 def tally_from_fields(
-    landmarks: Iterable[tuple[bytes, bytes]], counts: Iterable[tuple[bytes, bytes]]
+    landmarks: Iterable[tuple[bytes, bytes]],
+    counts: Iterable[tuple[bytes, bytes]],
+    latest_ms: Iterable[tuple[bytes, float]],
 ) -> Tally:
     return Tally(
         {_KEY.unpack(key)[0]: _decode_landmark(landmark) for key, landmark in landmarks},
         {_COUNTED.unpack(counted): int(n) for counted, n in counts},
+        {_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
     )
+
+
+def encode_weights(weights: Weights) -> bytes:
+    return _encode(([_packed(network.ravel()) for network in weights.networks], weights.purpose))
+
+
+def decode_weights(data: bytes) -> Weights:
+    networks, purpose = _decode_weights(data)
+    return Weights(Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks)), purpose)
 
 
 def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:

@@ -1,12 +1,13 @@
 -- One batch's state, offset and outbox, all or nothing. See `PartitionStore.commit`.
-local meta, outbox, journal, trackers, histories, landmarks, counts, feed = unpack(KEYS)
-local epoch, offset, next_offset, messages, packed_trackers, tally, feed_ms = unpack(ARGV, 1, 7)
+local meta, outbox, journal, trackers, histories, weights = unpack(KEYS)
+local landmarks, counts, latest, feed = unpack(KEYS, 7)
+local epoch, offset, next_offset, messages, packed_trackers, learned, tally, feed_ms = unpack(ARGV, 1, 8)
 
 local held = redis.call('HMGET', meta, 'epoch', 'offset')
 if held[1] ~= epoch or held[2] ~= offset then return 0 end
 
 -- The other arguments are tables, each a count and then that many names and values in turn.
-local at = 8
+local at = 9
 local function next_table()
   local first, last = at + 1, at + 2 * tonumber(ARGV[at])
   at = last + 1
@@ -19,9 +20,9 @@ local function set_all(key)
   end
   return last >= first
 end
-local function apply_each(command, key)
+local function each(apply)
   local first, last = next_table()
-  for i = first, last, 2 do redis.call(command, key, ARGV[i], ARGV[i + 1]) end
+  for i = first, last, 2 do apply(ARGV[i], ARGV[i + 1]) end
 end
 
 -- A full Redis refuses a script only at its first write, so that write has to be one that grows.
@@ -30,8 +31,10 @@ if messages ~= '' then redis.call('SET', outbox, messages) end
 if set_all(trackers) then redis.call('DEL', journal) end
 if packed_trackers ~= '' then redis.call('RPUSH', journal, packed_trackers) end
 set_all(histories)
-apply_each('HSETNX', landmarks)
-apply_each('HINCRBY', counts)
+if learned ~= '' then redis.call('SET', weights, learned) end
+each(function(place, landmark) redis.call('HSETNX', landmarks, place, landmark) end)
+each(function(counted, n) redis.call('HINCRBY', counts, counted, n) end)
+each(function(lane, time_ms) redis.call('ZADD', latest, 'GT', time_ms, lane) end)
 if tally ~= '' then
   local oldest_ms = string.format('%d', redis.call('TIME')[1] * 1000 - feed_ms)
   local number = redis.call('HINCRBY', meta, 'tallies', 1)

@@ -44,8 +44,10 @@ class _Keys(NamedTuple):
     journal: str
     trackers: str
     histories: str
+    weights: str
     landmarks: str
     counts: str
+    latest: str
     feed: str
 
 
@@ -65,6 +67,7 @@ class Commit:
     packed_trackers: bytes = b""
     checkpoint: Mapping[str, bytes] = field(default_factory=dict)  # replaces the journal
     histories: Mapping[str, bytes] = field(default_factory=dict)
+    weights: bytes = b""
     tally: Tally = field(default_factory=Tally)
 
 
@@ -114,10 +117,11 @@ class RedisStore:
         """All that a partition has added to the crowd."""
         keys = self._keys(partition)
         with self.client.pipeline(transaction=True) as read:
-            read.hgetall(keys.landmarks).hgetall(keys.counts).hmget(keys.meta, "tallies", "feed_id")
-            landmarks, counts, (tallies, feed_id) = read.execute()
+            read.hgetall(keys.landmarks).hgetall(keys.counts)
+            read.zrange(keys.latest, 0, -1, withscores=True).hmget(keys.meta, "tallies", "feed_id")
+            landmarks, counts, latest_ms, (tallies, feed_id) = read.execute()
         position = FeedPosition(int(tallies), feed_id) if tallies else FeedPosition()
-        return codec.tally_from_fields(landmarks.items(), counts.items()), position
+        return codec.tally_from_fields(landmarks.items(), counts.items(), latest_ms), position
 
     def news(self, partition: int, position: FeedPosition) -> tuple[list[Tally], FeedPosition]:
         """What a partition has added since `position`. Raises `Fenced` if some has expired."""
@@ -154,12 +158,15 @@ class PartitionStore:
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
         return self._read(self._keys.histories, users)
 
+    def weights(self) -> bytes:
+        return self._client.get(self._keys.weights) or b""
+
     def commit(self, commit: Commit) -> None:
         """Write it all, or raise `Fenced` and write nothing."""
         tally = commit.tally
         arguments: list[Any] = [
             *(self._epoch, self.offset, commit.next_offset, commit.outbox, commit.packed_trackers),
-            *(codec.encode_tally(tally) if tally.counts else b"", FEED_MS),
+            *(commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_MS),
         ]
         tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
         for table in (*tables, *codec.tally_fields(tally)):

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models import tracking
+from roamcast.models.adaptive.model import Adaptive, Weights
 from roamcast.models.arrays import Array
 from roamcast.models.crowd import Crowd, Tally
 from roamcast.models.framework import Framework, Markov
 from roamcast.models.history import History, Step, Visit
-from roamcast.models.prediction import Model
+from roamcast.models.prediction import Model, Question
 from roamcast.models.settings import Settings
 from roamcast.models.stays import ARRIVED, CONFIRMED, DEPARTED, PROVISIONAL, UNDONE, Rules
 from roamcast.models.tracking import Reason
@@ -46,7 +47,9 @@ class Output:
     summary: Summary = field(default_factory=Summary)
 
 
-def make_model(settings: Settings) -> Model:
+def make_model(settings: Settings, weights: Weights | None = None) -> Model:
+    if settings.model == "adaptive":
+        return Adaptive(settings, weights)
     return Markov() if settings.model == "markov" else Framework(settings)
 
 
@@ -113,16 +116,32 @@ class Engine:
         summary.rejections.update(names)
         return output
 
+    def ask(
+        self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
+    ) -> None:
+        """Have each model forecast, after an arrival or a departure. An evaluation asks more."""
+        for model in self.models:
+            prediction = model.predict(history, self.crowd, Question(time_ms))
+            places = prediction.places
+            history.expected = prediction.explore, places[0]["place"] if places else ""
+            output.forecasts.append(
+                messages.forecast(user, history, trigger, time_ms, model.name, prediction)
+            )
+
     def _learn(
         self, history: History, step: Step, tally: Tally | None
     ) -> Iterator[tuple[int, Visit | None]]:
         """Apply a step, pausing with its time after each departure (None) and each arrival."""
-        if step.left_ms and not history.departed:
+        if step.left_ms and history.n_visits and not history.left_ms:
             history.depart(step.left_ms)
             yield step.time_ms, None
         if step.since_ms and (visit := history.recognise(step, self._snap_m)):
-            if tally is not None and self._counts_crowd:
-                self.crowd.learn(history, visit, tally)
+            if tally is not None:
+                if history.n_visits:
+                    for model in self.models:
+                        model.learn(history, self.crowd, visit)
+                if self._counts_crowd:
+                    self.crowd.learn(history, visit, tally)
             history.arrive(visit)
             yield step.time_ms, visit
             if step.until_ms:
@@ -145,15 +164,9 @@ class Engine:
             trigger: Trigger = "departed"
             if visit:
                 trigger = "arrived"
-                output.visits.append(Arrival(user, history.n_visits, time_ms, visit))
+                output.visits.append(Arrival(user, history.n_visits, visit))
                 _score(history, visit, output.summary)
-            for model in self.models:
-                prediction = model.predict(history, self.crowd, time_ms)
-                places = prediction.places
-                history.expected = prediction.explore, places[0]["place"] if places else ""
-                output.forecasts.append(
-                    messages.forecast(user, history, trigger, time_ms, model.name, prediction)
-                )
+            self.ask(user, history, trigger, time_ms, output)
         return history.n_visits > before
 
 

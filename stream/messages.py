@@ -22,7 +22,6 @@ class Message(NamedTuple):
 class Arrival(NamedTuple):
     user: str
     number: int
-    time_ms: int  # when it became certain
     visit: Visit
 
 
@@ -56,12 +55,12 @@ def forecast(
 
 
 def visit(arrival: Arrival) -> Message:
-    user, number, time_ms, visit = arrival
+    user, number, visit = arrival
     fields = {
         "id": _visit_id(user, visit.since_ms, visit.place),
         "user": user,
         "visit": number,
-        "time": _moment(time_ms),
+        "time": _moment(visit.time_ms),
         "place": visit.place,
         "lat": visit.lat,
         "lon": visit.lon,

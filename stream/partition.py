@@ -6,6 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
+from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.arrays import Array
 from roamcast.models.crowd import Crowd
 from roamcast.models.settings import Settings
@@ -13,7 +14,7 @@ from roamcast.state import codec
 from roamcast.state.redis_store import Commit, RedisStore
 from roamcast.state.users import UNKNOWN, Users
 from roamcast.stream import messages, outbox
-from roamcast.stream.engine import Engine, Output
+from roamcast.stream.engine import Engine, Output, make_model
 from roamcast.stream.events import Decoded, decode
 from roamcast.stream.outbox import Outgoing
 from roamcast.stream.summary import Summary
@@ -37,7 +38,9 @@ class Partition:
         self.number = number
         self.stored = store.claim(number)
         self.unsent = outbox.decode(self.stored.unsent) if self.stored.unsent else []
-        self.engine = Engine(settings, crowd)
+        weights = self.stored.weights()
+        self._model = make_model(settings, codec.decode_weights(weights) if weights else None)
+        self.engine = Engine(settings, crowd, [self._model])
         self._store = store
         self._journal_bytes = sum(map(len, self.stored.journal))
         self._journaled = [codec.decode_trackers(self._users, data) for data in self.stored.journal]
@@ -67,6 +70,8 @@ class Partition:
             histories={user: codec.encode_history(histories[user]) for user in movers},
             tally=output.tally,
         )
+        if output.tally.counts and isinstance(self._model, Adaptive):
+            commit.weights = codec.encode_weights(self._model.weights)
         self._add_trackers(commit, np.unique(tracked.slots))
         self.stored.commit(commit)
         self._evict()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from roamcast.models import history as limits
 from roamcast.models.crowd import Crowd
 from roamcast.models.history import key_of
+from roamcast.models.prediction import Question
 from roamcast.models.settings import ModelName, Settings
 from roamcast.state import codec
 from roamcast.stream.engine import Engine
@@ -58,7 +59,9 @@ def test_predicting_changes_nothing(model):
     run([event(i, i % 7 * 500, place=f"p{i % 7}") for i in range(30)], engine)
     history = engine.users.histories["u"]
     before = codec.encode_history(history)
-    first, second = (engine.models[0].predict(history, engine.crowd, NOW_MS) for _ in range(2))
+    first, second = (
+        engine.models[0].predict(history, engine.crowd, Question(NOW_MS)) for _ in range(2)
+    )
     assert first == second
     assert codec.encode_history(history) == before
 
@@ -108,7 +111,7 @@ def test_a_leap_in_time_is_applied_and_then_undone_if_events_go_back(model, wron
     run(before, engine), run(before, clean)
     assert len(run(leap, engine).visits) == wrong
     assert run(after, engine).forecasts == run(after, clean).forecasts
-    assert engine.crowd.names == clean.crowd.names
+    assert engine.crowd.spots == clean.crowd.spots
 
 
 def test_a_real_absence_is_believed():
@@ -134,7 +137,7 @@ def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     def at(minute, i):
         return event(minute, i % 50 * 300, i // 50 * 300, place=name.format(i))
 
-    engine = Engine(Settings())
+    engine = Engine(Settings("stmp-jsp"))
     wandering = [at(3 * i + k, p) for i in range(1, 2500) for k, p in enumerate((i, i - 1, 0))]
     run(wandering, engine)
     history = engine.users.histories["u"]

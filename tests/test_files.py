@@ -124,7 +124,7 @@ def test_the_stays_that_were_simulated_are_found(interval_s, recall):
         outputs = through(Engine(Settings(), models=[]), simulate.fixes_of(life, interval_s))
         visits = [arrival for output in outputs for arrival in output.visits]
         for arrival in visits:
-            current = [s for s in stays if s["time"] <= arrival.time_ms][-1]
+            current = [s for s in stays if s["time"] <= arrival.visit.time_ms][-1]
             invented += metres(current, arrival.visit._asdict()) > 200
         true, found = true + len(stays), found + len(visits)
     assert recall * true < found <= true

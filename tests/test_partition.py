@@ -131,9 +131,7 @@ def test_a_share_of_the_crowd_can_be_followed_as_it_grows(store, namespace):
     take(partition, [event(2, place="a"), event(3, 5000, place="b")])
     tallies, latest = store.news(0, position)
     for tally in tallies:
-        share.landmarks.update(tally.landmarks)
-        for counted, n in tally.counts.items():
-            share.counts[counted] = share.counts.get(counted, 0) + n
+        share.add(tally)
     assert (share, latest) == store.share(0)
     store.client.xtrim(f"{namespace}:{{0}}:feed", 1, approximate=False)
     with pytest.raises(Fenced):

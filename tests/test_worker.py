@@ -16,6 +16,8 @@ from tests import servers
 from tests.helpers import event, roamcast, run, stay
 from tests.servers import applied, wait_until
 
+PERSONAL = ("--model", "stmp-psp")
+
 
 class Deployment:
     def __init__(self, kafka, state, namespace, folder, stack):
@@ -41,10 +43,10 @@ class Deployment:
     def command(self, *arguments, **options):
         return roamcast(*arguments, "--kafka", self.kafka, "--namespace", self.namespace, **options)
 
-    def send(self, rows):
+    def send(self, rows, *options):
         path = self._folder / "part.parquet"
         rows.write_parquet(path)
-        self.command("replay", path)
+        self.command("replay", path, *options)
 
     def wait_for(self, n):
         wait_until(lambda: applied(self.state, self.namespace) >= n, f"{n} records")
@@ -113,31 +115,31 @@ def test_the_same_on_another_broker(state, namespace, tmp_path, simulated):
 def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulated):
     rows = pl.read_parquet(simulated)
     for start, end in (0, 50_001), (50_001, len(rows)):
-        live.send(rows[start:end])
-        worker = live.worker()
+        live.send(rows[start:end], "--partitions", 1)
+        worker = live.worker("--partitions", 1)
         live.wait_for(end)
         assert not [c for c in psutil.Process(worker.process.pid).net_connections() if not c.raddr]
         assert worker.stop() == 0
         assert f"{end - start:,} events" in worker.log.read_text()
     sent = [record.value for record in live.raw("predictions")]
-    assert by_user(sent) == by_user(roamcast("replay", simulated).lines)
+    assert sent == roamcast("replay", simulated).lines  # on one partition, what is shared too
 
 
 def test_workers_may_be_killed_or_frozen_under_load(live, simulated):
     rows = pl.read_parquet(simulated)
-    killed, frozen = live.workers(2)
+    killed, frozen = live.workers(2, *PERSONAL)
     live.send(rows[:40_000])
     killed.process.kill()
     live.wait_for(40_000)
     live.send(rows[40_000:80_000])
     frozen.process.send_signal(signal.SIGSTOP)
-    live.worker()
+    live.worker(*PERSONAL)
     live.wait_for(80_000)
     frozen.process.send_signal(signal.SIGCONT)
     live.send(rows[80_000:])
     live.wait_for(len(rows))
     sent = {record.value for record in live.raw("predictions")}
-    assert sent == set(roamcast("replay", simulated).lines)
+    assert sent == set(roamcast("replay", simulated, *PERSONAL).lines)
 
 
 def test_a_worker_waits_for_redis_and_catches_up_with_what_it_lost(kafka, namespace, tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from roamcast.cli import live, offline
+from roamcast.cli import live, offline, scoring
 from roamcast.models.settings import RoamcastError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ for command in (
     offline.demo,
     offline.simulate,
     offline.replay,
+    scoring.evaluate,
     live.publish,
     live.subscribe,
     live.worker,

@@ -10,7 +10,7 @@ import typer
 
 from roamcast.cli import options as o
 from roamcast.cli.live import run
-from roamcast.cli.terminal import progress, say, writing
+from roamcast.cli.terminal import progress, say, writing, writing_table
 from roamcast.models.settings import RoamcastError, Settings
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from roamcast.stream.engine import Output
     from roamcast.stream.kafka import Cluster
     from roamcast.stream.summary import Summary
+    from roamcast.traces.read import Trace
 
 Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
 Users = Annotated[int, typer.Option(help="How many people.", min=1, max=1_000_000)]
@@ -57,17 +58,14 @@ def simulate(
     """Write seeded traces with routines, explorations and GPS noise."""
     from roamcast.traces import table
 
-    method = {".csv": "write_csv", ".jsonl": "write_ndjson", ".parquet": "write_parquet"}
-    if out.suffix not in method:
-        raise RoamcastError(f"--out must end in one of {', '.join(method)}")
-    with writing(out) as file:
+    with writing_table(out) as write:
         rows = _simulated(users, days, seed, kind, interval_s)
-        getattr(table.with_dates(rows), method[out.suffix])(file)
+        write(table.with_dates(rows))
     say(f"{len(rows):,} events of {users:,} users written to {out}")
 
 
 def replay(
-    files: Annotated[list[Path], typer.Argument(help="CSV, JSON lines or Parquet, in any order.")],
+    files: o.Files,
     out: Annotated[Path | None, typer.Option(help="For forecasts, instead of stdout.")] = None,
     visits_out: Annotated[Path | None, typer.Option(help="For visits.")] = None,
     # Not read from the environment: a trial replay must never reach a live system by accident.
@@ -94,15 +92,11 @@ def replay(
         raise RoamcastError("--speed must be above 0, and goes with --kafka")
 
     from roamcast.stream.summary import Summary
-    from roamcast.traces.read import read
 
-    with progress("reading", None):
-        trace = read(files)
+    trace = read_trace(files)
     summary = Summary()
     for reason, n in trace.unread.items():
         summary.reject_unread(reason, n)
-    for example in trace.examples:
-        say(f"skipped {example}")
     if kafka:
         from roamcast.stream.kafka import Cluster
 
@@ -114,6 +108,16 @@ def replay(
     else:
         _write(trace.rows, settings, summary, out, visits_out, files)
         say(summary)
+
+
+def read_trace(files: list[Path]) -> "Trace":
+    from roamcast.traces.read import read
+
+    with progress("reading", None):
+        trace = read(files)
+    for example in trace.examples:
+        say(f"skipped {example}")
+    return trace
 
 
 def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":

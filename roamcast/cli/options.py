@@ -1,5 +1,6 @@
 """Options that several commands share. Each is also a ROAMCAST_* variable."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,3 +30,4 @@ Partitions = Annotated[int, common("partitions", "For topics not yet created.", 
 NAMESPACE, PARTITIONS = "roamcast", 8
 
 Seed = Annotated[int, typer.Option(help="The same seed gives the same city.", min=0)]
+Files = Annotated[list[Path], typer.Argument(help="CSV, JSON lines or Parquet, in any order.")]

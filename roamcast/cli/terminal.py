@@ -4,9 +4,14 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from roamcast.models.settings import RoamcastError
+
+if TYPE_CHECKING:
+    import polars as pl
+
+_WRITERS = {".csv": "write_csv", ".jsonl": "write_ndjson", ".parquet": "write_parquet"}
 
 
 def say(message: object) -> None:
@@ -52,3 +57,25 @@ def writing(path: Path, *, never: Sequence[Path] = ()) -> Iterator[BinaryIO]:
     finally:
         if not direct:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_table(
+    path: Path, *, never: Sequence[Path] = ()
+) -> Iterator[Callable[["pl.DataFrame"], None]]:
+    """A function that writes a table in the format that the file's name ends in."""
+    if path.suffix not in _WRITERS:
+        raise RoamcastError(f"{path}: the name must end in one of {', '.join(_WRITERS)}")
+
+    def write(rows: "pl.DataFrame") -> None:
+        getattr(_inert(rows) if path.suffix == ".csv" else rows, _WRITERS[path.suffix])(file)
+
+    with writing(path, never=never) as file:
+        yield write
+
+
+def _inert(rows: "pl.DataFrame") -> "pl.DataFrame":
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
+    import polars as pl
+
+    return rows.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))

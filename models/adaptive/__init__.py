@@ -1,0 +1,1 @@
+"""The default model. Small networks score what a user might do next, and learn from every move."""

@@ -1,0 +1,229 @@
+"""Places that the crowd knows and the user does not, as options for an exploration."""
+
+import numpy as np
+
+from roamcast.models import grid
+from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.situation import (
+    STEADILY,
+    Situation,
+    closeness,
+    offset_m,
+    share,
+    tell_moment,
+    timeliness,
+)
+from roamcast.models.arrays import (
+    Array,
+    compiled,
+    find,
+    inlined,
+    single,
+    spread,
+    top,
+    vectorised,
+)
+from roamcast.models.crowd import (
+    LANES,
+    LATEST,
+    MOST_VISITED,
+    TILE_PLACES,
+    TILE_SIDES_M,
+    View,
+    sequel,
+    tile_key,
+)
+from roamcast.models.units import DAY_MS, HOUR_MS
+
+OPTIONS = 48
+HAUNTS = 3  # of the user's places, around which the crowd's are looked for as well as around here
+POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)  # the most that tiles can give
+_KINDS = 256
+DISCOVERY = evidence("""
+    elsewhere visitors loyalty timely hours days weeks quiet crowd_moves crowd_share
+    distance speed usual_step on_the_way block district roams nearest
+    kind_liked kind_explored kind_timely kind_sequel kind_loyalty
+    departed given waited here_known here_visitors stride taste
+""")
+
+
+@compiled
+def options(
+    places: Array, visits: Array, crowd: View, now: Situation, haunts: Array
+) -> tuple[Array, Array]:
+    """The crowd's rows of the likeliest, and a DISCOVERY for each and one for anywhere else."""
+    pool, moves_to = _pool(places, crowd, now, haunts[:HAUNTS])
+    east_m, north_m = np.empty(len(pool), np.float32), np.empty(len(pool), np.float32)
+    appeal, pull = np.empty(len(pool), np.float32), np.full(len(pool), 0.002, np.float32)
+    promise = np.empty(len(pool))
+    for i, row in enumerate(pool):
+        place = crowd.places[row]
+        east_m[i], north_m[i] = offset_m(now, place.lat, place.lon)
+        lately = single(0)
+        for lane in range(LANES):
+            lately += _recency(now.time_ms - place.latest_ms[lane], 3 * DAY_MS)
+        appeal[i] = place.visitors + 15 * lately
+        # The key settles ties, since the order of the pool depends on that of the crowd's rows.
+        promise[i] = 1 + (place.key & 0xFFFFFF) * 1e-15
+    _attract(pull, east_m, north_m, single(0), single(0), single(1))
+    for haunt in haunts[:HAUNTS]:
+        _attract(pull, east_m, north_m, now.east_m[haunt], now.north_m[haunt], single(0.15))
+    for i in range(len(pool)):
+        promise[i] *= appeal[i] * pull[i] + 3 * moves_to[i]
+    best = top(promise, OPTIONS)
+    rows = pool[best]
+    return rows, _describe(places, visits, crowd, now, rows, moves_to[best])
+
+
+@inlined
+def _recency(ago_ms: int, scale_ms: int) -> float:
+    # A lesson looks back on a moment that the crowd has since moved past.
+    return single(scale_ms) / single(scale_ms + abs(ago_ms))
+
+
+@compiled
+def _attract(
+    pull: Array, east_m: Array, north_m: Array, east: float, north: float, mass: float
+) -> None:
+    """Not `vectorised`: a place's pull must not depend, even by a bit, on its row."""
+    for i in range(len(pull)):
+        squared_m = (east_m[i] - east) ** 2 + (north_m[i] - north) ** 2
+        pull[i] += mass / (single(1) + squared_m * single(400.0**-2))
+
+
+@vectorised
+def _pool(places: Array, crowd: View, now: Situation, haunts: Array) -> tuple[Array, Array]:
+    """Public places that followed this one or lead their tiles, and the moves to each from here."""
+    pool, moves_to = np.empty(len(crowd.moves) + POOL, np.int64), np.zeros(len(crowd.moves) + POOL)
+    marked = np.zeros(len(crowd.places) // 8 + 1, np.uint8)
+    for i in range(len(places)):
+        row = find(crowd.place_slots, places[i].key)
+        if row >= 0:
+            _mark(marked, row)
+    n = 0
+    for move in crowd.moves:
+        if crowd.places[move.target].visitors >= crowd.min_visitors and _mark(marked, move.target):
+            pool[n], moves_to[n] = move.target, move.explorations + 0.25 * move.returns
+            n += 1
+    for side_m in TILE_SIDES_M:
+        # The four tiles that meet at the nearest corner, so that no edge hides a neighbour.
+        half = 0.5 * side_m / grid.M_PER_DEGREE
+        for corner in range(4):
+            lat = min(max(now.lat + (half if corner & 1 else -half), -90.0), 90.0)
+            east = min(half / now.shrink, 180.0)
+            lon = grid.wrap(now.lon + (east if corner & 2 else -east))
+            n = _gather(crowd, tile_key(lat, lon, side_m), side_m > 2000, marked, pool, n)
+    for haunt in haunts:
+        for side_m in TILE_SIDES_M[:2]:
+            key = tile_key(places[haunt].lat, places[haunt].lon, side_m)
+            n = _gather(crowd, key, False, marked, pool, n)
+    return pool[:n], moves_to[:n]
+
+
+@inlined
+def _mark(marked: Array, row: int) -> bool:
+    """Whether a row was unmarked until now."""
+    fresh = not marked[row >> 3] & 1 << (row & 7)
+    marked[row >> 3] |= 1 << (row & 7)
+    return fresh
+
+
+@inlined
+def _gather(crowd: View, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
+    tile = find(crowd.tile_slots, key)
+    if tile >= 0:
+        for by in range(MOST_VISITED, LATEST + latest):
+            for rank in range(TILE_PLACES):
+                row = crowd.tiles[tile, by, rank]
+                if row >= 0 and _mark(marked, row):
+                    pool[n] = row
+                    n += 1
+    return n
+
+
+@vectorised
+def _describe(
+    places: Array, visits: Array, crowd: View, now: Situation, rows: Array, moves_to: Array
+) -> Array:
+    n, east_m, north_m = len(visits), now.east_m, now.north_m
+    liked, explored = np.zeros(_KINDS, np.float32), np.zeros(_KINDS, np.float32)
+    frequents, roams = np.zeros((2, len(places) + 1), np.float32)
+    steps = np.zeros(32, np.float32)  # explorations, by the logarithm of their length
+    explorations = stride = single(0)
+    for i in range(n):
+        like, kind = now.past[i], spread(visits[i].category, _KINDS)
+        liked[kind] += like.weight
+        frequents[like.place] += STEADILY[n - 1 - i]
+        if visits[i].explored:
+            explored[kind] += like.weight
+            roams[like.place] += like.weight
+            explorations += like.weight
+            if min(like.place, like.origin) >= 0:
+                east, north = east_m[like.place], north_m[like.place]
+                step = _octave(east - east_m[like.origin], north - north_m[like.origin])
+                steps[step] += like.wait
+                stride += like.wait * step
+    all_steps, all_moves = steps.sum(), moves_to.sum()
+    previous = now.past[-1].origin if now.past[-1].origin >= 0 else now.here
+    categories, sequels = crowd.categories, crowd.sequels
+    from_kind = categories[spread(now.category, len(categories))].visits
+    here = find(crowd.place_slots, places[now.here].key)
+
+    described: Array = np.zeros(len(rows) + 1, DISCOVERY)
+    described[-1].elsewhere = 255
+    for option in described:
+        option.here_known = now.totals[0].here
+        option.here_visitors = crowd.places[here].visitors if here >= 0 else 0
+        option.stride = 2 ** (stride / (all_steps + 0.1))
+        tell_moment(option, now)
+    for i, row in enumerate(rows):
+        option, place = described[i], crowd.places[row]
+        option.visitors = place.visitors
+        option.loyalty = 4 * (place.visits - place.visitors) / place.visitors
+        option.timely = timeliness(place, now)
+        for lane in range(LANES):
+            ago_ms = now.time_ms - place.latest_ms[lane]
+            option.hours += 16 * _recency(ago_ms, 3 * HOUR_MS) ** 2
+            option.days += 16 * _recency(ago_ms, 3 * DAY_MS) ** 2
+            option.weeks += 8 * _recency(ago_ms, 30 * DAY_MS) ** 2
+        option.crowd_moves, option.crowd_share = 4 * moves_to[i], share(moves_to[i], all_moves)
+
+        east, north = offset_m(now, place.lat, place.lon)
+        east, north = single(east), single(north)
+        option.distance = np.sqrt(east * east + north * north) / 50
+        option.speed = option.distance / (now.waited_min + 5)
+        option.usual_step = share(steps[_octave(east, north)], all_steps)
+        option.on_the_way = 30 * closeness(
+            east - east_m[previous], north - north_m[previous], 500.0
+        )
+        block = district = roamed = nearest = single(0)
+        for j in range(len(places)):
+            close = closeness(east - east_m[j], north - north_m[j], 300.0)
+            wider = closeness(east - east_m[j], north - north_m[j], 1500.0)
+            block += close * frequents[j]
+            district += wider * frequents[j]
+            roamed += wider * roams[j]
+            nearest += close
+        option.block, option.district, option.nearest = 8 * block, 2 * district, 8 * nearest
+        option.roams = share(roamed, explorations)
+
+        if place.category:
+            kind, ours = (
+                categories[spread(place.category, len(categories))],
+                spread(place.category, _KINDS),
+            )
+            option.kind_liked = share(liked[ours], now.totals[0].weight)
+            option.kind_explored = share(explored[ours], explorations)
+            option.kind_timely = timeliness(kind, now)
+            option.kind_loyalty = 4 * (kind.visits - kind.visitors + 1) / (kind.visitors + 1)
+            option.kind_sequel = share(
+                sequels[sequel(sequels, now.category, place.category)], from_kind + 10
+            )
+    return described
+
+
+@inlined
+def _octave(east_m: float, north_m: float) -> int:
+    """0 within 100 m, and one more for each doubling of the distance."""
+    bits = np.float32(1 + (east_m * east_m + north_m * north_m) / 100**2).view(np.int32)
+    return int((bits >> 23) - 127) // 2

@@ -1,0 +1,66 @@
+"""The command that scores the models."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.offline import read_trace
+from roamcast.cli.terminal import progress, writing_table
+from roamcast.models.settings import ModelName, RoamcastError, Settings
+
+CONTENDERS = (*get_args(ModelName), "frequent", "decayed")
+
+
+def evaluate(
+    files: o.Files,
+    protocol: Annotated[
+        Literal["stream", "amichi", "hgarn"],
+        typer.Option(help="As in production, or as in the first or the second paper."),
+    ] = "stream",
+    model: Annotated[
+        list[str] | None, typer.Option(help=f"Only these, of: {', '.join(CONTENDERS)}. Repeat it.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Every figure, for programs.")] = False,
+    rows_out: Annotated[
+        Path | None, typer.Option(help="Each forecast beside its outcome: .csv, .jsonl, .parquet.")
+    ] = None,
+    early: Annotated[
+        bool, typer.Option("--early", help="Score earlier visits instead, to choose settings on.")
+    ] = False,
+    day_records: Annotated[
+        int, typer.Option(help="With --protocol amichi: what makes a day complete.", min=1)
+    ] = 96,
+    visits: o.Visits = o.DEFAULT.visits,
+    radius_m: o.RadiusM = o.DEFAULT.radius_m,
+    dwell_s: o.DwellS = o.DEFAULT.dwell_s,
+    zone_m: o.ZoneM = o.DEFAULT.zone_m,
+    explore_threshold: o.ExploreThreshold = o.DEFAULT.explore_threshold,
+) -> None:
+    """Score the models side by side on your traces, forecasting each move before learning it."""
+    settings = Settings(o.DEFAULT.model, visits, radius_m, dwell_s, zone_m, explore_threshold)
+    names = list(dict.fromkeys(model or CONTENDERS))
+    if unknown := [name for name in names if name not in CONTENDERS]:
+        raise RoamcastError(f"--model must be one of {', '.join(CONTENDERS)}, not {unknown[0]}")
+
+    import orjson
+
+    from roamcast.evaluation import amichi, results, sessions, text, trial
+
+    with ExitStack() as stack:
+        write = stack.enter_context(writing_table(rows_out, never=files)) if rows_out else None
+        trace = read_trace(files)
+        with progress("finding visits", None):
+            if protocol == "amichi":
+                chosen = amichi.trial(trace.rows, settings, early, day_records)
+            else:
+                prepare = sessions.trial if protocol == "hgarn" else trial.stream
+                chosen = prepare(trace.rows, settings, early)
+        chosen.counts.update({f"unread for {reason}": n for reason, n in trace.unread.items()})
+        with progress("forecasting", len(chosen.events)) as advance:
+            figures, rows = results.evaluate(protocol, chosen, names, advance)
+        if write:
+            write(results.with_dates(rows))
+    print(orjson.dumps(figures).decode() if as_json else text.report(figures))

@@ -1,0 +1,133 @@
+"""The production engine, asked about the scored moves and told nothing of their outcome."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import polars as pl
+
+from roamcast.evaluation.trial import Moment, Trial
+from roamcast.models import grid
+from roamcast.models.crowd import Crowd
+from roamcast.models.history import History
+from roamcast.models.prediction import Model, Prediction, Question
+from roamcast.replay import through
+from roamcast.stream.engine import Engine, Output
+from roamcast.stream.messages import Trigger
+
+DEPTH = 20
+ASKED_FOR = 64  # enough to hold twenty unvisited places beside the user's own
+
+_ANSWERS = {
+    "model": pl.String,
+    "moment": pl.String,
+    "user": pl.String,
+    "visit": pl.Int64,
+    "decision": pl.String,
+    "p_explore": pl.Float64,
+    "top_place": pl.String,
+    "top_p": pl.Float64,
+    "rank": pl.Int16,
+    "rank_among_new": pl.Int16,
+    "zone_side_m": pl.Int32,
+    "zone_p": pl.Float64,
+    "zone_hit": pl.Boolean,
+    "leave_p10": pl.Int64,
+    "leave_p50": pl.Int64,
+    "leave_p90": pl.Int64,
+}
+
+
+class Outcome(NamedTuple):
+    place: str
+    lat: float
+    lon: float
+    start_ms: int
+    after_departure: bool
+
+
+def moves_of(trial: Trial) -> pl.DataFrame:
+    """Each scored move: the visit that it starts from, and how it turned out."""
+    following = pl.col("place", "lat", "lon", "time", "category", "explored", "scored")
+    new_category = pl.struct("user", "category").is_first_distinct() & pl.col("explored")
+    return (
+        trial.visits.with_columns(
+            following.shift(-1).over("user").name.prefix("next_"),
+            next_category_is_new=new_category.shift(-1).over("user"),
+        )
+        .filter("next_scored")
+        .select(
+            "user",
+            "visit",
+            "place",
+            pl.col("time").alias("since"),
+            pl.col("left").is_not_null().alias("departure_seen"),
+            pl.coalesce("left", "next_time").alias("left"),
+            pl.col("^next_.*$").exclude("next_scored"),
+        )
+    )
+
+
+def answer(
+    model: str, moment: Moment, user: str, visit: int, prediction: Prediction, outcome: Outcome
+) -> tuple[Any, ...]:
+    """One row of `_ANSWERS`."""
+    explore, places, zone, p_explore, leave_ms = prediction
+    ranked = [candidate["place"] for candidate in places[:DEPTH]]
+    new = [candidate["place"] for candidate in places if candidate["new"]][:DEPTH]
+    in_zone: tuple[Any, ...] = (None, None, None)
+    if zone:
+        north_m = (outcome.lat - zone["lat"]) * grid.M_PER_DEGREE
+        east = grid.wrap(outcome.lon - zone["lon"]) * grid.shrink_at(zone["lat"])
+        hit = max(abs(north_m), abs(east) * grid.M_PER_DEGREE) <= zone["side_m"] / 2
+        in_zone = zone["side_m"], zone["p"], hit
+    return (
+        *(model, moment, user, visit, "explore" if explore else "return", p_explore),
+        *((places[0]["place"], places[0]["p"]) if places else (None, None)),
+        *(
+            among.index(outcome.place) + 1 if outcome.place in among else None
+            for among in (ranked, new)
+        ),
+        *in_zone,
+        *(leave_ms if leave_ms and moment == "arrived" else (None, None, None)),
+    )
+
+
+class _Judge(Engine):
+    def __init__(self, trial: Trial, models: Sequence[Model], moves: pl.DataFrame) -> None:
+        super().__init__(trial.settings, Crowd(trial.min_visitors), models)
+        self.answers: list[tuple[Any, ...]] = []
+        self._moments = trial.moments
+        outcomes = moves.select("next_place", "next_lat", "next_lon", "next_time", "departure_seen")
+        starts = moves.select("user", "visit").iter_rows()
+        self._outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
+
+    def ask(
+        self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
+    ) -> None:
+        outcome = self._outcomes.get((user, history.n_visits))
+        if outcome is None:
+            return
+        questions: dict[Moment, Question] = {trigger: Question(time_ms, 0, ASKED_FOR)}
+        # Asked with the last live forecast, so that the time is all that it knows beyond that one.
+        if trigger == "departed" or not outcome.after_departure:
+            questions["given"] = Question(time_ms, outcome.start_ms, ASKED_FOR)
+        for moment, question in questions.items():
+            for model in self.models if moment in self._moments else ():
+                prediction = model.predict(history, self.crowd, question)
+                self.answers.append(
+                    answer(model.name, moment, user, history.n_visits, prediction, outcome)
+                )
+
+
+def judge(
+    trial: Trial, models: Sequence[Model], advance: Callable[[int], None] = lambda n: None
+) -> pl.DataFrame:
+    """A row for each forecast of a scored move, beside its outcome."""
+    moves = moves_of(trial)
+    engine = _Judge(trial, models, moves)
+    frames = [pl.DataFrame(schema=_ANSWERS)]
+    for output in through(engine, trial.events):
+        frames.append(pl.DataFrame(engine.answers, _ANSWERS, orient="row"))
+        engine.answers.clear()
+        advance(output.summary.events)
+    return pl.concat(frames).join(moves, ["user", "visit"], maintain_order="left")

@@ -1,0 +1,96 @@
+"""An evaluation's figures as tables for people, 100 columns wide at most."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from roamcast.evaluation.metrics import CUTOFFS, Figure, Figures
+
+MOMENTS = {
+    "arrived": "On arrival",
+    "departed": "On departure",
+    "given": "Given the next visit's start time",
+}
+GROUPS = {
+    "all": "Next place",
+    "returns": "Returns",
+    "explorations": "Explorations",
+    "repeats": "Repeats of the current place",
+    "among_unvisited": "Explorations, ranking only unvisited places",
+    "among_unvisited_new_category": "The same, where the category is new too",
+}
+
+
+def report(figures: Figures) -> str:
+    counts = [f"{n:>12,}  {what}" for what, n in figures["counts"].items()]
+    blocks = ["\n".join([f"Protocol: {figures['protocol']}", *counts])]
+    for moment, models in figures["moments"].items():
+        blocks += [f"== {MOMENTS[moment]} ==", *_moment(models)]
+    if "paper" in figures:
+        blocks += ["== The paper's comparisons ==", *_paper(figures["paper"])]
+    blocks.append(
+        "In brackets: the 95% interval, from a bootstrap over users. --json has each one."
+    )
+    return "\n\n".join(filter(None, blocks))
+
+
+def _moment(models: Figures) -> Iterator[str]:
+    columns = [f"{metric}@{k}" for metric in ("recall", "ndcg") for k in CUTOFFS]
+    columns.remove("ndcg@1")  # it is recall@1
+    for group, title in GROUPS.items():
+        rows = {name: model["places"][group] for name, model in models.items()}
+        moves = next(iter(rows.values()))["moves"]
+        lead = "recall@10" if "unvisited" in group or group == "explorations" else "recall@1"
+        found = {n: row for n, row in rows.items() if moves and row["recall@20"]["value"]}
+        yield _table(f"{title}: {moves:,} moves", found, columns, lead)
+    decisions = {
+        name: model["decision"] | {"top_place_ece": model["top_place_ece"]}
+        for name, model in models.items()
+    }
+    columns = ["precision", "recall", "f1", "mcc", "ece", "top_place_ece"]
+    yield _table("Explore or return, and calibration errors", decisions, columns, "mcc")
+    zones = {name: model["zone"] for name, model in models.items()}
+    yield _table("Explorations inside the zone", zones, ["hits", "area_km2", "ece"], "hits")
+    leaves = {name: model["leave"] for name, model in models.items()}
+    columns = ["coverage", "pinball_h", "pinball_log"]
+    yield _table("Leaving between p10 and p90", leaves, columns, "coverage")
+
+
+def _paper(paper: Figures) -> Iterator[str]:
+    for move in ("explorations", "returns"):
+        rows = {name: moves[move] for name, moves in paper["purpose"].items()}
+        yield _table(f"Foreseeing {move}", rows, ["precision", "recall", "f1", "accuracy"], "f1")
+    spatial = {
+        name: {
+            label: cell[field]
+            for side, cell in sides.items()
+            for label, field in ((f"{side} m", "accuracy"), (f"km2/{side}", "area_km2"))
+        }
+        for name, sides in paper["spatial"].items()
+    }
+    title = "Right place or zone, by the zone's side, each beside the mean area of the answers"
+    yield _table(title, spatial, list(spatial["markov"]))
+    for number, zones in (3, "personal"), (4, "joint"):
+        rows = paper[f"table_{number}"]
+        title = f"Table {number}: foreseen explorations in the right {zones} zone, by its side in m"
+        yield _table(title, rows, list(rows["stmp"]))
+
+
+def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead: str = "") -> str:
+    """Models with nothing to show are left out. Only the `lead` column has its interval."""
+    lines = [
+        [name, *(_cell(row[column], column == lead) for column in columns)]
+        for name, row in rows.items()
+        if any(row[column] for column in columns)
+    ]
+    if not lines:
+        return ""
+    lines.insert(0, ["", *columns])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    return "\n  ".join([title, *padded])
+
+
+def _cell(figure: Figure | None, with_interval: bool) -> str:
+    if figure is None:
+        return "-"
+    interval = f" [{figure['low']:.3f}, {figure['high']:.3f}]" if with_interval else ""
+    return f"{figure['value']:.3f}{interval}"

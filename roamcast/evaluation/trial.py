@@ -1,0 +1,85 @@
+"""What a protocol decides: which events are run, and which moves are scored."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import polars as pl
+
+from roamcast.models.crowd import MIN_VISITORS
+from roamcast.models.history import History
+from roamcast.models.settings import Settings
+from roamcast.replay import through
+from roamcast.stream.engine import Engine, Output
+from roamcast.stream.messages import Trigger
+from roamcast.stream.summary import Summary
+
+Moment: TypeAlias = Literal["arrived", "departed", "given"]
+
+_VISITS = {
+    "user": pl.String,
+    "visit": pl.Int64,
+    "place": pl.String,
+    "lat": pl.Float64,
+    "lon": pl.Float64,
+    "category": pl.String,
+    "time": pl.Int64,
+    "utc_offset_min": pl.Int64,
+    "explored": pl.Boolean,
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    events: pl.DataFrame  # a normal table
+    settings: Settings
+    visits: pl.DataFrame  # that the events give, with `scored` for those that are to be forecast
+    counts: dict[str, int] = field(default_factory=dict)  # of what was read, filtered and kept
+    moments: tuple[Moment, ...] = ("arrived", "departed", "given")
+    repeats_apart: bool = False  # whether a move to the current place is left out of `all`
+    per_user: bool = False  # whether each user weighs the same, rather than each move
+    min_visitors: int = MIN_VISITORS
+
+
+class _Observer(Engine):
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings, models=[])
+        self.departures: list[tuple[str, int, int]] = []
+
+    def ask(
+        self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
+    ) -> None:
+        if trigger == "departed":
+            self.departures.append((user, history.n_visits, history.left_ms))
+
+
+def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
+    """Each visit, in the order that the engine finds them. `time` is its start, `left` its end."""
+    observer, found, summary = _Observer(settings), [], Summary()
+    for output in through(observer, events):
+        summary.add(output.summary)
+        found += [
+            (user, n, v.place, v.lat, v.lon, v.category, v.since_ms, v.utc_offset_min, v.explored)
+            for user, n, v in output.visits
+        ]
+    schema = {"user": pl.String, "visit": pl.Int64, "left": pl.Int64}
+    departures = pl.DataFrame(observer.departures, schema, orient="row")
+    visits = pl.DataFrame(found, _VISITS, orient="row")
+    return visits.join(departures, ["user", "visit"], "left", maintain_order="left"), summary
+
+
+def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:
+    """The last third of each user's visits; for tuning, the middle one."""
+    third = (pl.col("visit") - 1) * 3 // pl.len().over("user")
+    return visits.with_columns(scored=(third == (1 if early else 2)) & (pl.col("visit") > 1))
+
+
+def stream(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
+    """As in production: nothing is filtered."""
+    visits, summary = visits_in(events, settings)
+    counts = {
+        "events": len(events),
+        **{f"rejected as {reason}": n for reason, n in summary.rejections.most_common()},
+        "users": visits["user"].n_unique(),
+        "visits": len(visits),
+    }
+    return Trial(events, settings, with_a_third_scored(visits, early), counts, repeats_apart=True)

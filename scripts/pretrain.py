@@ -1,0 +1,102 @@
+"""Make `adaptive`'s starting weights, from simulated people alone: python -m scripts.pretrain
+
+Real traces are patchy in many ways. So each city here is recorded in a different way, and the
+cities' events are interleaved, which leaves the weights partial to none.
+"""
+
+from importlib.resources import files
+from itertools import cycle
+
+import numpy as np
+import polars as pl
+
+from roamcast.models.adaptive.choices import Networks
+from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive, Weights
+from roamcast.models.adaptive.network import AVERAGE, LATEST
+from roamcast.models.settings import Settings
+from roamcast.models.units import DAY_MS, HOUR_MS
+from roamcast.replay import through
+from roamcast.stream.engine import Engine
+from roamcast.traces import simulate, table
+from roamcast.traces.city import DAY_S, Spot, Stay
+
+SEED = 1_000_000  # far from any that a demo, test or benchmark would use
+DAYS = 120
+SIDES_M = (1000, 800, 1000, 2000, 1000, 4000)  # of the zone, in turn
+STEPS = 2000  # what the weights pass for afterwards, which sets how fast they go on learning
+
+
+def check_ins(life, rng):
+    """People name some kinds of place more than others, and lose interest for weeks."""
+    stays = simulate.stays_of(life).drop("until")
+    keen = {name: rng.beta(0.9, 1.1) for name in sorted(set(stays["category"]))}
+    keen["home"] *= rng.random() < 0.5
+    told = rng.random(len(stays)) < stays["category"].replace_strict(keen).to_numpy()
+    return _patchy(stays.filter(told), rng, 2 * DAY_MS, rng.uniform(0.4, 1))
+
+
+def known_stays(life, rng):
+    return _patchy(simulate.stays_of(life), rng, DAY_MS, 0.95)
+
+
+def phone(life, rng):
+    fixes = simulate.fixes_of(life, rng.choice([240, 600, 1200])).drop("category")
+    return _patchy(fixes, rng, 6 * HOUR_MS, rng.uniform(0.8, 1))
+
+
+def logger(life, rng):
+    """It is switched on for some trips, and hears nothing indoors."""
+    fixes = simulate.fixes_of(life, 120)
+    outdoors = pl.col("category").is_null()
+    fixes = fixes.filter(outdoors | outdoors.shift(1) | outdoors.shift(-1)).drop("category")
+    return _patchy(fixes, rng, 12 * HOUR_MS, rng.uniform(0.3, 0.9))
+
+
+def unsettled(life, rng):
+    """Some people move house or change jobs, so that the weights learn to let a habit go."""
+    name, stays, noise = life
+    for category in ("home", "office"):
+        if rng.random() < 0.25:
+            from_s, (east_m, north_m) = rng.uniform(20, DAYS) * DAY_S, rng.normal(0, 2500, 2)
+            for i, (spot, since_s, until_s) in enumerate(stays):
+                if spot.category == category and since_s > from_s:
+                    at = spot.east_m + east_m, spot.north_m + north_m
+                    stays[i] = Stay(Spot(f"new-{category}-{name}", category, *at), since_s, until_s)
+    return name, stays, noise
+
+
+def _patchy(rows, rng, spell_ms, share):
+    """A share of the spells of time, from a random day on."""
+    spells = ((rows["time"] - simulate.START_MS) // spell_ms).to_numpy()
+    kept = rng.random(spells.max(initial=0) + 1) < share
+    return rows.filter(kept[spells] & (spells * spell_ms >= rng.integers(DAYS - 20) * DAY_MS))
+
+
+def cities():
+    recordings = [(check_ins, 700), (known_stays, 100), (phone, 30), (phone, 150), (logger, 300)]
+    for city, (record, users) in enumerate(recordings):
+        rng = np.random.default_rng([SEED, city])
+        lives = simulate.lives(users, DAYS, SEED + city)
+        rows = pl.concat(record(unsettled(life, rng), rng) for life in lives)
+        names = pl.col("^(user|place)$") + f"@{city}"
+        yield rows.with_columns(names, pl.col("lon") + 5 * city)
+
+
+def main():
+    weights = Weights.untrained(SEED)
+    engine, visits = Engine(Settings()), 0
+    events = table.in_time_order(pl.concat(cities(), how="diagonal"))
+    for part, side_m in zip(events.iter_slices(len(events) // 400), cycle(SIDES_M)):
+        engine.models = [Adaptive(Settings(zone_m=side_m), weights)]
+        visits += sum(len(output.visits) for output in through(engine, part))
+    networks = weights.networks
+    for network in networks:
+        network[LATEST] = network[AVERAGE]
+        network[:, -1] = STEPS
+    path = files("roamcast.models.adaptive") / STARTING_WEIGHTS
+    np.savez(str(path), **Networks._asdict(networks))
+    print(f"{path}: learned from {visits:,} visits")
+
+
+if __name__ == "__main__":
+    main()
