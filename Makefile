@@ -18,6 +18,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev .venv/.bench redis
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
+	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
 	$(BIN)/python -m benchmarks.worker
 
 redis:

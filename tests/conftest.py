@@ -25,18 +25,37 @@ def pytest_configure():
 
 
 def pytest_generate_tests(metafunc):
-    """Tests of real traces run on each Parquet file in ROAMCAST_DATA, and on a simulated one."""
-    if "trace" in metafunc.fixturenames:
-        folder = os.environ.get("ROAMCAST_DATA")
-        real = sorted(Path(folder).resolve().glob("*.parquet")) if folder else []
-        assert real or not folder, f"ROAMCAST_DATA={folder} holds no Parquet file"
-        ids = ["simulated", *(path.stem for path in real)]
-        metafunc.parametrize("trace", [None, *real], ids=ids, indirect=True)
+    """A `trace` is a simulated one, and each Parquet file in ROAMCAST_DATA.
+
+    A `long_trace` is for slow tests, which take the real files only under --exhaustive.
+    """
+    folder = os.environ.get("ROAMCAST_DATA")
+    real = sorted(Path(folder).resolve().glob("*.parquet")) if folder else []
+    assert real or not folder, f"ROAMCAST_DATA={folder} holds no Parquet file"
+    exhaustive = metafunc.config.getoption("exhaustive")
+    for name, paths in ("trace", real), ("long_trace", real if exhaustive else []):
+        if name in metafunc.fixturenames:
+            ids = ["simulated", *(path.stem for path in paths)]
+            metafunc.parametrize(name, [None, *paths], ids=ids, indirect=True)
 
 
 @pytest.fixture
 def trace(request, simulated):
     return request.param or simulated
+
+
+@pytest.fixture
+def long_trace(request):
+    return request.param or request.getfixturevalue("check_ins")
+
+
+@pytest.fixture(scope="session")
+def check_ins(tmp_path_factory):
+    from tests.helpers import roamcast
+
+    path = tmp_path_factory.mktemp("traces") / "check-ins.parquet"
+    roamcast("simulate", "--users", 80, "--days", 42, "--kind", "checkins", "--out", path)
+    return path
 
 
 @pytest.fixture(scope="session")

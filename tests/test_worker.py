@@ -3,6 +3,8 @@
 import asyncio
 import signal
 from contextlib import ExitStack
+from itertools import pairwise
+from statistics import fmean
 
 import orjson
 import polars as pl
@@ -99,6 +101,25 @@ def test_forecasts_equal_those_of_replay(kafka, state, namespace, tmp_path, trac
         with ExitStack() as stack:
             live = Deployment(kafka, state, f"{namespace}-{model}-{n}", tmp_path, stack)
             assert_equals_replay(live, trace, model, n)
+
+
+def top_one(lines):
+    """How often the first place of an arrival's forecast was where the user arrived next."""
+    arrivals = [f for f in map(orjson.loads, by_user(lines)) if f["trigger"] == "arrived"]
+    moves = [(a, b) for a, b in pairwise(arrivals) if a["user"] == b["user"]]
+    return fmean(a["places"][0]["place"] == b["at"]["place"] for a, b in moves)
+
+
+def test_adaptive_is_as_accurate_on_sixteen_partitions(live, long_trace):
+    workers = live.workers(2, "--partitions", 16)
+    live.command("replay", long_trace)
+    expected = roamcast("replay", long_trace).lines
+    live.wait_for(pl.scan_parquet(long_trace).select(pl.len()).collect().item())
+    assert [worker.stop() for worker in workers] == [0, 0]
+    sent = live.read()
+    print(f"top-1 {top_one(sent):.4f} on 16 partitions, {top_one(expected):.4f} in replay")
+    assert {line.split(b",")[0] for line in sent} == {line.split(b",")[0] for line in expected}
+    assert top_one(sent) == pytest.approx(top_one(expected), abs=0.01)
 
 
 def test_the_same_on_another_broker(state, namespace, tmp_path, simulated):
