@@ -8,7 +8,7 @@ import numpy as np
 
 from roamcast.models import grid, localtime
 from roamcast.models.arrays import Array, Index, Table, compiled, find, inlined, spread
-from roamcast.models.history import History, Visit, category_key, key_of
+from roamcast.models.history import History, Visit, category_key
 from roamcast.models.localtime import DAYPARTS
 
 MIN_VISITORS = 3  # what fewer have visited may be a home, and is never named to others
@@ -22,7 +22,7 @@ Counted: TypeAlias = tuple[int, int, int]  # one of the kinds above, and its two
 LANES = 4  # a public place keeps the latest time in each, and a visit falls in one of them
 TILE_SIDES_M = (500, 2000, 8000, 64_000)
 TILE_PLACES = 12
-MOST_VISITED, LATEST = 0, 1  # a tile's two lists of public places
+MOST_VISITED, NEWEST = 0, 1  # a tile's two lists of public places
 
 _USE = [("visitors", "i4"), ("visits", "i4"), ("arrivals", "i4", DAYPARTS)]
 PLACE = np.dtype(
@@ -79,7 +79,10 @@ class View(NamedTuple):
 
 
 class Crowd:
-    """The sum of all tallies. No answer depends on the order in which they were counted."""
+    """The sum of all tallies, in whatever order they were counted.
+
+    Only where two describe one place differently does order matter: the first is believed.
+    """
 
     def __init__(self, min_visitors: int = MIN_VISITORS) -> None:
         self.min_visitors = min_visitors
@@ -105,8 +108,7 @@ class Crowd:
 
     def learn(self, history: History, visit: Visit, tally: Tally) -> None:
         """Count the move that a history is about to learn, here and in `tally`."""
-        key = key_of(visit.place)
-        origin = key_of(history.names[history.here]) if history.n_visits else NOWHERE
+        key, origin = visit.key, history.key if history.n_visits else NOWHERE
         counts = [
             (EXPLORATIONS if visit.explored else RETURNS, origin, key),
             (ARRIVALS, key, localtime.daypart(visit.since_ms, visit.utc_offset_min)),
@@ -198,11 +200,15 @@ def sequel(sequels: Array, category: int, next_category: int) -> int:
     return spread(category * 0x1000003 + next_category, len(sequels))
 
 
+def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
+    """Others are shown the centre of a cell, not the door that its first visitor used."""
+    if place.startswith(grid.CELL_PREFIX):
+        return grid.centre_of(grid.cell_of(lat, lon, grid.PLACE_M), grid.PLACE_M)
+    return lat, lon
+
+
 def _landmark(visit: Visit) -> Landmark:
-    lat, lon = visit.lat, visit.lon
-    if visit.place.startswith(grid.CELL_PREFIX):
-        # Others are shown the centre of a cell, not the door that its first visitor used.
-        lat, lon = grid.centre_of(grid.cell_of(lat, lon, grid.PLACE_M), grid.PLACE_M)
+    lat, lon = shown_at(visit.place, visit.lat, visit.lon)
     return Landmark(visit.place, lat, lon, category_key(visit.category))
 
 
@@ -259,7 +265,7 @@ def _standing(places: Array, row: int, by: int) -> tuple[int, int]:
 @compiled
 def _promote(places: Array, tiles: Array, holding: Array, row: int) -> None:
     """A standing only ever rises, so each list is the true top whatever came first."""
-    for by in (MOST_VISITED, LATEST):
+    for by in (MOST_VISITED, NEWEST):
         standing = _standing(places, row, by)
         for tile in holding:
             listed = tiles[tile, by]

@@ -69,12 +69,17 @@ class Visit(NamedTuple):
     time_ms: int  # when it became certain
     utc_offset_min: int
     explored: bool
+    key: int
 
 
 @lru_cache(maxsize=1 << 16)
 def key_of(name: str) -> int:
-    """A number that stands for a place in tables."""
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)
+
+
+def place_key(name: str, lat: float, lon: float) -> int:
+    """Users share a place if they agree on its name and its cell: each has their own `home`."""
+    return key_of(name) ^ grid.cell_of(lat, lon, PLACE_M)
 
 
 def category_key(name: str | None) -> int:
@@ -99,6 +104,7 @@ class History:
     rows: dict[str, int] = field(init=False)
     spots: list[tuple[str, float, float]] = field(init=False)  # name, latitude and longitude
     here: int = field(init=False, default=-1)
+    key: int = field(init=False, default=0)  # of that place
     since_ms: int = field(init=False, default=0)
     known_ms: int = field(init=False, default=0)  # when the current visit became certain
     left_ms: int = field(init=False, default=0)  # when it ended, if that has been seen
@@ -107,7 +113,9 @@ class History:
     def __post_init__(self) -> None:
         self._index_names()
         if self.n_visits:
-            _, self.since_ms, unknown_s, stay_s, _, self.here, _, _ = self.visits.rows.item(-1)
+            self.key, self.since_ms, unknown_s, stay_s, _, self.here, _, _ = self.visits.rows.item(
+                -1
+            )
             self.known_ms = self.since_ms + unknown_s * SECOND_MS
             self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
 
@@ -124,18 +132,19 @@ class History:
         if name is None:
             row = _nearest(self.places.rows, lat, lon, radius_m)
             name = self.names[row] if row >= 0 else grid.name_of(grid.cell_of(lat, lon, PLACE_M))
-        if step.since_ms == self.since_ms:
-            visits = self.visits.rows
-            if key_of(name) in visits["key"][visits["since_ms"] == step.since_ms]:
-                return None
         if name in self.rows:
             _, lat, lon = self.spots[self.rows[name]]
+        key = place_key(name, lat, lon)
+        if step.since_ms == self.since_ms:
+            visits = self.visits.rows
+            if key in visits["key"][visits["since_ms"] == step.since_ms]:
+                return None
         offset_min = step.utc_offset_min
         if offset_min is None:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
         explored = name not in self.rows and name not in self.dropped
         return Visit(
-            name, lat, lon, step.category, step.since_ms, step.time_ms, offset_min, explored
+            name, lat, lon, step.category, step.since_ms, step.time_ms, offset_min, explored, key
         )
 
     def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
@@ -145,8 +154,8 @@ class History:
         return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
 
     def arrive(self, visit: Visit) -> None:
-        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored = visit
-        key, category = key_of(name), category_key(visit.category)
+        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
+        category = category_key(visit.category)
         row = self.rows.get(name)
         if row is None:
             row = self._add_place(name, (key, lat, lon, category, 0, 0))
@@ -163,7 +172,7 @@ class History:
         self.visits.append((key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored))
         self.stmp.learn(explored)
         self.ieip.learn(explored, since_ms)
-        self.here, self.since_ms = row, since_ms
+        self.here, self.key, self.since_ms = row, key, since_ms
         self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
 
     def depart(self, left_ms: int) -> None:

@@ -40,6 +40,11 @@ class Zone(TypedDict):
     p: float | None
 
 
+class Activity(TypedDict):
+    category: str
+    p: float
+
+
 class Prediction(NamedTuple):
     """None stands for what the model does not estimate."""
 
@@ -48,6 +53,7 @@ class Prediction(NamedTuple):
     zone: Zone | None = None
     p_explore: float | None = None
     leave_ms: tuple[int, int, int] | None = None  # the 10th, 50th and 90th percentile
+    activity: Activity | None = None
 
 
 def own_places(history: "History", rows: Array, p: Array) -> list[Candidate]:

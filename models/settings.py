@@ -37,6 +37,13 @@ class Settings:
             if not low <= getattr(self, name) <= high:
                 raise self._refusal(name, f"between {low} and {high}")
 
+    @property
+    def visit_rule(self) -> str:
+        """The options that decide what a visit is, which stored state and models are bound to."""
+        if self.visits == "cells":
+            return "--visits cells"
+        return f"--visits stays --radius-m {self.radius_m:g} --dwell-s {self.dwell_s:g}"
+
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")
         return RoamcastError(f"--{option} must be {allowed}, not {getattr(self, name)}")

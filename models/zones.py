@@ -9,7 +9,7 @@ import numpy as np
 from roamcast.models import grid
 from roamcast.models.arrays import Array, compiled
 from roamcast.models.crowd import Crowd
-from roamcast.models.history import History, key_of
+from roamcast.models.history import History
 from roamcast.models.markov import by_count_then_recency
 from roamcast.models.prediction import Zone, published
 
@@ -22,7 +22,7 @@ def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
 
 def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
     """The zone where everyone most often explored from here; with no count, the personal zone."""
-    moves = crowd.moves_from(key_of(history.names[history.here]))
+    moves = crowd.moves_from(history.key)
     cells, counts = _explored_zones(crowd.places.rows, moves, side_m)
     for count, cell in sorted(zip((-counts).tolist(), cells.tolist(), strict=True)):
         if crowd.may_name_zone(side_m, cell) or _holds_any(history.places.rows, side_m, cell):

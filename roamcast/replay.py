@@ -8,19 +8,31 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from roamcast.models.units import SECOND_MS
+from roamcast.state.memory import Memory
+from roamcast.stream import messages
 from roamcast.stream.engine import Engine, Output
 from roamcast.stream.outbox import Outgoing
 from roamcast.traces import table
 
 if TYPE_CHECKING:
+    from roamcast.stream.hgarn import Forecaster
     from roamcast.stream.kafka import Sender
 
 SEND_ROWS = 20_000
 
 
-def through(engine: Engine, rows: pl.DataFrame) -> Iterator[Output]:
-    """The output of each batch of a normal table."""
-    return map(engine.process, table.batches(rows, received_ms=int(time.time() * SECOND_MS)))
+def through(
+    engine: Engine, rows: pl.DataFrame, hgarn: "Forecaster | None" = None
+) -> Iterator[Output]:
+    """The output of each batch of a normal table. HGARN's forecasts follow the batch's others."""
+    memories: dict[str, Memory] = {}
+    for events in table.batches(rows, received_ms=int(time.time() * SECOND_MS)):
+        output = engine.process(events)
+        if hgarn:
+            answers = hgarn.forecast(output.visits, memories, lambda _: engine.users.histories)
+            output.forecasts += [messages.forecast(a.standing, hgarn.name, p) for a, p in answers]
+            output.summary.forecasts += len(answers)
+        yield output
 
 
 def as_records(rows: pl.DataFrame) -> list[Outgoing]:

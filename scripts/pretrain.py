@@ -53,8 +53,18 @@ def logger(life, rng):
 
 
 def unsettled(life, rng):
-    """Some people move house or change jobs, so that the weights learn to let a habit go."""
+    """Some people move house, change jobs or travel, so that weights learn to let a habit go."""
     name, stays, noise = life
+    if rng.random() < 0.3:
+        from_s, away_m = (
+            rng.uniform(10, DAYS) * DAY_S,
+            rng.choice([-1, 1]) * 10 ** rng.uniform(4.5, 6),
+        )
+        to_s = from_s + rng.choice([2, 4, 7, 14, DAYS]) * DAY_S
+        for i, (spot, since_s, until_s) in enumerate(stays):
+            if from_s < since_s < to_s:
+                there = spot._replace(name=f"{spot.name}-{name}", north_m=spot.north_m + away_m)
+                stays[i] = Stay(there, since_s, until_s)
     for category in ("home", "office"):
         if rng.random() < 0.25:
             from_s, (east_m, north_m) = rng.uniform(20, DAYS) * DAY_S, rng.normal(0, 2500, 2)
@@ -65,6 +75,13 @@ def unsettled(life, rng):
     return name, stays, noise
 
 
+def scaled(life, scale):
+    """As if the city were a campus, or a county."""
+    name, stays, noise = life
+    spots = (s._replace(east_m=s.east_m * scale, north_m=s.north_m * scale) for s, _, _ in stays)
+    return name, [stay._replace(spot=spot) for stay, spot in zip(stays, spots, strict=True)], noise
+
+
 def _patchy(rows, rng, spell_ms, share):
     """A share of the spells of time, from a random day on."""
     spells = ((rows["time"] - simulate.START_MS) // spell_ms).to_numpy()
@@ -72,12 +89,20 @@ def _patchy(rows, rng, spell_ms, share):
     return rows.filter(kept[spells] & (spells * spell_ms >= rng.integers(DAYS - 20) * DAY_MS))
 
 
+# How a city is recorded, how many of its people are, and its size.
+CITIES = [
+    *((check_ins, 500, 1), (check_ins, 150, 0.3), (check_ins, 60, 0.08)),
+    *((known_stays, 50, 1), (known_stays, 25, 0.1), (known_stays, 25, 4)),
+    *((phone, 120, 1), (phone, 40, 0.3), (phone, 25, 0.15)),
+    *((logger, 250, 1), (logger, 80, 0.4)),
+]
+
+
 def cities():
-    recordings = [(check_ins, 700), (known_stays, 100), (phone, 30), (phone, 150), (logger, 300)]
-    for city, (record, users) in enumerate(recordings):
+    for city, (record, users, scale) in enumerate(CITIES):
         rng = np.random.default_rng([SEED, city])
         lives = simulate.lives(users, DAYS, SEED + city)
-        rows = pl.concat(record(unsettled(life, rng), rng) for life in lives)
+        rows = pl.concat(record(unsettled(scaled(life, scale), rng), rng) for life in lives)
         names = pl.col("^(user|place)$") + f"@{city}"
         yield rows.with_columns(names, pl.col("lon") + 5 * city)
 

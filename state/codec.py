@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from river import stats
 
-from roamcast.models.adaptive.choices import Networks
+from roamcast.models.adaptive.choices import LAYOUT, Networks
 from roamcast.models.adaptive.model import Weights
 from roamcast.models.arrays import Array, Table
 from roamcast.models.crowd import Counted, Landmark, Tally
@@ -20,6 +20,7 @@ from roamcast.models.history import PLACE, VISIT, History, Step
 from roamcast.models.markov import TRANSITION
 from roamcast.models.purpose import Ieip, Stmp
 from roamcast.models.seen import Seen
+from roamcast.models.settings import RoamcastError
 from roamcast.models.stays import TRACKER
 from roamcast.models.tracking import BEFORE_LEAP, NOW
 from roamcast.state.users import Users
@@ -53,7 +54,7 @@ _decode_landmark = msgspec.msgpack.Decoder(Landmark).decode
 _decode_tally = msgspec.msgpack.Decoder(
     tuple[dict[int, Landmark], dict[Counted, int], dict[tuple[int, int], int]]
 ).decode
-_decode_weights = msgspec.msgpack.Decoder(tuple[list[bytearray], dict[str, float]]).decode
+_decode_weights = msgspec.msgpack.Decoder(tuple[int, list[bytearray], dict[str, float]]).decode
 
 
 def encode_history(history: History) -> bytes:
@@ -155,11 +156,14 @@ def tally_from_fields(
 
 
 def encode_weights(weights: Weights) -> bytes:
-    return _encode(([_packed(network.ravel()) for network in weights.networks], weights.purpose))
+    networks = [_packed(network.ravel()) for network in weights.networks]
+    return _encode((LAYOUT, networks, weights.purpose))
 
 
 def decode_weights(data: bytes) -> Weights:
-    networks, purpose = _decode_weights(data)
+    layout, networks, purpose = _decode_weights(data)
+    if layout != LAYOUT:
+        raise RoamcastError("the stored weights are of a later `adaptive`: upgrade roamcast")
     return Weights(Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks)), purpose)
 
 

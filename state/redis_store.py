@@ -1,5 +1,6 @@
 """State in Redis. All that one partition commits shares a hash tag; see docs/architecture.md."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
@@ -81,24 +82,41 @@ class RedisStore:
             raise RoamcastError("--state must be a URL such as redis://localhost:6379") from None
         self._namespace = namespace
 
+    def beside(self, name: str) -> "RedisStore":
+        """The same Redis, for another kind of worker with partitions of its own."""
+        other = copy.copy(self)
+        other._namespace = f"{self._namespace}:{name}"
+        return other
+
     def check(self, settings: Settings) -> None:
         """Refuse state that another format or visit rule wrote; mark new state as ours."""
-        rule = f"--visits {settings.visits}"
-        if settings.visits == "stays":
-            rule += f" --radius-m {settings.radius_m:g} --dwell-s {settings.dwell_s:g}"
-        key, ours = f"{self._namespace}:format", f"{codec.FORMAT} {rule}"
-        self.client.set(key, ours, nx=True)
-        version, stored_rule = self.client.get(key).decode().split(" ", 1)
+        ours = f"{codec.FORMAT} {settings.visit_rule}"
+        self.client.set(f"{self._namespace}:format", ours, nx=True)
+        self.check_rule(settings.visit_rule, "this worker has")
+
+    def check_rule(self, rule: str, whose: str) -> None:
+        """The same, without marking. An empty rule goes with any."""
+        stored = self.client.get(f"{self._namespace}:format")
+        version, stored_rule = stored.decode().split(" ", 1) if stored else (codec.FORMAT, rule)
         if int(version) != codec.FORMAT:
             raise RoamcastError(
                 f"namespace {self._namespace} holds state format {version}, and this release "
                 f"reads format {codec.FORMAT}: upgrade roamcast"
             )
-        if stored_rule != rule:
+        if rule not in ("", stored_rule):
             raise RoamcastError(
-                f"namespace {self._namespace} was built with {stored_rule}: "
-                "pass that, or another --namespace"
+                f"namespace {self._namespace} was built with {stored_rule}, but {whose} {rule}: "
+                "make them agree, or use another --namespace"
             )
+
+    def histories(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Whichever partitions own them, and whoever holds those."""
+        owners = self.client.hmget(f"{self._namespace}:owners", users)
+        owned = {user: int(owner) for user, owner in zip(users, owners, strict=True) if owner}
+        with self.client.pipeline(transaction=False) as read:
+            for user, owner in owned.items():
+                read.hget(self._keys(owner).histories, user)
+            return {user: data for user, data in zip(owned, read.execute(), strict=True) if data}
 
     def claim(self, partition: int) -> "PartitionStore":
         """Take a partition over. From now on, no earlier holder can commit to it."""

@@ -18,6 +18,7 @@ from roamcast.models.crowd import Crowd, Tally
 from roamcast.models.framework import Framework, Markov
 from roamcast.models.history import History, Step, Visit
 from roamcast.models.prediction import Model, Question
+from roamcast.models.purpose import profile
 from roamcast.models.settings import Settings
 from roamcast.models.stays import ARRIVED, CONFIRMED, DEPARTED, PROVISIONAL, UNDONE, Rules
 from roamcast.models.tracking import Reason
@@ -26,7 +27,7 @@ from roamcast.state import codec
 from roamcast.state.users import Users
 from roamcast.stream import messages
 from roamcast.stream.events import Events
-from roamcast.stream.messages import Arrival, Message, Trigger
+from roamcast.stream.messages import Arrival, Message, Standing, Trigger
 from roamcast.stream.summary import Summary
 
 
@@ -121,12 +122,11 @@ class Engine:
     ) -> None:
         """Have each model forecast, after an arrival or a departure. An evaluation asks more."""
         for model in self.models:
+            standing = Standing.of(user, history, trigger, time_ms)
             prediction = model.predict(history, self.crowd, Question(time_ms))
             places = prediction.places
             history.expected = prediction.explore, places[0]["place"] if places else ""
-            output.forecasts.append(
-                messages.forecast(user, history, trigger, time_ms, model.name, prediction)
-            )
+            output.forecasts.append(messages.forecast(standing, model.name, prediction))
 
     def _learn(
         self, history: History, step: Step, tally: Tally | None
@@ -164,7 +164,8 @@ class Engine:
             trigger: Trigger = "departed"
             if visit:
                 trigger = "arrived"
-                output.visits.append(Arrival(user, history.n_visits, visit))
+                kind = profile(history.exploration_ratio)
+                output.visits.append(Arrival(user, history.n_visits, kind, visit))
                 _score(history, visit, output.summary)
             self.ask(user, history, trigger, time_ms, output)
         return history.n_visits > before

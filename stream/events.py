@@ -19,7 +19,8 @@ MAX_ID_LENGTH = 128
 MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
 MAX_RECORD_EVENTS = 20_000  # or a record of junk could make half a million rejections
 MAX_OFFSET_MIN = 18 * 60
-EPOCH_MS_FROM = 1e11  # as seconds, this would be the year 5138; as milliseconds it is 1973
+# From 1979 to 2286, which leaves out 202405010800 and 20240501080000: they are not epoch times.
+EPOCH_MS_FROM, EPOCH_MS_TO = 3e11, 1e13
 END_OF_TIME_MS = 253_402_300_800_000  # the year 10000
 UNREADABLE = -1
 
@@ -157,8 +158,9 @@ def parse_time(value: str | float) -> tuple[int, float]:
 @inlined
 def epoch_ms(number: float) -> int:
     """Epoch seconds or milliseconds, told apart by their size."""
-    ms = number if number >= EPOCH_MS_FROM else number * SECOND_MS
-    return round(ms) if 1 <= ms < END_OF_TIME_MS else UNREADABLE
+    if EPOCH_MS_FROM <= number < EPOCH_MS_TO:
+        return round(number)
+    return round(number * SECOND_MS) if 1 <= number * SECOND_MS < EPOCH_MS_TO else UNREADABLE
 
 
 def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:

@@ -9,6 +9,7 @@ everything since its last `seek`. Faust's own seeks and commits are switched off
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -66,10 +67,12 @@ class _Thread(driver.AIOKafkaConsumerThread):
     ) -> Poll:
         """Gather fetches until the agent is free, so that they do not grow stale in a queue."""
         deadline = time.monotonic() + timeout
-        self._gathered = {}
+        enough, patience_s = self.transport.gather
+        self._gathered, first_at = {}, math.inf
         while (left_s := deadline - time.monotonic()) > 0:
             size = sum(map(len, self._gathered.values()))
-            if size and self.wanted:
+            first_at = min(first_at, time.monotonic()) if size else math.inf
+            if self.wanted and (size >= enough or time.monotonic() - first_at >= patience_s):
                 break
             if size >= POLL_RECORDS:
                 await asyncio.sleep(GLANCE_S)
@@ -140,6 +143,7 @@ class Consumer(driver.Consumer):
 
 class _Transport(driver.Transport):
     Consumer = Consumer
+    gather: tuple[int, float]
 
 
 class _AsItIs(faust.Schema):
@@ -150,7 +154,11 @@ class _AsItIs(faust.Schema):
         return message.value
 
 
-def polls(app: faust.App, topic: str) -> Any:
-    """A topic whose agents are handed `Poll`s. It must be the app's only one."""
+def polls(app: faust.App, topic: str, enough: int, patience_s: float) -> Any:
+    """A topic whose agents are handed `Poll`s. It must be the app's only one.
+
+    A poll waits for `enough` records, but no longer than `patience_s` after the first.
+    """
     app.transport = _Transport(app.conf.broker_consumer, app, loop=app.loop)
+    app.transport.gather = enough, patience_s
     return app.topic(topic, schema=_AsItIs(), acks=False)

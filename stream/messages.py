@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Annotated, Literal, NamedTuple, TypeAlias
 
+import msgspec
 import orjson
 
-from roamcast.models.history import History, Visit
+from roamcast.models.history import History, Visit, place_key
 from roamcast.models.prediction import Prediction
 from roamcast.models.purpose import profile
 from roamcast.models.units import SECOND_MS
+from roamcast.stream.events import MAX_OFFSET_MIN
 
 Trigger: TypeAlias = Literal["arrived", "departed"]
 
@@ -19,48 +21,91 @@ class Message(NamedTuple):
     json: bytes
 
 
+class Standing(NamedTuple):
+    """Where a user is when a forecast is made."""
+
+    user: str
+    number: int
+    trigger: Trigger
+    time_ms: int
+    profile: str
+    spot: tuple[str, float, float]
+    since_ms: int
+    explored: bool
+
+    @classmethod
+    def of(cls, user: str, history: History, trigger: Trigger, time_ms: int) -> "Standing":
+        kind, spot = profile(history.exploration_ratio), history.spots[history.here]
+        explored = history.stmp.exploring
+        return cls(user, history.n_visits, trigger, time_ms, kind, spot, history.since_ms, explored)
+
+
 class Arrival(NamedTuple):
     user: str
     number: int
+    profile: str
     visit: Visit
 
+    @property
+    def standing(self) -> Standing:
+        user, number, kind, v = self
+        spot = v.place, v.lat, v.lon
+        return Standing(user, number, "arrived", v.time_ms, kind, spot, v.since_ms, v.explored)
 
-def forecast(
-    user: str, history: History, trigger: Trigger, time_ms: int, model: str, prediction: Prediction
-) -> Message:
-    place, lat, lon = history.spots[history.here]
+
+class _Visit(msgspec.Struct, gc=False):
+    user: str
+    visit: Annotated[int, msgspec.Meta(ge=1, lt=2**32)]
+    time: datetime
+    profile: str
+    place: str
+    lat: Annotated[float, msgspec.Meta(ge=-90, le=90)]
+    lon: Annotated[float, msgspec.Meta(ge=-180, le=180)]
+    since: datetime
+    move: str
+    utc_offset_min: Annotated[int, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)]
+    category: str | None
+
+
+_decode_visit = msgspec.json.Decoder(_Visit).decode
+
+
+def forecast(standing: Standing, model: str, prediction: Prediction) -> Message:
+    user, number, trigger, time_ms, kind, (place, lat, lon), since_ms, explored = standing
     leave = prediction.leave_ms
     fields = {
-        "id": f"{_visit_id(user, history.since_ms, place)}/{trigger}/{model}",
+        "id": f"{_visit_id(user, since_ms, place)}/{trigger}/{model}",
         "user": user,
-        "visit": history.n_visits,
+        "visit": number,
         "trigger": trigger,
         "time": _moment(time_ms),
         "model": model,
-        "profile": profile(history.exploration_ratio),
+        "profile": kind,
         "at": {
             "place": place,
             "lat": lat,
             "lon": lon,
-            "since": _moment(history.since_ms),
-            "move": _move(history.stmp.exploring),
+            "since": _moment(since_ms),
+            "move": _move(explored),
         },
         "decision": _move(prediction.explore),
         "p_explore": prediction.p_explore,
         "places": prediction.places,
         "zone": prediction.zone,
         "leave": leave and dict(zip(("p10", "p50", "p90"), map(_moment, leave), strict=True)),
+        "activity": prediction.activity,
     }
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
 
 
 def visit(arrival: Arrival) -> Message:
-    user, number, visit = arrival
+    user, number, kind, visit = arrival
     fields = {
         "id": _visit_id(user, visit.since_ms, visit.place),
         "user": user,
         "visit": number,
         "time": _moment(visit.time_ms),
+        "profile": kind,
         "place": visit.place,
         "lat": visit.lat,
         "lon": visit.lon,
@@ -70,6 +115,16 @@ def visit(arrival: Arrival) -> Message:
         "category": visit.category,
     }
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
+
+
+def parse_visit(json: bytes) -> Arrival:
+    v = _decode_visit(json)
+    since_ms, time_ms = (round(moment.timestamp() * SECOND_MS) for moment in (v.since, v.time))
+    spot, explored = (v.place, v.lat, v.lon), v.move == "explore"
+    found = Visit(
+        *spot, v.category, since_ms, time_ms, v.utc_offset_min, explored, place_key(*spot)
+    )
+    return Arrival(v.user, v.visit, v.profile, found)
 
 
 def lines(messages: Iterable[Message]) -> bytes:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Protocol
 
 import numpy as np
 
@@ -13,7 +12,8 @@ from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.state.redis_store import Commit, RedisStore
 from roamcast.state.users import UNKNOWN, Users
-from roamcast.stream import messages, outbox
+from roamcast.stream import messages
+from roamcast.stream.claim import Claim, Record
 from roamcast.stream.engine import Engine, Output, make_model
 from roamcast.stream.events import Decoded, decode
 from roamcast.stream.outbox import Outgoing
@@ -24,20 +24,9 @@ CACHED_TRACKERS = 200_000
 CACHED_HISTORIES = 4096
 
 
-class Record(Protocol):
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-
-
-class Partition:
-    """Creating one claims it. After any exception it is ahead of Redis, and must be dropped."""
-
+class Partition(Claim):
     def __init__(self, number: int, store: RedisStore, settings: Settings, crowd: Crowd) -> None:
-        self.number = number
-        self.stored = store.claim(number)
-        self.unsent = outbox.decode(self.stored.unsent) if self.stored.unsent else []
+        super().__init__(number, store)
         weights = self.stored.weights()
         self._model = make_model(settings, codec.decode_weights(weights) if weights else None)
         self.engine = Engine(settings, crowd, [self._model])
@@ -62,26 +51,18 @@ class Partition:
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
 
-        self.unsent += forwards + self._outgoing(output, decoded, records)
         histories = self._users.histories
         commit = Commit(
             next_offset=records[-1].offset + 1,
-            outbox=outbox.encode(self.unsent) if self.unsent else b"",
             histories={user: codec.encode_history(histories[user]) for user in movers},
             tally=output.tally,
         )
         if output.tally.counts and isinstance(self._model, Adaptive):
             commit.weights = codec.encode_weights(self._model.weights)
         self._add_trackers(commit, np.unique(tracked.slots))
-        self.stored.commit(commit)
+        self.commit(commit, forwards + self._outgoing(output, decoded, records))
         self._evict()
         return output.summary
-
-    def sent(self) -> None:
-        """The broker has acknowledged `unsent`."""
-        if self.unsent:
-            self.stored.trim_outbox()
-            self.unsent = []
 
     def _load_trackers(
         self, decoded: Decoded, records: Sequence[Record]

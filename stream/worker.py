@@ -5,25 +5,21 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import faust
-import numpy as np
 import redis
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from roamcast.models.crowd import Crowd
-from roamcast.models.settings import RoamcastError, Settings
-from roamcast.models.units import DAY_MS
-from roamcast.state.redis_store import FeedPosition, Fenced, RedisStore
+from roamcast.models.settings import RoamcastError
+from roamcast.state.redis_store import Fenced
 from roamcast.stream import fetches, kafka
-from roamcast.stream.engine import Engine
-from roamcast.stream.events import decode
+from roamcast.stream.claim import Claim, Record
 from roamcast.stream.fetches import Poll
-from roamcast.stream.partition import Partition
+from roamcast.stream.outbox import Topic
 from roamcast.stream.summary import Summary
 
 RETRY_S = 1.0
@@ -33,21 +29,38 @@ STOP_S = 20.0  # for the batch in hand; after that, its outbox is left to the ne
 log = logging.getLogger(__name__)
 
 
+class Job:
+    """What a worker does with the records of a topic."""
+
+    topic: Topic
+    group_suffix = ""
+    gather = 1, 0.0  # wait for this many records, but no longer than this many seconds
+
+    def check(self) -> None:
+        """Refuse stored state that does not suit the job."""
+        raise NotImplementedError
+
+    def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
+        """Drop what is in memory, and take these partitions over."""
+        raise NotImplementedError
+
+    def apply(self, records: Mapping[int, Sequence[Record]], summary: Summary) -> None:
+        """Commit each partition's records through its claim."""
+        raise NotImplementedError
+
+    def do_chores(self) -> None:
+        """Once a second, between batches."""
+        raise NotImplementedError
+
+
 class Worker:
     def __init__(
-        self,
-        settings: Settings,
-        cluster: kafka.Cluster,
-        store: RedisStore,
-        sender: kafka.Sender,
-        heartbeat: Path | None,
+        self, job: Job, cluster: kafka.Cluster, sender: kafka.Sender, heartbeat: Path | None
     ) -> None:
         self.summary = Summary()
-        self._settings, self._cluster, self._store, self._sender = settings, cluster, store, sender
-        self._heartbeat = heartbeat
-        self._partitions: dict[int, Partition] = {}
-        self._crowd = Crowd()
-        self._feeds: dict[int, FeedPosition] = {}
+        self.job, self.topic = job, cluster.topic(job.topic)
+        self._sender, self._heartbeat = sender, heartbeat
+        self._claims: Mapping[int, Claim] = {}
         self._next_poll: int | None = None  # None until the consumer is where Redis says
         self._chores_at = 0.0
 
@@ -59,10 +72,9 @@ class Worker:
             elif poll.number == self._next_poll:
                 self._next_poll += 1
                 for number, records in poll.records.items():
-                    partition = self._partitions[number]
-                    if records[0].offset < partition.stored.offset:
+                    if records[0].offset < self._claims[number].stored.offset:
                         log.warning("partition %d has lost records or been made anew", number)
-                    self.summary.add(partition.apply(records))
+                self.job.apply(poll.records, self.summary)
                 await self._flush()
                 if time.monotonic() >= self._chores_at:
                     await self._do_chores(consumer)
@@ -72,44 +84,29 @@ class Worker:
             await asyncio.sleep(RETRY_S)
 
     async def _do_chores(self, consumer: fetches.Consumer) -> None:
-        """Read what other workers have added to the crowd, and show how far this one is."""
         self._chores_at = time.monotonic() + CHORES_S
-        for number in self._store.partitions():
-            if number not in self._partitions:
-                position = self._feeds.get(number, FeedPosition())
-                tallies, self._feeds[number] = self._store.news(number, position)
-                for tally in tallies:
-                    self._crowd.absorb(tally)
+        self.job.do_chores()
         await consumer.report(self._offsets())
         if self._heartbeat:
             self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
         self._next_poll = None
-        self._store.check(self._settings)
-        self._crowd = Crowd()
-        self._partitions = {
-            number: Partition(number, self._store, self._settings, self._crowd)
-            for number in sorted(assigned)
-        }
-        # After the claims, so that nothing can be added to a share of ours once it is read.
-        for number in self._store.partitions():
-            share, self._feeds[number] = self._store.share(number)
-            self._crowd.absorb(share)
+        self.job.check()
+        self._claims = self.job.claim(sorted(assigned))
         await self._flush()
         self._next_poll = await consumer.seek_all(self._offsets())
         log.info("working on partitions %s", sorted(assigned))
 
     async def _flush(self) -> None:
-        waiting = [partition for partition in self._partitions.values() if partition.unsent]
+        waiting = [claim for claim in self._claims.values() if claim.unsent]
         if waiting:
-            await self._sender.send(record for partition in waiting for record in partition.unsent)
-            for partition in waiting:
-                partition.sent()
+            await self._sender.send(record for claim in waiting for record in claim.unsent)
+            for claim in waiting:
+                claim.sent()
 
     def _offsets(self) -> dict[TopicPartition, int]:
-        topic = self._cluster.topic("locations")
-        return {TopicPartition(topic, n): p.stored.offset for n, p in self._partitions.items()}
+        return {TopicPartition(self.topic, n): c.stored.offset for n, c in self._claims.items()}
 
 
 class _App(faust.App):
@@ -121,15 +118,13 @@ class _App(faust.App):
 
 
 async def run(
-    settings: Settings,
+    job: Job,
     cluster: kafka.Cluster,
-    state_url: str,
     session_timeout_s: float,
     heartbeat: Path | None = None,
 ) -> Summary:
     """Work until SIGTERM or SIGINT, and return the totals of this run."""
-    store = RedisStore(state_url, cluster.namespace)
-    _warm_up(settings)
+    gc.freeze()  # or every full collection walks all that the libraries have made
     stopping = asyncio.Event()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
@@ -137,7 +132,7 @@ async def run(
     async with AsyncExitStack() as stack:
         while not stopping.is_set():
             try:
-                store.check(settings)
+                job.check()
                 sender = await stack.enter_async_context(kafka.sender(cluster))
             except redis.AuthenticationError:
                 raise RoamcastError("Redis refused the password: correct --state") from None
@@ -146,23 +141,15 @@ async def run(
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 3 * RETRY_S)
             else:
-                worker = Worker(settings, cluster, store, sender, heartbeat)
-                await _serve(worker, _app(cluster, session_timeout_s), cluster, stopping)
+                worker = Worker(job, cluster, sender, heartbeat)
+                await _serve(worker, _app(job, cluster, session_timeout_s), stopping)
                 return worker.summary
     return Summary()
 
 
-def _warm_up(settings: Settings) -> None:
-    """Have Numba and the time zones load now, rather than under the first real batch."""
-    stay = b'{"user": "-", "time": %d, "until": %d, "lat": 45, "lon": %d}'
-    records = [stay % (hour * 3600, hour * 3600 + 900, hour % 2) for hour in range(1, 5)]
-    Engine(settings, Crowd()).process(decode(records, np.full(4, DAY_MS)).events)
-    gc.freeze()  # or every full collection walks all that the libraries have made
-
-
-def _app(cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
+def _app(job: Job, cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
     return _App(
-        cluster.namespace,
+        cluster.namespace + job.group_suffix,
         broker=[f"kafka://{server}" for server in cluster.servers],
         broker_session_timeout=session_timeout_s,
         broker_request_timeout=max(90.0, session_timeout_s),
@@ -175,14 +162,12 @@ def _app(cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
     )
 
 
-async def _serve(
-    worker: Worker, app: faust.App, cluster: kafka.Cluster, stopping: asyncio.Event
-) -> None:
+async def _serve(worker: Worker, app: faust.App, stopping: asyncio.Event) -> None:
     busy = asyncio.Lock()
     faults: list[BaseException] = []
 
-    @app.agent(fetches.polls(app, cluster.topic("locations")), name="locations")
-    async def locations(polls: AsyncIterable[Poll]) -> None:
+    @app.agent(fetches.polls(app, worker.topic, *worker.job.gather), name=worker.job.topic)
+    async def agent(polls: AsyncIterable[Poll]) -> None:
         async for poll in polls:
             async with busy:
                 try:

@@ -9,10 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roamcast.models.adaptive import network
+from roamcast.models.adaptive.choices import LAYOUT
+from roamcast.models.adaptive.model import Adaptive, Weights
 from roamcast.models.crowd import Crowd, Tally
 from roamcast.models.prediction import Question
 from roamcast.models.settings import Settings
 from roamcast.replay import through
+from roamcast.state import codec
 from roamcast.stream.engine import Engine
 from roamcast.traces import simulate, table
 from tests.helpers import START_S, event, metres, run
@@ -89,6 +92,41 @@ def test_a_place_is_offered_to_others_only_once_three_have_been_there():
         often = [event(i * DAY + m, 300, user=user, place="door") for m in range(1, 20)]
         run(often, engine)
     assert offered == [[], [], [], ["door"]]
+
+
+def test_three_users_with_a_home_each_do_not_make_it_public():
+    homes = [event(i, 3000 * i, user=user, place="home") for i, user in enumerate("abc")]
+    *_, forecast = run([*homes, event(9, user="d", place="station")]).forecasts
+    assert [candidate["place"] for candidate in forecast["places"]] == ["station"]
+
+
+def test_a_timetable_is_kept_to_the_minute():
+    forecast = run(commuting(range(40))).forecasts[-4]
+    assert forecast["at"]["place"] == "work"
+    assert forecast["leave"]["p10"][11:] <= forecast["leave"]["p50"][11:] == "15:00:00Z"
+
+
+def test_a_flood_from_one_user_teaches_the_others_nothing():
+    engine = Engine(Settings())
+    flood = [event(i / 10, i, place=f"p{i}") for i in range(300)]
+    run(flood[:40], engine)
+    before = codec.encode_weights(engine.models[0].weights)
+    run(flood[40:], engine)
+    assert codec.encode_weights(engine.models[0].weights) == before
+
+
+def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
+    engine, _ = taught
+    model = Adaptive(Settings(explore_threshold=1))
+    for history in engine.users.histories.values():
+        prediction = model.predict(history, engine.crowd, Question(history.since_ms))
+        assert not prediction.explore and not any(c["new"] for c in prediction.places)
+
+
+def test_weights_fit_the_evidence_that_format_1_stores():
+    assert (codec.FORMAT, LAYOUT) == (1, 854814752)  # new evidence needs a migration
+    shapes = [[n.shape for n in w.networks] for w in (Weights.starting(), Weights.untrained(0))]
+    assert shapes[0] == shapes[1]
 
 
 def test_the_zone_goes_where_a_user_explores():

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 
 from roamcast.models import history as limits
 from roamcast.models.crowd import Crowd
-from roamcast.models.history import key_of
+from roamcast.models.history import place_key
 from roamcast.models.prediction import Question
 from roamcast.models.settings import ModelName, Settings
 from roamcast.state import codec
 from roamcast.stream.engine import Engine
-from tests.helpers import NOW_MS, START_S, batch, event, run, stay
+from tests.helpers import LYON, NOW_MS, START_S, batch, event, run, stay
 from tests.strategies import STREAMS, cut
 
 MODELS = pytest.mark.parametrize("model", get_args(ModelName))
@@ -121,7 +121,7 @@ def test_a_real_absence_is_believed():
     assert [visit["visit"] for visit in result.visits] == list(range(1, 10))
     assert [visit["move"] for visit in result.visits].count("explore") == 2
     assert result.reasons == ["late"]
-    assert engine.crowd.moves_from(key_of("b"))["returns"].sum() == 3
+    assert engine.crowd.moves_from(place_key("b", *LYON))["returns"].sum() == 3
 
 
 def test_resent_events_neither_undo_a_leap_nor_confirm_it():
@@ -143,7 +143,7 @@ def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     history = engine.users.histories["u"]
     assert name.format(5) not in history.rows
     assert len(codec.encode_history(history)) < 64_000
-    keys = [key_of(e["place"]) for e in wandering]
+    keys = [place_key(e["place"], round(e["lat"], 6), round(e["lon"], 6)) for e in wandering]
     assert history.visits.rows["key"][-limits.KEPT_VISITS :].tolist() == keys[-limits.KEPT_VISITS :]
     kept = history.visits.rows[history.visits.rows["place"] >= 0]
     assert (history.places.rows["key"][kept["place"]] == kept["key"]).all()

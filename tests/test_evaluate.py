@@ -49,10 +49,12 @@ def test_what_is_scored_is_what_replay_publishes(events, streamed):
             following["place"],
             following["move"] == "explore",
         )
+        if following["place"] != forecast["at"]["place"]:
+            ten = [place for place in ten if place != forecast["at"]["place"]]
         if following["place"] in ten:
             assert row["rank"] == ten.index(following["place"]) + 1
         else:
-            assert (row["rank"] or 11) > 10
+            assert (row["rank"] or 11) > len(ten)
 
 
 def test_adaptive_beats_the_first_paper_on_people_it_has_not_met(streamed):
@@ -171,7 +173,7 @@ def test_amichi_fills_gaps_and_keeps_users_with_a_month():
     assert (markov, oracle) == pytest.approx((18 / 37, 28 / 37), abs=1e-4)
     assert paper["purpose"]["stmp (0.6)"]["explorations"]["recall"]["value"] == 0
     assert set(paper["table_3"]["ieip (0.2)"]) == {"800", "1000", "2000", "4000"}
-    with pytest.raises(RoamcastError, match="lower --day-records"):
+    with pytest.raises(RoamcastError, match="a lower --day-records"):
         amichi.trial(rows_of(events), Settings(), day_records=200)
 
 

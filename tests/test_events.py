@@ -33,7 +33,20 @@ def test_spellings_of_one_time(time):
     assert parse_time(time)[0] == 1714543200250
 
 
-@pytest.mark.parametrize("time", ["", "01/05/2024", -5, 0, 1e18, math.inf, "1970-01-01T00:00:00Z"])
+@pytest.mark.parametrize(
+    "time",
+    [
+        "",
+        "01/05/2024",
+        -5,
+        0,
+        1e18,
+        202405010800,
+        "20240501080000",
+        math.inf,
+        "1970-01-01T00:00:00Z",
+    ],
+)
 def test_what_is_not_a_time(time):
     assert parse_time(time)[0] == UNREADABLE
 

@@ -1,5 +1,6 @@
 """One forecast, or one lesson, through all five networks."""
 
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from roamcast.models import grid
 from roamcast.models.adaptive import discoveries, leave, novelty, returns, zone
 from roamcast.models.adaptive.network import (
     AVERAGE,
+    HIDDEN,
     LATEST,
     Pass,
     choose,
@@ -28,6 +30,10 @@ from roamcast.models.arrays import Array, compiled, find, inlined, top, whole
 from roamcast.models.crowd import View
 from roamcast.models.prediction import published
 
+_OPTIONS = returns.RETURN, novelty.NOVELTY, discoveries.DISCOVERY, zone.ZONE, leave.SPAN
+# Weights mean nothing under any other evidence, so this is stored with them.
+LAYOUT = zlib.crc32(repr((HIDDEN, [option.names for option in _OPTIONS])).encode())
+
 
 class Networks(NamedTuple):
     returns: Array
@@ -39,8 +45,7 @@ class Networks(NamedTuple):
     @classmethod
     def untrained(cls, seed: int) -> "Networks":
         rng = np.random.default_rng(seed)
-        kinds = returns.RETURN, novelty.NOVELTY, discoveries.DISCOVERY, zone.ZONE, leave.SPAN
-        return cls(*(untrained(kind, rng) for kind in kinds))
+        return cls(*(untrained(kind, rng) for kind in _OPTIONS))
 
 
 class Move(NamedTuple):
@@ -80,9 +85,8 @@ def forecast(
     square = round(lat, 6), round(lon, 6), published(1 / (1 + np.exp(-scores[best])))
     left_ms = 0, 0, 0
     if moment == ARRIVED:
-        left_ms = leave.quantiles_ms(
-            softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
-        )
+        p_span = softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
+        left_ms = leave.quantiles_ms(p_span, visits, now)
     p_return = p[:-1].sum()
     chances = np.concatenate((p[: len(own)] / p_return, p_new[:-1]))
     return np.log(p[-1] / p_return), np.concatenate((own, ~new)), chances, square, left_ms
@@ -157,10 +161,7 @@ def _own(
     rows, options = returns.options(places, visits, crowd, now)
     listed = score(networks.returns[which], options)
     unlisted = score(networks.novelty[which], novelty.options(places, visits, crowd, now, rows))
-    scores = np.concatenate((listed.scores, unlisted.scores))
-    if len(rows) == len(places):
-        scores[len(rows) + novelty.OTHER] = -np.inf
-    return rows, listed, unlisted, softmax(scores)
+    return rows, listed, unlisted, softmax(np.concatenate((listed.scores, unlisted.scores)))
 
 
 @compiled

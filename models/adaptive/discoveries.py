@@ -8,8 +8,10 @@ from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     closeness,
+    loyalty,
     offset_m,
     share,
+    tell_kind,
     tell_moment,
     timeliness,
 )
@@ -25,12 +27,11 @@ from roamcast.models.arrays import (
 )
 from roamcast.models.crowd import (
     LANES,
-    LATEST,
     MOST_VISITED,
+    NEWEST,
     TILE_PLACES,
     TILE_SIDES_M,
     View,
-    sequel,
     tile_key,
 )
 from roamcast.models.units import DAY_MS, HOUR_MS
@@ -40,10 +41,10 @@ HAUNTS = 3  # of the user's places, around which the crowd's are looked for as w
 POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)  # the most that tiles can give
 _KINDS = 256
 DISCOVERY = evidence("""
-    elsewhere visitors loyalty timely hours days weeks quiet crowd_moves crowd_share
+    elsewhere visitors loyalty timely hours days weeks crowd_moves crowd_share
     distance speed usual_step on_the_way block district roams nearest
     kind_liked kind_explored kind_timely kind_sequel kind_loyalty
-    departed given waited here_known here_visitors stride taste
+    departed given waited here_known here_visitors stride
 """)
 
 
@@ -132,7 +133,7 @@ def _mark(marked: Array, row: int) -> bool:
 def _gather(crowd: View, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
     tile = find(crowd.tile_slots, key)
     if tile >= 0:
-        for by in range(MOST_VISITED, LATEST + latest):
+        for by in range(MOST_VISITED, NEWEST + latest):
             for rank in range(TILE_PLACES):
                 row = crowd.tiles[tile, by, rank]
                 if row >= 0 and _mark(marked, row):
@@ -165,8 +166,6 @@ def _describe(
                 stride += like.wait * step
     all_steps, all_moves = steps.sum(), moves_to.sum()
     previous = now.past[-1].origin if now.past[-1].origin >= 0 else now.here
-    categories, sequels = crowd.categories, crowd.sequels
-    from_kind = categories[spread(now.category, len(categories))].visits
     here = find(crowd.place_slots, places[now.here].key)
 
     described: Array = np.zeros(len(rows) + 1, DISCOVERY)
@@ -179,7 +178,7 @@ def _describe(
     for i, row in enumerate(rows):
         option, place = described[i], crowd.places[row]
         option.visitors = place.visitors
-        option.loyalty = 4 * (place.visits - place.visitors) / place.visitors
+        option.loyalty = loyalty(place)
         option.timely = timeliness(place, now)
         for lane in range(LANES):
             ago_ms = now.time_ms - place.latest_ms[lane]
@@ -207,18 +206,11 @@ def _describe(
         option.block, option.district, option.nearest = 8 * block, 2 * district, 8 * nearest
         option.roams = share(roamed, explorations)
 
+        tell_kind(option, place.category, crowd, now)
         if place.category:
-            kind, ours = (
-                categories[spread(place.category, len(categories))],
-                spread(place.category, _KINDS),
-            )
-            option.kind_liked = share(liked[ours], now.totals[0].weight)
-            option.kind_explored = share(explored[ours], explorations)
-            option.kind_timely = timeliness(kind, now)
-            option.kind_loyalty = 4 * (kind.visits - kind.visitors + 1) / (kind.visitors + 1)
-            option.kind_sequel = share(
-                sequels[sequel(sequels, now.category, place.category)], from_kind + 10
-            )
+            kind = spread(place.category, _KINDS)
+            option.kind_liked = share(liked[kind], now.totals[0].weight)
+            option.kind_explored = share(explored[kind], explorations)
     return described
 
 

@@ -5,34 +5,12 @@ import numpy as np
 from roamcast.models.adaptive.network import evidence
 from roamcast.models.adaptive.situation import QUICKLY, STEADILY, Situation, share
 from roamcast.models.arrays import Array, Record, inlined, single, vectorised
-from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
+from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
 QUANTILES = (0.1, 0.5, 0.9)
-_HOURS = [
-    1,
-    1.5,
-    2,
-    3,
-    4,
-    5.5,
-    7,
-    8.5,
-    10,
-    12,
-    14,
-    17,
-    21,
-    26,
-    36,
-    52,
-    80,
-    130,
-    220,
-    400,
-    900,
-    2400,
-]
-EDGES_MIN = np.array([0, 1, 5, 12, 22, 38, *(int(60 * hours) for hours in _HOURS)])
+_HOURS = "1 1.5 2 3 4 5.5 7 8.5 10 12 14 17 21 26 36 52 80 130 220 400 900 2400"
+EDGES_MIN = np.array([0, 1, 5, 12, 22, 38, *(int(60 * float(h)) for h in _HOURS.split())])
+EVEN_SPREAD = 3.0  # how many stays of the user's own it takes to outweigh an even spread in a span
 SPANS = len(EDGES_MIN) - 1
 _SPAN_OF_MINUTE = (EDGES_MIN.searchsorted(np.arange(EDGES_MIN[-2] + 1), "right") - 1).astype("u1")
 _SLOT_MIN = 30
@@ -87,7 +65,6 @@ def options(visits: Array, now: Situation) -> Array:
         clocks[1, slot] += like.here
 
     minute = now.minute + last.unknown_s // 60
-    idle = (last.since_ms - visits[max(n - 2, 0)].since_ms) / HOUR_MS
     longer, steadily_longer, place_longer = totals.slowly, totals.steadily, totals.place
     for i in range(SPANS):
         option, start, width = spans[i], EDGES_MIN[i], EDGES_MIN[i + 1] - EDGES_MIN[i]
@@ -114,14 +91,14 @@ def options(visits: Array, now: Situation) -> Array:
         option.clock = 4 * (_SLOTS * option.clock / slots + 4) / (totals.slowly + 4)
         option.place_clock = 4 * (_SLOTS * option.place_clock / slots + 1) / (totals.place + 1)
         option.start, option.width, option.first = start / 30, width / 30, 15 * (i == 0)
-        option.unknown, option.idle = last.unknown_s / 600, idle
+        option.unknown, option.idle = last.unknown_s / 600, now.idle_h
         option.place_known, option.experience = totals.place, totals.slowly / 8
         option.explored, option.stays = 7 * last.explored, share(totals.stays, totals.slowly) / 8
     return spans[:SPANS]
 
 
 @vectorised
-def quantiles_ms(p: Array) -> tuple[int, int, int]:
+def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int]:
     """Of the remaining time, given the probability of each span."""
     found = np.zeros(len(QUANTILES), np.int64)
     span, below = 0, 0.0
@@ -129,7 +106,29 @@ def quantiles_ms(p: Array) -> tuple[int, int, int]:
         while span < SPANS - 1 and below + p[span] < quantile:
             below += p[span]
             span += 1
-        within = min((quantile - below) / p[span], 1.0)
-        minutes = EDGES_MIN[span] + within * (EDGES_MIN[span + 1] - EDGES_MIN[span])
-        found[i] = int(minutes * 60) * SECOND_MS if span else 0
+        if span:
+            found[i] = _within_s(span, (quantile - below) / p[span], visits, now) * SECOND_MS
     return found[0], found[1], found[2]
+
+
+@vectorised
+def _within_s(span: int, quantile: float, visits: Array, now: Situation) -> int:
+    """A span is too coarse for a timetable, so within it go by the user's earlier stays here."""
+    stays = np.empty((len(visits), 2))
+    n, total = 0, EVEN_SPREAD
+    for i in range(len(visits) - 1):
+        weight = now.past[i + 1].here
+        if weight:
+            left_ms = remaining_ms(visits[i], visits[i + 1].since_ms)
+            if span_of(left_ms) == span:
+                stays[n, 0], stays[n, 1] = left_ms // SECOND_MS, weight
+                n, total = n + 1, total + weight
+    start_s, end_s = 60 * EDGES_MIN[span], 60 * EDGES_MIN[span + 1]
+    low_s, high_s = start_s, end_s
+    while low_s < high_s:
+        middle_s = (low_s + high_s) // 2
+        reached = EVEN_SPREAD * (middle_s - start_s) / (end_s - start_s)
+        for i in range(n):
+            reached += stays[i, 1] * (stays[i, 0] <= middle_s)
+        low_s, high_s = (low_s, middle_s) if reached >= quantile * total else (middle_s + 1, high_s)
+    return int(low_s)

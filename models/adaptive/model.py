@@ -11,13 +11,16 @@ from river import linear_model, optim, stats
 from roamcast.models.adaptive import choices
 from roamcast.models.adaptive.choices import Move, Networks
 from roamcast.models.adaptive.situation import ARRIVED, DEPARTED, GIVEN
+from roamcast.models.arrays import Array
 from roamcast.models.crowd import Crowd
-from roamcast.models.history import History, Visit, key_of
+from roamcast.models.history import History, Visit
 from roamcast.models.prediction import Candidate, Model, Prediction, Question, published
 from roamcast.models.settings import Settings
+from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # explorations are the rarer kind, and waiting for even odds misses most
 PURPOSE_RATE = 0.001
+FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # a user who moves more often teaches the others nothing
 STARTING_WEIGHTS = "start.npz"
 
 
@@ -62,19 +65,17 @@ class Adaptive(Model):
             self._networks,
             history.places.rows,
             history.visits.rows,
-            crowd.view_from(key_of(history.names[history.here])),
+            crowd.view_from(history.key),
             moment,
             question.start_ms,
             side_m,
         )
         time_ms = question.start_ms or history.left_ms or history.since_ms
         p_explore = self._purpose.predict_proba_one(_signs(history, time_ms, log_odds))[True]
-        options, chances = choices.rank(options, chances, p_explore, question.places)
-        places: list[Candidate] = []
-        for option, p in zip(options.tolist(), chances.tolist(), strict=True):
-            name, at_lat, at_lon = history.spots[option] if option >= 0 else crowd.spots[~option]
-            new = option < 0 and name not in history.dropped
-            places.append({"place": name, "lat": at_lat, "lon": at_lon, "p": p, "new": new})
+        hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
+        if not hard_to_predict:
+            options, chances = options[options >= 0], chances[options >= 0]
+        places = _named(*choices.rank(options, chances, p_explore, question.places), history, crowd)
 
         leave_ms = None
         if moment == ARRIVED:
@@ -82,27 +83,43 @@ class Adaptive(Model):
             leave_ms = known_ms + left_ms[0], known_ms + left_ms[1], known_ms + left_ms[2]
         elif history.left_ms:
             leave_ms = (history.left_ms,) * 3
-        hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
         return Prediction(
-            hard_to_predict and (p_explore >= EXPLORE_FROM or places[0]["new"]),
+            hard_to_predict and (p_explore >= EXPLORE_FROM or any(c["new"] for c in places[:1])),
             places,
             {"lat": lat, "lon": lon, "side_m": side_m, "p": p_zone},
-            published(p_explore),
+            max(published(p_explore), 0.0001),
             leave_ms,
         )
 
     def learn(self, history: History, crowd: Crowd, visit: Visit) -> None:
+        if history.n_visits > FLOOD_VISITS and _floods(history, visit):
+            return
         row = history.rows.get(visit.place, -1)
         log_odds = choices.learn(
             self._networks,
             history.places.rows,
             history.visits.rows,
-            crowd.view_from(key_of(history.names[history.here])),
-            Move(row, key_of(visit.place), visit.explored, visit.lat, visit.lon, visit.since_ms),
+            crowd.view_from(history.key),
+            Move(row, visit.key, visit.explored, visit.lat, visit.lon, visit.since_ms),
             self._settings.zone_m,
         )
         signs = _signs(history, history.left_ms or history.since_ms, log_odds)
         self._purpose.learn_one(signs, visit.explored)
+
+
+def _floods(history: History, visit: Visit) -> bool:
+    return bool(visit.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
+
+
+def _named(options: Array, chances: Array, history: History, crowd: Crowd) -> list[Candidate]:
+    """A name stands once, and for the user's own place if they have one by that name."""
+    places: dict[str, Candidate] = {}
+    for option, p in zip(options.tolist(), chances.tolist(), strict=True):
+        name, lat, lon = history.spots[option] if option >= 0 else crowd.spots[~option]
+        if option >= 0 or (name not in history.rows and name not in places):
+            new = option < 0 and name not in history.dropped
+            places[name] = {"place": name, "lat": lat, "lon": lon, "p": p, "new": new}
+    return list(places.values())
 
 
 def _signs(history: History, time_ms: int, log_odds: float) -> dict[str, float]:

@@ -15,6 +15,7 @@ RATE = 0.04
 SETTLING_STEPS = 1000  # the rate falls with the square root of the steps, counted in these
 AVERAGED_SHARE = 1 / 8  # of the steps so far
 AVERAGE_EVERY = 16
+MAX_STEPS = 1_000_000  # it counts no further, and so never stops adapting
 MAX_GRADIENT = 20.0
 
 # A network's two rows. Its lessons come in the order in which visits end, so the latest weights
@@ -94,7 +95,7 @@ def correct(network: Array, scored: Pass, errors: Array) -> None:
             d_shortcut[j] += errors[i] * inputs[i, j]
     np.dot(inputs.T, d_hidden, d_first)
 
-    weights[-1] += 1
+    weights[-1] += 1 if weights[-1] < MAX_STEPS else 1 - AVERAGE_EVERY
     steps, length = weights[-1], np.sqrt(gradient @ gradient)
     rate = single(RATE / np.sqrt(1 + steps / SETTLING_STEPS) / max(1, length / MAX_GRADIENT))
     for i in range(len(weights)):

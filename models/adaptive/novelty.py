@@ -9,6 +9,7 @@ from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     closeness,
+    loyalty,
     share,
     tell_moment,
 )
@@ -73,7 +74,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation, listed: A
     option.away = np.hypot(now.east_m[listed[0]], now.north_m[listed[0]]) / 1000
     option.experience, option.here_known = n / 8, totals.here
     option.near_known, option.hour_known = totals.near, share(totals.hour, totals.weight)
-    option.idle = (visits[-1].since_ms - visits[max(n - 2, 0)].since_ms) / HOUR_MS
+    option.idle = now.idle_h
 
     explorations = moves = 0
     for move in crowd.moves:
@@ -84,8 +85,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation, listed: A
     if at >= 0:
         option.crowd_known = crowd.places[at].visitors - 1
     if now.category:
-        kind = crowd.categories[spread(now.category, len(crowd.categories))]
-        option.kind_loyalty = 4 * (kind.visits - kind.visitors + 1) / (kind.visitors + 1)
+        option.kind_loyalty = loyalty(crowd.categories[spread(now.category, len(crowd.categories))])
 
     option.weekend = 7 * (now.day % 7 >= SATURDAY)
     option.night = 7 * SAME_PART[abs(now.minute - 2 * 60)]

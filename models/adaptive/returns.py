@@ -10,11 +10,12 @@ from roamcast.models.adaptive.situation import (
     Situation,
     fading,
     share,
+    tell_kind,
     tell_moment,
     timeliness,
 )
-from roamcast.models.arrays import Array, find, single, spread, top, vectorised
-from roamcast.models.crowd import View, sequel
+from roamcast.models.arrays import Array, find, single, top, vectorised
+from roamcast.models.crowd import View
 from roamcast.models.localtime import SATURDAY
 from roamcast.models.units import DAY_MIN, DAY_MS, HOUR_MS
 
@@ -68,7 +69,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         still_ahead = like.day != now.day and like.minute > now.minute - 30
         option.weekly += like.weight * single(then == weekday and still_ahead)
         option.tomorrow += like.weight * single(then == next_weekday)
-        option.weekend += like.weight * single(then >= SATURDAY)
+        option.day_kind += like.weight * single(then >= SATURDAY)
         since_here += 1
         if like.here:
             option.here += like.here
@@ -90,6 +91,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         )
     rows = top(promise, OPTIONS)
 
+    # So far the evidence is sums. Most of it now becomes shares, or is scaled.
     chosen = np.empty(len(rows), RETURN)
     late = 16 ** ((now.minute - DAWN_MIN) % DAY_MIN / DAY_MIN) - 1
     for i, row in enumerate(rows):
@@ -99,7 +101,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         option.visits_ago = places[now.here].last - place.last
         option.usual_gap = option.hours_ago * option.visits / (6 * option.first_seen + 6)
         option.stay /= 600 * option.slowly + 1
-        on_weekends = 16 * (option.weekend + 0.5) / (option.slowly + 1)
+        on_weekends = 16 * (option.day_kind + 0.5) / (option.slowly + 1)
         option.day_kind = on_weekends if weekday >= SATURDAY else 16 - on_weekends
         option.next_day_kind = on_weekends if next_weekday >= SATURDAY else 16 - on_weekends
         option.weekend, option.late = 15 * (weekday >= SATURDAY), late
@@ -126,7 +128,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         option.distance = np.sqrt(now.east_m[row] ** 2 + now.north_m[row] ** 2) / 200
         option.speed = 10 * option.distance / (now.waited_min + 5)
         option.experience, option.here_known = totals.weight / 8, totals.here
-        option.idle = (visits[-1].since_ms - visits[max(n - 2, 0)].since_ms) / HOUR_MS
+        option.idle = now.idle_h
         tell_moment(option, now)
     _ask_the_crowd(places, rows, chosen, crowd, now)
     return rows, chosen
@@ -134,8 +136,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
 
 @vectorised
 def _ask_the_crowd(places: Array, rows: Array, chosen: Array, crowd: View, now: Situation) -> None:
-    categories, sequels, moves = crowd.categories, crowd.sequels, crowd.moves
-    from_kind = categories[spread(now.category, len(categories))].visits
+    moves = crowd.moves
     for i, row in enumerate(rows):
         option, at = chosen[i], find(crowd.place_slots, places[row].key)
         if at < 0:
@@ -147,10 +148,4 @@ def _ask_the_crowd(places: Array, rows: Array, chosen: Array, crowd: View, now: 
         for j in range(len(moves)):
             if moves[j].target == at:
                 option.crowd_moves = moves[j].returns + moves[j].explorations
-        if place.category:
-            kind = categories[spread(place.category, len(categories))]
-            option.kind_loyalty = 4 * (kind.visits - kind.visitors + 1) / (kind.visitors + 1)
-            option.kind_timely = timeliness(kind, now)
-            option.kind_sequel = share(
-                sequels[sequel(sequels, now.category, place.category)], from_kind + 10
-            )
+        tell_kind(option, place.category, crowd, now)

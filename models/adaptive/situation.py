@@ -5,10 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models import grid
-from roamcast.models.arrays import Array, Record, inlined, single, vectorised, whole
+from roamcast.models.arrays import Array, Record, inlined, single, spread, vectorised, whole
+from roamcast.models.crowd import View, sequel
 from roamcast.models.history import KEPT_VISITS, SPARE_VISITS
 from roamcast.models.localtime import DAYPARTS, SATURDAY, day_and_minute
-from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
+from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
 
 # What is known of the time of the move. A past move is compared by the same moment of its own.
 ARRIVED, DEPARTED, GIVEN = 0, 1, 2
@@ -51,6 +52,7 @@ class Situation(NamedTuple):
     moment: int
     time_ms: int
     waited_min: float  # since the arrival
+    idle_h: float  # between that and the one before
     day: int
     minute: int
     here: int
@@ -94,6 +96,24 @@ def timeliness(use: Record, now: Situation) -> float:
 
 
 @inlined
+def loyalty(use: Record) -> float:
+    """How often those who find a place, or its kind, come back."""
+    return float(4 * (use.visits - use.visitors + 1) / (use.visitors + 1))
+
+
+@inlined
+def tell_kind(option: Record, category: int, crowd: View, now: Situation) -> None:
+    """What the crowd knows of an option's category."""
+    if category:
+        kinds, sequels = crowd.categories, crowd.sequels
+        kind, here = kinds[spread(category, len(kinds))], kinds[spread(now.category, len(kinds))]
+        option.kind_loyalty, option.kind_timely = loyalty(kind), timeliness(kind, now)
+        option.kind_sequel = share(
+            sequels[sequel(sequels, now.category, category)], here.visits + 10
+        )
+
+
+@inlined
 def tell_moment(option: Record, now: Situation) -> None:
     option.departed = 15 * (now.moment == DEPARTED)
     option.given = 15 * (now.moment == GIVEN)
@@ -123,6 +143,7 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
         moment,
         time_ms,
         waited_min,
+        (last.since_ms - visits[max(n - 2, 0)].since_ms) / HOUR_MS,
         day,
         minute,
         whole(last.place),

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from roamcast.cli import live, offline, scoring
+from roamcast.cli import hgarn, live, offline, scoring
 from roamcast.models.settings import RoamcastError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     live.worker,
 ):
     app.command()(command)
+app.add_typer(hgarn.app, name="hgarn")
 
 
 def main() -> None:

@@ -5,16 +5,22 @@ import logging
 import os
 import sys
 from collections import Counter
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import aclosing, suppress
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from roamcast.cli import options as o
 from roamcast.cli.terminal import progress, say
 from roamcast.models.settings import RoamcastError, Settings
+
+if TYPE_CHECKING:
+    from roamcast.state.redis_store import RedisStore
+    from roamcast.stream.kafka import Cluster
+    from roamcast.stream.worker import Job
 
 Result = TypeVar("Result")
 SHOWN_FAULTS = 3
@@ -86,7 +92,7 @@ def subscribe(
 
 def worker(
     kafka: o.Kafka,
-    state: Annotated[str, o.common("state", "Where state is kept.", metavar="redis://HOST:PORT")],
+    state: o.State,
     model: o.Model = o.DEFAULT.model,
     visits: o.Visits = o.DEFAULT.visits,
     radius_m: o.RadiusM = o.DEFAULT.radius_m,
@@ -95,23 +101,33 @@ def worker(
     explore_threshold: o.ExploreThreshold = o.DEFAULT.explore_threshold,
     namespace: o.Namespace = o.NAMESPACE,
     partitions: o.Partitions = o.PARTITIONS,
-    session_timeout_s: Annotated[
-        float, o.common("session-timeout-s", "Until a silent worker is replaced.", min=1, max=1800)
-    ] = 10,
-    heartbeat_file: Annotated[
-        Path | None, o.common("heartbeat-file", "Touched each second while all is well.")
-    ] = None,
+    session_timeout_s: o.SessionTimeoutS = o.SESSION_TIMEOUT_S,
+    heartbeat_file: o.HeartbeatFile = None,
 ) -> None:
     """Turn events on Kafka into forecasts, with state in Redis. Start more to scale out."""
     settings = Settings(model, visits, radius_m, dwell_s, zone_m, explore_threshold)
 
-    from roamcast.stream import worker
     from roamcast.stream.kafka import Cluster
+    from roamcast.stream.locations import Locations
+
+    cluster = Cluster(kafka, namespace, partitions)
+    serve(partial(Locations, settings), cluster, state, session_timeout_s, heartbeat_file)
+
+
+def serve(
+    job_on: Callable[["RedisStore"], "Job"],
+    cluster: "Cluster",
+    state: str,
+    session_timeout_s: float,
+    heartbeat_file: Path | None,
+) -> None:
+    from roamcast.state.redis_store import RedisStore
+    from roamcast.stream import worker
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     worker.log.setLevel(logging.INFO)
-    cluster = Cluster(kafka, namespace, partitions)
-    say(run(worker.run(settings, cluster, state, session_timeout_s, heartbeat_file)))
+    job = job_on(RedisStore(state, cluster.namespace))
+    say(run(worker.run(job, cluster, session_timeout_s, heartbeat_file)))
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:

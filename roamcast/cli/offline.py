@@ -9,17 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
 import typer
 
 from roamcast.cli import options as o
+from roamcast.cli.hgarn import load
 from roamcast.cli.live import run
-from roamcast.cli.terminal import progress, say, writing, writing_table
+from roamcast.cli.terminal import progress, read_trace, say, writing, writing_table
 from roamcast.models.settings import RoamcastError, Settings
 
 if TYPE_CHECKING:
     import polars as pl
 
     from roamcast.stream.engine import Output
+    from roamcast.stream.hgarn import Forecaster
     from roamcast.stream.kafka import Cluster
     from roamcast.stream.summary import Summary
-    from roamcast.traces.read import Trace
 
 Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
 Users = Annotated[int, typer.Option(help="How many people.", min=1, max=1_000_000)]
@@ -73,6 +74,7 @@ def replay(
         str | None, typer.Option(help="Send the events to workers instead.", metavar="HOST:PORT")
     ] = None,
     speed: Annotated[float | None, typer.Option(help="With --kafka: times real time.")] = None,
+    hgarn: o.Hgarn = None,
     model: o.Model = o.DEFAULT.model,
     visits: o.Visits = o.DEFAULT.visits,
     radius_m: o.RadiusM = o.DEFAULT.radius_m,
@@ -84,15 +86,25 @@ def replay(
 ) -> None:
     """Run traces through the engine and write forecasts as JSON lines, or send them to Kafka."""
     settings = Settings(model, visits, radius_m, dwell_s, zone_m, explore_threshold)
-    if kafka and (out or visits_out):
+    if kafka and (out or visits_out or hgarn):
         raise RoamcastError(
             "with --kafka the workers forecast: read them with `roamcast subscribe`"
         )
+    for path in filter(None, (out, visits_out)):
+        if path.suffix.lower() in (".csv", ".parquet", ".geojson"):
+            raise RoamcastError(f"{path}: replay writes JSON lines, so name it .jsonl")
     if speed is not None and not (kafka and speed > 0):
         raise RoamcastError("--speed must be above 0, and goes with --kafka")
 
     from roamcast.stream.summary import Summary
 
+    forecaster = None
+    if hgarn:
+        trained = load(hgarn, settings)
+
+        from roamcast.stream.hgarn import Forecaster
+
+        forecaster = Forecaster(trained, settings)
     trace = read_trace(files)
     summary = Summary()
     for reason, n in trace.unread.items():
@@ -106,18 +118,9 @@ def replay(
         if trace.unread:
             say(summary.rejected())
     else:
-        _write(trace.rows, settings, summary, out, visits_out, files)
+        bar = bool(out) or not sys.stdout.isatty()
+        _write(_outputs(trace.rows, settings, summary, forecaster, bar=bar), out, visits_out, files)
         say(summary)
-
-
-def read_trace(files: list[Path]) -> "Trace":
-    from roamcast.traces.read import read
-
-    with progress("reading", None):
-        trace = read(files)
-    for example in trace.examples:
-        say(f"skipped {example}")
-    return trace
 
 
 def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":
@@ -140,22 +143,25 @@ def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) 
 
 
 def _outputs(
-    rows: "pl.DataFrame", settings: Settings, summary: "Summary", *, bar: bool = True
+    rows: "pl.DataFrame",
+    settings: Settings,
+    summary: "Summary",
+    hgarn: "Forecaster | None" = None,
+    *,
+    bar: bool = True,
 ) -> Iterator["Output"]:
     from roamcast.replay import through
     from roamcast.stream.engine import Engine
 
     with progress("forecasting", len(rows), shown=bar) as advance:
-        for output in through(Engine(settings), rows):
+        for output in through(Engine(settings), rows, hgarn):
             summary.add(output.summary)
             advance(output.summary.events)
             yield output
 
 
 def _write(
-    rows: "pl.DataFrame",
-    settings: Settings,
-    summary: "Summary",
+    outputs: Iterator["Output"],
     out: Path | None,
     visits_out: Path | None,
     inputs: list[Path],
@@ -166,7 +172,7 @@ def _write(
         forecasts = stack.enter_context(writing(out, never=inputs)) if out else sys.stdout.buffer
         taken = [*inputs, out] if out else inputs
         visits = stack.enter_context(writing(visits_out, never=taken)) if visits_out else None
-        for output in _outputs(rows, settings, summary, bar=not forecasts.isatty()):
+        for output in outputs:
             forecasts.write(lines(output.forecasts))
             if visits:
                 visits.write(lines(map(visit, output.visits)))

@@ -27,7 +27,17 @@ ExploreThreshold = Annotated[
 Kafka = Annotated[str, common("kafka", "Brokers, with commas between.", metavar="HOST:PORT")]
 Namespace = Annotated[str, common("namespace", "Prefix of the topics, group and Redis keys.")]
 Partitions = Annotated[int, common("partitions", "For topics not yet created.", min=1, max=4096)]
-NAMESPACE, PARTITIONS = "roamcast", 8
+State = Annotated[str, common("state", "Where state is kept.", metavar="redis://HOST:PORT")]
+SessionTimeoutS = Annotated[
+    float, common("session-timeout-s", "Until a silent worker is replaced.", min=1, max=1800)
+]
+HeartbeatFile = Annotated[
+    Path | None, common("heartbeat-file", "Touched each second while all is well.")
+]
+NAMESPACE, PARTITIONS, SESSION_TIMEOUT_S = "roamcast", 8, 10
 
 Seed = Annotated[int, typer.Option(help="The same seed gives the same city.", min=0)]
 Files = Annotated[list[Path], typer.Argument(help="CSV, JSON lines or Parquet, in any order.")]
+Hgarn = Annotated[
+    Path | None, typer.Option(help="A trained HGARN, to forecast beside the others.", metavar="DIR")
+]

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, get_args
 import typer
 
 from roamcast.cli import options as o
-from roamcast.cli.offline import read_trace
-from roamcast.cli.terminal import progress, writing_table
+from roamcast.cli.hgarn import load
+from roamcast.cli.terminal import progress, read_trace, writing_table
 from roamcast.models.settings import ModelName, RoamcastError, Settings
 
 CONTENDERS = (*get_args(ModelName), "frequent", "decayed")
@@ -23,6 +23,7 @@ def evaluate(
     model: Annotated[
         list[str] | None, typer.Option(help=f"Only these, of: {', '.join(CONTENDERS)}. Repeat it.")
     ] = None,
+    hgarn: o.Hgarn = None,
     as_json: Annotated[bool, typer.Option("--json", help="Every figure, for programs.")] = False,
     rows_out: Annotated[
         Path | None, typer.Option(help="Each forecast beside its outcome: .csv, .jsonl, .parquet.")
@@ -51,6 +52,7 @@ def evaluate(
 
     with ExitStack() as stack:
         write = stack.enter_context(writing_table(rows_out, never=files)) if rows_out else None
+        trained = load(hgarn, settings) if hgarn else None
         trace = read_trace(files)
         with progress("finding visits", None):
             if protocol == "amichi":
@@ -60,7 +62,7 @@ def evaluate(
                 chosen = prepare(trace.rows, settings, early)
         chosen.counts.update({f"unread for {reason}": n for reason, n in trace.unread.items()})
         with progress("forecasting", len(chosen.events)) as advance:
-            figures, rows = results.evaluate(protocol, chosen, names, advance)
+            figures, rows = results.evaluate(protocol, chosen, names, trained, advance)
         if write:
             write(results.with_dates(rows))
     print(orjson.dumps(figures).decode() if as_json else text.report(figures))

@@ -11,6 +11,8 @@ from roamcast.models.settings import RoamcastError
 if TYPE_CHECKING:
     import polars as pl
 
+    from roamcast.traces.read import Trace
+
 _WRITERS = {".csv": "write_csv", ".jsonl": "write_ndjson", ".parquet": "write_parquet"}
 
 
@@ -21,7 +23,7 @@ def say(message: object) -> None:
 @contextmanager
 def progress(
     what: str, total: int | None, *, shown: bool = True
-) -> Iterator[Callable[[int], None]]:
+) -> Iterator[Callable[[float], None]]:
     """A function that advances a bar. Only a terminal is shown one."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -79,3 +81,13 @@ def _inert(rows: "pl.DataFrame") -> "pl.DataFrame":
     import polars as pl
 
     return rows.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1"))
+
+
+def read_trace(files: list[Path]) -> "Trace":
+    from roamcast.traces.read import read
+
+    with progress("reading", None):
+        trace = read(files)
+    for example in trace.examples:
+        say(f"skipped {example}")
+    return trace

@@ -36,8 +36,8 @@ def trial(
     kept = kept.filter(nth_day <= MONTH_DAYS)
     if kept.is_empty():
         raise RoamcastError(
-            f"no user has {MONTH_DAYS} days of {day_records} records: lower --day-records, "
-            "or use --protocol stream"
+            f"the amichi protocol needs a user with {MONTH_DAYS} days of {day_records} records "
+            "each: give it a longer trace or a lower --day-records, or use --protocol stream"
         )
     counts = {
         "events": len(events),

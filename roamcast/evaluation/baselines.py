@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from roamcast.models.adaptive.model import EXPLORE_FROM
 from roamcast.models.crowd import Crowd
 from roamcast.models.history import History
 from roamcast.models.prediction import Model, Prediction, Question, Zone, own_places
@@ -25,7 +26,9 @@ class Frequent(Model):
         _, lat, lon = history.spots[history.here]
         zone: Zone = {"lat": lat, "lon": lon, "side_m": self._side_m, "p": None}
         candidates = own_places(history, order, p[order])
-        return Prediction(p_explore > 0.5, candidates, zone, p_explore, _own_quantiles(history))
+        return Prediction(
+            p_explore >= EXPLORE_FROM, candidates, zone, p_explore, _own_quantiles(history)
+        )
 
 
 class Decayed(Model):

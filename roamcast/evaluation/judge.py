@@ -1,21 +1,26 @@
 """The production engine, asked about the scored moves and told nothing of their outcome."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
 from roamcast.evaluation.trial import Moment, Trial
 from roamcast.models import grid
+from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.crowd import Crowd
 from roamcast.models.history import History
 from roamcast.models.prediction import Model, Prediction, Question
 from roamcast.replay import through
+from roamcast.state.memory import Memory
 from roamcast.stream.engine import Engine, Output
-from roamcast.stream.messages import Trigger
+from roamcast.stream.messages import Arrival, Trigger
+
+if TYPE_CHECKING:
+    from roamcast.stream.hgarn import Forecaster
 
 DEPTH = 20
-ASKED_FOR = 64  # enough to hold twenty unvisited places beside the user's own
+ASKED_FOR = 160  # enough to hold twenty unvisited places beside the user's own
 
 _ANSWERS = {
     "model": pl.String,
@@ -34,6 +39,7 @@ _ANSWERS = {
     "leave_p10": pl.Int64,
     "leave_p50": pl.Int64,
     "leave_p90": pl.Int64,
+    "activity": pl.String,
 }
 
 
@@ -43,11 +49,12 @@ class Outcome(NamedTuple):
     lon: float
     start_ms: int
     after_departure: bool
+    ruled_out: str | None  # the place that the user is known to have left
 
 
 def moves_of(trial: Trial) -> pl.DataFrame:
     """Each scored move: the visit that it starts from, and how it turned out."""
-    following = pl.col("place", "lat", "lon", "time", "category", "explored", "scored")
+    following = pl.col("place", "lat", "lon", "time", "category", "explored", "scored", "activity")
     new_category = pl.struct("user", "category").is_first_distinct() & pl.col("explored")
     return (
         trial.visits.with_columns(
@@ -71,8 +78,10 @@ def answer(
     model: str, moment: Moment, user: str, visit: int, prediction: Prediction, outcome: Outcome
 ) -> tuple[Any, ...]:
     """One row of `_ANSWERS`."""
-    explore, places, zone, p_explore, leave_ms = prediction
-    ranked = [candidate["place"] for candidate in places[:DEPTH]]
+    explore, places, zone, p_explore, leave_ms, activity = prediction
+    ranked = [
+        candidate["place"] for candidate in places if candidate["place"] != outcome.ruled_out
+    ][:DEPTH]
     new = [candidate["place"] for candidate in places if candidate["new"]][:DEPTH]
     in_zone: tuple[Any, ...] = (None, None, None)
     if zone:
@@ -89,6 +98,7 @@ def answer(
         ),
         *in_zone,
         *(leave_ms if leave_ms and moment == "arrived" else (None, None, None)),
+        activity and activity["category"],
     )
 
 
@@ -97,7 +107,13 @@ class _Judge(Engine):
         super().__init__(trial.settings, Crowd(trial.min_visitors), models)
         self.answers: list[tuple[Any, ...]] = []
         self._moments = trial.moments
-        outcomes = moves.select("next_place", "next_lat", "next_lon", "next_time", "departure_seen")
+        self._memories: dict[str, Memory] = {}
+        # Where repeats are scored apart, a model must not lose a rank for allowing for one.
+        moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
+        ruled_out = pl.when(moved).then("place")
+        outcomes = moves.select(
+            "next_place", "next_lat", "next_lon", "next_time", "departure_seen", ruled_out
+        )
         starts = moves.select("user", "visit").iter_rows()
         self._outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
 
@@ -107,26 +123,44 @@ class _Judge(Engine):
         outcome = self._outcomes.get((user, history.n_visits))
         if outcome is None:
             return
-        questions: dict[Moment, Question] = {trigger: Question(time_ms, 0, ASKED_FOR)}
+        starts_ms: dict[Moment, int] = {trigger: 0}
         # Asked with the last live forecast, so that the time is all that it knows beyond that one.
         if trigger == "departed" or not outcome.after_departure:
-            questions["given"] = Question(time_ms, outcome.start_ms, ASKED_FOR)
-        for moment, question in questions.items():
+            starts_ms["given"] = outcome.start_ms
+        for moment, start_ms in starts_ms.items():
             for model in self.models if moment in self._moments else ():
-                prediction = model.predict(history, self.crowd, question)
+                places = ASKED_FOR if isinstance(model, Adaptive) else DEPTH + 1
+                prediction = model.predict(history, self.crowd, Question(time_ms, start_ms, places))
                 self.answers.append(
                     answer(model.name, moment, user, history.n_visits, prediction, outcome)
                 )
 
+    def ask_hgarn(self, hgarn: "Forecaster", arrivals: list[Arrival]) -> None:
+        """It forecasts on arrival only, and has no use for the next visit's time."""
+
+        def places(arrival: Arrival) -> int:
+            return ASKED_FOR * ((arrival.user, arrival.number) in self._outcomes)
+
+        moment = self._moments[0]
+        answers = hgarn.forecast(arrivals, self._memories, lambda _: self.users.histories, places)
+        for (user, visit, *_), prediction in answers:
+            outcome = self._outcomes[user, visit]
+            self.answers.append(answer(hgarn.name, moment, user, visit, prediction, outcome))
+
 
 def judge(
-    trial: Trial, models: Sequence[Model], advance: Callable[[int], None] = lambda n: None
+    trial: Trial,
+    models: Sequence[Model],
+    hgarn: "Forecaster | None" = None,
+    advance: Callable[[int], None] = lambda n: None,
 ) -> pl.DataFrame:
     """A row for each forecast of a scored move, beside its outcome."""
     moves = moves_of(trial)
     engine = _Judge(trial, models, moves)
     frames = [pl.DataFrame(schema=_ANSWERS)]
     for output in through(engine, trial.events):
+        if hgarn:
+            engine.ask_hgarn(hgarn, output.visits)
         frames.append(pl.DataFrame(engine.answers, _ANSWERS, orient="row"))
         engine.answers.clear()
         advance(output.summary.events)

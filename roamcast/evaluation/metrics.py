@@ -22,7 +22,7 @@ Figures: TypeAlias = dict[str, Any]
 EXPLORED = pl.col("next_explored")
 REPEAT = pl.col("next_place") == pl.col("place")
 SAID_EXPLORE = pl.col("decision") == "explore"
-TOP_HIT = pl.col("rank").eq_missing(1)
+TOP_HIT = pl.col("top_place").eq_missing(pl.col("next_place"))
 AREA_KM2 = (pl.col("zone_side_m") / 1000) ** 2
 
 
@@ -109,6 +109,7 @@ def figures(sample: Sample, repeats_apart: bool) -> Figures:
             "ece": sample.calibration_error(pl.col("zone_p"), pl.col("zone_hit"), EXPLORED),
         },
         "leave": _leave(sample, everything),
+        "activity": {"accuracy": sample.mean(pl.col("activity") == pl.col("next_activity"), moves)},
     }
 
 

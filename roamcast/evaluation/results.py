@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import polars as pl
 
@@ -15,6 +15,9 @@ from roamcast.models.prediction import Model
 from roamcast.models.settings import ModelName, RoamcastError, Settings
 from roamcast.stream.engine import make_model
 
+if TYPE_CHECKING:
+    from roamcast.models.hgarn.folder import Trained
+
 
 class Results(NamedTuple):
     figures: Figures
@@ -25,15 +28,22 @@ def evaluate(
     protocol: str,
     trial: Trial,
     names: Sequence[str],
+    trained: "Trained | None" = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> Results:
+    models, hgarn = [_model(name, trial.settings) for name in names], None
+    if trained:
+        from roamcast.stream.hgarn import Forecaster
+
+        trial, hgarn = _unseen_by(trained, trial, protocol), Forecaster(trained, trial.settings)
+        names = [hgarn.name, *names]
     scored = trial.visits.filter("scored")
     if scored.is_empty():
         counts = ", ".join(f"{n:,} {what}" for what, n in trial.counts.items())
-        raise RoamcastError(f"the {protocol} protocol leaves no move to score ({counts})")
-    models = [_model(name, trial.settings) for name in names]
+        needs = "five weeks at places with 11 visits" if protocol == "hgarn" else "three visits"
+        raise RoamcastError(f"no move to score: {protocol} needs a user with {needs} ({counts})")
     extras = amichi.variants() if protocol == "amichi" else []
-    rows = judge(trial, models + extras, advance)
+    rows = judge(trial, models + extras, hgarn, advance)
 
     parts = rows.partition_by("moment", "model", as_dict=True)
     settings = asdict(trial.settings)
@@ -49,9 +59,10 @@ def evaluate(
                     Sample(parts[moment, name], trial.per_user), trial.repeats_apart
                 )
                 for name in names
+                if (moment, name) in parts
             }
             for moment in trial.moments
-            if (moment, names[0]) in parts
+            if (moment, names[-1]) in parts
         },
     }
     if extras:
@@ -62,6 +73,24 @@ def evaluate(
 def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
     times = pl.col("since", "left", "next_time", "^leave_.*$")
     return rows.with_columns(times.cast(pl.Datetime("ms", "UTC")))
+
+
+def _unseen_by(trained: "Trained", trial: Trial, protocol: str) -> Trial:
+    """Score no model on a visit that HGARN was trained on, or one that came before such a visit."""
+    words = trained.vocabulary
+    until_ms = pl.col("user").replace_strict(words.users, words.trained_until_ms, default=0)
+    visits = trial.visits.with_columns(pl.col("scored") & (pl.col("time") > until_ms))
+    # A visit that names no category has the activity that its place was given in training.
+    activities = [words.activities[activity] for activity in words.activity_of]
+    of_place = pl.col("key").replace_strict(words.keys, activities, default=None)
+    visits = visits.with_columns(activity=pl.coalesce("category", of_place))
+    seen = len(trial.visits.filter("scored")) - len(visits.filter("scored"))
+    if seen and not visits["scored"].any():
+        hint = f"--hold-out {protocol}" if protocol != "amichi" else "earlier traces"
+        raise RoamcastError(f"HGARN was trained on every visit to be scored: train it with {hint}")
+    return replace(
+        trial, visits=visits, counts=trial.counts | {"not scored, as HGARN knew them": seen}
+    )
 
 
 def _model(name: str, settings: Settings) -> Model:

@@ -69,8 +69,10 @@ def trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Tria
     rows, counts = prepare(events, settings)
     events = table.in_time_order(rows.drop("session", "split", "sample"))
     settings = replace(settings, visits="stays")
-    samples = rows.filter("sample", split="validation" if early else "test")
-    samples = samples.select("user", "time", "place", scored=True)
+    scored = pl.col("sample") & (pl.col("split") == ("validation" if early else "test"))
+    roles = rows.group_by("user", "time", "place").agg(
+        scored=scored.any(), held_out=(pl.col("split") == "test").any()
+    )
     visits = visits_in(events, settings)[0]
-    visits = visits.join(samples, ["user", "time", "place"], "left", maintain_order="left")
-    return Trial(events, settings, visits.with_columns(pl.col("scored").fill_null(False)), counts)
+    visits = visits.join(roles, ["user", "time", "place"], "left", maintain_order="left")
+    return Trial(events, settings, visits, counts)

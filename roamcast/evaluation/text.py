@@ -27,7 +27,8 @@ def report(figures: Figures) -> str:
     if "paper" in figures:
         blocks += ["== The paper's comparisons ==", *_paper(figures["paper"])]
     blocks.append(
-        "In brackets: the 95% interval, from a bootstrap over users. --json has each one."
+        "In brackets: the 95% interval, from a bootstrap over users. --json has each one.\n"
+        "A model is left out of a table in which it has no hit or no estimate."
     )
     return "\n\n".join(filter(None, blocks))
 
@@ -52,6 +53,8 @@ def _moment(models: Figures) -> Iterator[str]:
     leaves = {name: model["leave"] for name, model in models.items()}
     columns = ["coverage", "pinball_h", "pinball_log"]
     yield _table("Leaving between p10 and p90", leaves, columns, "coverage")
+    activities = {name: model["activity"] for name, model in models.items()}
+    yield _table("Next activity", activities, ["accuracy"], "accuracy")
 
 
 def _paper(paper: Figures) -> Iterator[str]:
@@ -92,5 +95,6 @@ def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead
 def _cell(figure: Figure | None, with_interval: bool) -> str:
     if figure is None:
         return "-"
+    with_interval &= figure["low"] < figure["high"]  # a single user gives no interval
     interval = f" [{figure['low']:.3f}, {figure['high']:.3f}]" if with_interval else ""
     return f"{figure['value']:.3f}{interval}"

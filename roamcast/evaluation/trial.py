@@ -25,6 +25,7 @@ _VISITS = {
     "time": pl.Int64,
     "utc_offset_min": pl.Int64,
     "explored": pl.Boolean,
+    "key": pl.Int64,
 }
 
 
@@ -32,7 +33,8 @@ _VISITS = {
 class Trial:
     events: pl.DataFrame  # a normal table
     settings: Settings
-    visits: pl.DataFrame  # that the events give, with `scored` for those that are to be forecast
+    # That the events give. Those that are `scored` lie in the part that is `held_out` of training.
+    visits: pl.DataFrame
     counts: dict[str, int] = field(default_factory=dict)  # of what was read, filtered and kept
     moments: tuple[Moment, ...] = ("arrived", "departed", "given")
     repeats_apart: bool = False  # whether a move to the current place is left out of `all`
@@ -58,19 +60,31 @@ def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, S
     for output in through(observer, events):
         summary.add(output.summary)
         found += [
-            (user, n, v.place, v.lat, v.lon, v.category, v.since_ms, v.utc_offset_min, v.explored)
-            for user, n, v in output.visits
+            (
+                user,
+                n,
+                v.place,
+                v.lat,
+                v.lon,
+                v.category,
+                v.since_ms,
+                v.utc_offset_min,
+                v.explored,
+                v.key,
+            )
+            for user, n, _, v in output.visits
         ]
     schema = {"user": pl.String, "visit": pl.Int64, "left": pl.Int64}
     departures = pl.DataFrame(observer.departures, schema, orient="row")
-    visits = pl.DataFrame(found, _VISITS, orient="row")
+    visits = pl.DataFrame(found, _VISITS, orient="row").with_columns(activity="category")
     return visits.join(departures, ["user", "visit"], "left", maintain_order="left"), summary
 
 
 def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:
     """The last third of each user's visits; for tuning, the middle one."""
     third = (pl.col("visit") - 1) * 3 // pl.len().over("user")
-    return visits.with_columns(scored=(third == (1 if early else 2)) & (pl.col("visit") > 1))
+    scored = (third == (1 if early else 2)) & (pl.col("visit") > 1)
+    return visits.with_columns(scored=scored, held_out=third == 2)
 
 
 def stream(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:

@@ -3,7 +3,8 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import polars as pl
 from roamcast.models.settings import RoamcastError
 from roamcast.stream.events import decode
 from roamcast.traces import table
-from roamcast.traces.table import REQUIRED
+from roamcast.traces.table import OPTIONAL, REQUIRED
 
 HEADER_LINES = 50  # how far down a title may push the header
 SEPARATORS = ",;\t|"
@@ -39,40 +40,74 @@ def read(paths: Sequence[Path]) -> Trace:
     return Trace(table.in_time_order(rows), unread, examples[:EXAMPLES])
 
 
-def _read_one(path: Path) -> Trace:
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise RoamcastError(f"{path}: the name must end in one of {', '.join(_READERS)}")
+def read_table(path: Path, columns: Sequence[str]) -> pl.DataFrame:
+    """Some columns of a CSV or Parquet file that holds something other than events."""
+    with _reading(path, _TABLES):
+        given = _TABLES[path.suffix.lower()](path, columns)
+        return table.converted(_known_columns(given, path, columns, ()))
+
+
+@contextmanager
+def _reading(path: Path, suffixes: Collection[str]) -> Iterator[None]:
+    if path.suffix.lower() not in suffixes:
+        raise RoamcastError(f"{path}: the name must end in one of {', '.join(suffixes)}")
     try:
-        trace = reader(path)
+        yield
     except OSError as error:
         raise RoamcastError(f"cannot read {path}: {error.strerror or error}") from None
     except pl.exceptions.PolarsError as error:
         raise RoamcastError(f"cannot read {path}: {str(error).splitlines()[0]}") from None
+
+
+def _read_one(path: Path) -> Trace:
+    with _reading(path, [*_TABLES, ".jsonl", ".ndjson"]):
+        reader = _TABLES.get(path.suffix.lower())
+        trace = _from_table(reader(path, REQUIRED), path) if reader else _read_json_lines(path)
     if trace.rows.is_empty():
         raise RoamcastError(next(iter(trace.examples), f"{path} is empty") + "; no row is usable")
     return trace
 
 
-def _read_parquet(path: Path) -> Trace:
+def _read_parquet(path: Path, required: Sequence[str]) -> pl.DataFrame:
     with path.open("rb") as file:
-        return _from_table(pl.read_parquet(file), path)
+        return pl.read_parquet(file)
 
 
-def _read_csv(path: Path) -> Trace:
+def _read_csv(path: Path, required: Sequence[str]) -> pl.DataFrame:
+    """The header is the line that names most of the required columns."""
     data = _utf8(path)
     lines = data[: 1 << 20].decode(errors="ignore").split("\n")[:HEADER_LINES]
 
     def known_columns(line_and_separator: tuple[int, str]) -> int:
         line, separator = line_and_separator
         names = next(csv.reader([lines[line][:10_000]], delimiter=separator), [])
-        return len(set(map(table.tidy_name, names)) & set(REQUIRED))
+        return len(set(map(_tidy, names)) & set(required))
 
     line, separator = max(
         ((n, s) for n in range(len(lines)) for s in SEPARATORS), key=known_columns
     )
     rows = pl.read_csv(data, separator=separator, skip_lines=line, infer_schema=False)
-    return _from_table(rows.select(pl.all().str.strip_chars()), path)
+    return rows.select(pl.all().str.strip_chars())
+
+
+def _tidy(name: str) -> str:
+    return name.strip().lower()
+
+
+def _known_columns(
+    given: pl.DataFrame, path: Path, required: Sequence[str], optional: Sequence[str]
+) -> pl.DataFrame:
+    """Those columns, whatever their case."""
+    names = [_tidy(name).split("_duplicated_")[0] for name in given.columns]
+    if not set(required) <= set(names):
+        found = ", ".join(given.columns)[:200]
+        raise RoamcastError(
+            f"{path}: expected the columns {', '.join(required)}, but found {found}"
+        )
+    known = [name for name in (*required, *optional) if name in names]
+    if twice := [name for name in known if names.count(name) > 1]:
+        raise RoamcastError(f"{path}: two columns are named {twice[0]}: rename one")
+    return given.select(given.to_series(names.index(name)).alias(name) for name in known)
 
 
 def _read_json_lines(path: Path) -> Trace:
@@ -89,10 +124,7 @@ def _read_json_lines(path: Path) -> Trace:
 
 
 def _from_table(given: pl.DataFrame, path: Path) -> Trace:
-    try:
-        given = table.known_columns(given)
-    except RoamcastError as error:
-        raise RoamcastError(f"{path}: {error}") from None
+    given = _known_columns(given, path, REQUIRED, OPTIONAL)
     rows = table.normalise(given)
     faults = table.faults(rows)
     bad = faults.is_not_null().arg_true()
@@ -118,10 +150,4 @@ def _utf8(path: Path) -> bytes:
     return io.StringIO(str(text), newline=None).read().encode()  # every line ends in LF
 
 
-_READERS: dict[str, Callable[[Path], Trace]] = {
-    ".csv": _read_csv,
-    ".tsv": _read_csv,
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".parquet": _read_parquet,
-}
+_TABLES = {".csv": _read_csv, ".tsv": _read_csv, ".parquet": _read_parquet}

@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.arrays import Array, compiled
-from roamcast.models.settings import RoamcastError
 from roamcast.models.tracking import Columns
 from roamcast.stream.events import (
     END_OF_TIME_MS,
@@ -34,23 +33,11 @@ BATCH_FIXES = 1 << 19
 FIXES_PER_VISIT = 128  # what a check-in counts for in a batch, whose forecasts are held in memory
 
 
-def tidy_name(name: str) -> str:
-    return name.strip().lower()
-
-
-def known_columns(given: pl.DataFrame) -> pl.DataFrame:
-    """The columns that an event has, whatever their case."""
-    names = [tidy_name(name).split("_duplicated_")[0] for name in given.columns]
-    if not set(REQUIRED) <= set(names):
-        found = ", ".join(given.columns)[:200]
-        raise RoamcastError(f"expected the columns {', '.join(REQUIRED)}, but found {found}")
-    known = [name for name in REQUIRED + OPTIONAL if name in names]
-    if twice := [name for name in known if names.count(name) > 1]:
-        raise RoamcastError(f"two columns are named {twice[0]}: rename one")
-    return given.select(given.to_series(names.index(name)).alias(name) for name in known)
-
-
 def normalise(given: pl.DataFrame) -> pl.DataFrame:
+    return _without_empty_columns(converted(given))
+
+
+def converted(given: pl.DataFrame) -> pl.DataFrame:
     """Convert each column. What cannot be converted becomes null, or UNREADABLE in a time."""
     columns = {}
     zone_offset_min = None
@@ -68,7 +55,7 @@ def normalise(given: pl.DataFrame) -> pl.DataFrame:
         columns["utc_offset_min"] = (
             zone_offset_min if stated is None else zone_offset_min.fill_null(stated)
         )
-    return _without_empty_columns(pl.DataFrame(columns))
+    return pl.DataFrame(columns)
 
 
 def has_bad_time(rows: pl.DataFrame) -> pl.Expr:

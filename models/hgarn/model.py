@@ -1,0 +1,194 @@
+"""The network. Numbers in brackets are the paper's equations.
+
+A visit is four integers: place, activity, hour slot and weekday. A place below the number of
+locations is one of them; any other is known to its user alone, and is embedded as UNKNOWN.
+"""
+
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from roamcast.models.hgarn.attention import Edges, GraphAttention
+from roamcast.models.hgarn.config import Config
+
+Times: TypeAlias = Any
+
+UNKNOWN = 0  # the first user, location and activity stand for all that training did not meet
+NOTHING = -1  # the place, where a window reaches back before a user's first visit
+PLACE, ACTIVITY, HOUR, WEEKDAY = range(4)
+HOUR_SLOTS, WEEKDAYS = 12, 7
+
+# What each encoder reads (12, 13): which of the `tables`, by which of user and visit.
+LOCATION_INPUTS = ("user", "hour", "weekday", "location", "activity_graph", "location_graph")
+ACTIVITY_INPUTS = ("user", "hour", "weekday", "activity", "activity_graph")
+
+
+class Graph(NamedTuple):
+    """The three layers. In the upper two, activities come first and what they attend to after."""
+
+    locations: Edges  # A^L (2)
+    localized: Edges  # A^LC' (6): an activity, to its locations
+    activities: Edges  # A^CC' (10): an activity, to those done at the same hours and to its twin
+
+
+class HGARN(nn.Module):
+    def __init__(self, config: Config, users: int, graph: Graph) -> None:
+        super().__init__()
+        self.config = c = config
+        self.graph = graph  # stays on the CPU: a batch takes only the edges that it needs
+        self.n_locations = locations = len(graph.locations.offsets) - 1
+        self.n_activities = activities = len(graph.activities.offsets) - 1
+        shapes = {
+            "user": (users, c.user),
+            "hour": (HOUR_SLOTS, c.hour),
+            "weekday": (WEEKDAYS, c.weekday),
+            "location": (locations, c.embedding),
+            "activity": (activities, c.embedding),
+        }
+        self.embeddings = nn.ParameterDict(
+            {name: torch.randn(shape) for name, shape in shapes.items()}
+        )
+        if c.location_graph:
+            self.gat_l = GraphAttention(c, c.graph)
+        if c.activity_graph:
+            self.gat_lc = GraphAttention(c, c.embedding)
+            self.gat_c = GraphAttention(c, c.graph)
+
+        shared = c.user + c.hour + c.weekday + c.embedding + c.graph * c.activity_graph
+        self.location_encoder = nn.LSTM(shared + c.graph * c.location_graph, c.hidden)
+        self.activity_encoder = nn.LSTM(shared, c.hidden)
+        self.mlp_c = nn.Linear(c.hidden, activities)
+        self.mlp_h = nn.Linear(2 * c.hidden, c.hidden)
+        self.mlp_l = nn.Linear(c.hidden + activities, locations)
+        if c.residual:
+            self.mlp_r = nn.Linear(c.hidden, locations)
+        self.dropout = nn.Dropout(c.dropout)
+        for name, parameter in self.named_parameters():
+            if "bias" in name:
+                nn.init.zeros_(parameter)
+            elif "weight_ih" in name:
+                nn.init.xavier_uniform_(parameter)
+            elif "weight_hh" in name:
+                nn.init.orthogonal_(parameter)
+        self.recall = Recall(c) if c.recall else None
+
+    def tables(self, locations: Tensor) -> dict[str, Tensor]:
+        """The embeddings and the graph's representations, with rows for only these locations."""
+        tables = dict(self.embeddings.items())
+        tables["location"] = self.embeddings["location"][locations]
+        if self.config.location_graph:  # (8)
+            e_l = self.embeddings["location"]
+            tables["location_graph"] = self.gat_l(e_l, self.graph.locations, locations)
+        if self.config.activity_graph:  # (11)
+            tables["activity_graph"] = self.gat_c(*self.activity_layer())
+        return tables
+
+    def activity_layer(self) -> tuple[Tensor, Edges, Tensor]:
+        """What GAT_C is given: the activities, and for each a twin made of its locations (9)."""
+        e_c, e_l = self.embeddings["activity"], self.embeddings["location"]
+        every = torch.arange(self.n_activities, device=e_c.device)
+        twins = self.gat_lc(torch.cat([e_c, e_l]), self.graph.localized, every)
+        return torch.cat([e_c, twins]), self.graph.activities, every
+
+    def forward(self, users: Tensor, visits: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Encode (14-16) users [B] and visits [T, B, 4], from a state [4, B, hidden].
+
+        Returns both encoders' outputs side by side, [T, B, 2 hidden], and the state after them.
+        """
+        locations, row = location_of(visits[..., PLACE], self.n_locations).unique(
+            return_inverse=True
+        )
+        tables = self.tables(locations)
+        rows = rows_of(users.expand(visits.shape[:2]), row, visits)
+        outputs, states = [], []
+        for encoder, names, (h, c) in (
+            (self.location_encoder, LOCATION_INPUTS, state[:2]),
+            (self.activity_encoder, ACTIVITY_INPUTS, state[2:]),
+        ):
+            x = torch.cat(
+                [nn.functional.embedding(rows[n], tables[n]) for n in names if n in tables], -1
+            )
+            output, after = encoder(self.dropout(x), (h[None], c[None]))
+            outputs.append(output)
+            states += after
+        return torch.cat(outputs, -1), torch.cat(states)
+
+    def decode(self, h: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, 2 hidden] → the logits of the next location (18) and activity (17). It is linear."""
+        h = self.dropout(h)
+        h_l, h_c = h.chunk(2, -1)
+        activities = self.mlp_c(h_c)
+        locations = self.mlp_l(torch.cat([self.mlp_h(h), activities], -1))
+        if self.config.residual:
+            locations = torch.lerp(locations, self.mlp_r(h_l), self.config.residual)
+        return locations, activities
+
+
+def slot_and_weekday(time_ms: Times, utc_offset_min: Times, config: Config) -> tuple[Times, Times]:
+    """Of one visit, or of a column of them."""
+    minutes = time_ms // 60_000 + utc_offset_min * int(config.local_time)
+    return minutes // (24 * 60 // HOUR_SLOTS) % HOUR_SLOTS, (minutes // (24 * 60) + 3) % WEEKDAYS
+
+
+def location_of(places: Tensor, n_locations: int) -> Tensor:
+    return places.where((places >= 0) & (places < n_locations), UNKNOWN)
+
+
+def rows_of(users: Tensor, locations: Tensor, visits: Tensor) -> dict[str, Tensor]:
+    """Which row of each table a visit reads."""
+    return {
+        "user": users,
+        "hour": visits[..., HOUR],
+        "weekday": visits[..., WEEKDAY],
+        **dict.fromkeys(("location", "location_graph"), locations),
+        **dict.fromkeys(("activity", "activity_graph"), visits[..., ACTIVITY]),
+    }
+
+
+class Recall(nn.Module):
+    """Our one addition: the chance that the user repeats one of their latest visits, and which.
+
+    The paper's decoder has to learn by heart where each user goes, and so cannot name a place
+    that they have taken up since training. This points at it instead.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        age = torch.arange(config.window).flip(0)
+        self.by_age = nn.Parameter(-0.5 * (age + 4.0).log())
+        self.by_hour = nn.Parameter(torch.zeros(HOUR_SLOTS, 2 * HOUR_SLOTS))
+        self.by_weekday = nn.Parameter(torch.zeros(WEEKDAYS, WEEKDAYS))
+        self.by_likeness = nn.Parameter(torch.tensor([1.0, 0.5, 0.3, -0.5, 0.0, 0.0]))
+        self.decoder_instead = nn.Linear(2 * config.hidden, 1)
+
+    def forward(self, h: Tensor, window: Tensor, decoded: Tensor) -> Tensor:
+        """Log-probabilities [N, W + 1] of each visit in the window [N, W, 4], and of the decoder.
+
+        `decoded` [N, W] has the decoder's log-probability of each of those visits' places.
+        """
+        place, activity, hour, weekday = window.unbind(-1)
+        same = place == place[:, -1:]
+        follows = _before(same)
+        likeness = [
+            follows,
+            follows & _before(_before(place == place[:, -2:-1])),
+            _before(activity == activity[:, -1:]),
+            same,
+            place == place[:, -2:-1],
+            decoded.detach() / 4,
+        ]
+        at_this_hour = self.by_hour[hour[:, -1]]
+        scores = (
+            self.by_age
+            + at_this_hour.gather(1, hour)
+            + at_this_hour.gather(1, HOUR_SLOTS + _before(hour))
+            + self.by_weekday[weekday[:, -1]].gather(1, weekday)
+            + sum(weight * sign for weight, sign in zip(self.by_likeness, likeness, strict=True))
+        ).masked_fill(place == NOTHING, -1e4)
+        return torch.cat([scores, self.decoder_instead(h)], -1).log_softmax(-1)
+
+
+def _before(values: Tensor) -> Tensor:
+    """For each visit in a window, the value of the one before it."""
+    return nn.functional.pad(values, (1, -1))

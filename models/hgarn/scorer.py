@@ -1,0 +1,129 @@
+"""A trained HGARN, folded so that a visit costs one step: two look-ups and three products."""
+
+import copy
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from roamcast.models.hgarn.model import (
+    ACTIVITY_INPUTS,
+    HGARN,
+    LOCATION_INPUTS,
+    NOTHING,
+    PLACE,
+    UNKNOWN,
+    location_of,
+    rows_of,
+)
+
+GRAPH_CHUNK = 8192  # locations encoded at a time
+
+
+class Ranking(NamedTuple):
+    places: Tensor  # [B, k]; those from the number of locations up are the user's alone
+    p: Tensor  # [B, k]; negative where there is no place left that may be named
+    activity: Tensor  # [B]
+    activity_p: Tensor
+
+
+class Scorer:
+    """On CUDA its weights are halves, and its state and probabilities are still singles."""
+
+    @torch.no_grad()
+    def __init__(
+        self, model: HGARN, public: Tensor, device: str | None = None, half: bool | None = None
+    ) -> None:
+        """`public` marks the locations that may be named to anyone."""
+        self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._on_gpu = self.device.type == "cuda"
+        self._dtype = torch.half if (self._on_gpu if half is None else half) else torch.float
+        self.config, self.n_locations = model.config, model.n_locations
+        model.eval()
+
+        chunks = [model.tables(part) for part in torch.arange(model.n_locations).split(GRAPH_CHUNK)]
+        tables = {
+            name: torch.cat([chunk[name] for chunk in chunks]) if "location" in name else table
+            for name, table in chunks[0].items()
+        }
+        self._gates: list[dict[str, Tensor]] = []
+        recurrent = []
+        for encoder, names in (
+            (model.location_encoder, LOCATION_INPUTS),
+            (model.activity_encoder, ACTIVITY_INPUTS),
+        ):
+            w_x, w_h, b_x, b_h = encoder.parameters()
+            read = [name for name in names if name in tables]
+            gates = {"user": b_x + b_h}
+            for name, w in zip(read, w_x.split([tables[n].shape[1] for n in read], 1), strict=True):
+                by = name.removesuffix("_graph")
+                gates[by] = gates.get(by, 0) + tables[name] @ w.T
+            self._gates.append({by: self._placed(table) for by, table in gates.items()})
+            recurrent.append(w_h.T)
+        self._recurrent = self._placed(torch.stack(recurrent))
+
+        # The decoder is linear, so it is the one matrix that it makes of the identity.
+        width = 2 * model.config.hidden
+        decoded = torch.cat(model.decode(torch.cat([torch.eye(width), torch.zeros(1, width)])), 1)
+        self._decoder, self._bias = (
+            self._placed(decoded[:-1] - decoded[-1]),
+            self._placed(decoded[-1]),
+        )
+        self._recall = copy.deepcopy(model.recall).to(self.device) if model.recall else None
+        self._public = (public & (torch.arange(len(public)) != UNKNOWN)).to(self.device)
+
+    def _placed(self, weights: Tensor) -> Tensor:
+        return weights.to(self.device, self._dtype).contiguous()
+
+    def send(self, tensor: Tensor) -> Tensor:
+        """To the device, through pinned memory so that the copy need not be waited for."""
+        return tensor.pin_memory().to(self.device, non_blocking=True) if self._on_gpu else tensor
+
+    def fetch(self, *tensors: Tensor) -> list[Tensor]:
+        """From the device, with one wait for them all."""
+        fetched = [tensor.to("cpu", non_blocking=self._on_gpu) for tensor in tensors]
+        if self._on_gpu:
+            torch.cuda.current_stream(self.device).synchronize()
+        return fetched
+
+    @torch.inference_mode()
+    def step(self, users: Tensor, visits: Tensor, state: Tensor) -> Tensor:
+        """The state [4, B, hidden] after one more visit [B, 4] of each user."""
+        rows = rows_of(users, location_of(visits[:, PLACE], self.n_locations), visits)
+        gates = torch.bmm(state[::2].to(self._dtype), self._recurrent).float()
+        for of_encoder, tables in zip(gates, self._gates, strict=True):
+            for by, table in tables.items():
+                of_encoder += table.index_select(0, rows[by])
+        i, f, g, o = gates.chunk(4, -1)
+        c = f.sigmoid() * state[1::2] + i.sigmoid() * g.tanh()
+        return torch.stack([o.sigmoid() * c.tanh(), c], 1).flatten(0, 1)
+
+    @torch.inference_mode()
+    def rank(self, state: Tensor, window: Tensor, k: int) -> Ranking:
+        """The top `k` of the public locations and the places in each user's window [B, W, 4].
+
+        A place that is not a location must be numbered below their number plus W.
+        """
+        n, h = self.n_locations, torch.cat([state[0], state[2]], 1)
+        logits = torch.addmm(self._bias, h.to(self._dtype), self._decoder)
+        p = logits[:, :n].softmax(1, torch.float)
+        activities = logits[:, n:].softmax(1, torch.float)
+        activities[:, UNKNOWN] = 0
+
+        places = window[..., PLACE]
+        locations = location_of(places, n)
+        own = p.gather(1, locations)
+        recalled = None
+        if self._recall:
+            recalled = self._recall(h, window, own.clamp(min=1e-30).log()).exp()
+            p, own = p * recalled[:, -1:], own * recalled[:, -1:]
+        scores = p.new_full((len(p), n + places.shape[1]), -1)
+        scores[:, :n] = p.where(self._public, -1)
+        places = places.where(places != NOTHING, UNKNOWN)
+        scores.scatter_(1, places, own * (places < n))
+        if recalled is not None:
+            scores.scatter_add_(1, places, recalled[:, :-1])
+        scores[:, UNKNOWN] = -1
+        p, best = scores.topk(min(k, scores.shape[1]))
+        activity_p, activity = activities.max(1)
+        return Ranking(best, p, activity, activity_p)

@@ -1,0 +1,145 @@
+"""The commands of the second paper's model: train, worker and attention."""
+
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from roamcast.cli import live
+from roamcast.cli import options as o
+from roamcast.cli.terminal import progress, read_trace, say, writing_table
+from roamcast.models.hgarn.config import PAPER, WITHOUT, Config
+from roamcast.models.settings import RoamcastError, Settings
+
+if TYPE_CHECKING:
+    from roamcast.models.hgarn.folder import Trained
+
+app = typer.Typer(help="HGARN, the second paper's neural network.", no_args_is_help=True)
+Folder = Annotated[Path, typer.Argument(help="What `roamcast hgarn train` wrote.", metavar="DIR")]
+
+
+@app.command()
+def train(
+    files: o.Files,
+    out: Annotated[Path, typer.Option(help="The model folder.", metavar="DIR")],
+    epochs: Annotated[int, typer.Option(help="At most; it stops when none helps.", min=1)] = 20,
+    hold_out: Annotated[
+        Literal["stream", "hgarn"] | None,
+        typer.Option(help="Leave out the visits that this protocol of `evaluate` scores."),
+    ] = None,
+    points: Annotated[
+        Path | None, typer.Option(help="Points of interest: a table of lat, lon and category.")
+    ] = None,
+    paper: Annotated[bool, typer.Option("--paper", help="Use the paper's settings.")] = False,
+    without: Annotated[
+        list[str] | None, typer.Option(help=f"An ablation: {', '.join(WITHOUT)}. Repeat it.")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="The same seed gives the same model.", min=0)] = 0,
+    visits: o.Visits = o.DEFAULT.visits,
+    radius_m: o.RadiusM = o.DEFAULT.radius_m,
+    dwell_s: o.DwellS = o.DEFAULT.dwell_s,
+) -> None:
+    """Train on traces. Run it again after an interruption, and it resumes."""
+    settings = Settings(visits=visits, radius_m=radius_m, dwell_s=dwell_s)
+    config = PAPER if paper else Config()
+    for part in without or ():
+        if part not in WITHOUT:
+            raise RoamcastError(f"--without must be one of {', '.join(WITHOUT)}, not {part}")
+        config = replace(config, **WITHOUT[part])
+    _require_torch()
+
+    from roamcast.hgarn import activities, dataset
+    from roamcast.hgarn.fit import Fit
+
+    interests = activities.read_points(points) if points else None
+    events = read_trace(files).rows
+    with progress("finding visits", None):
+        found = dataset.training_visits(events, settings, hold_out)
+        rule = "" if "place" in events and not events["place"].has_nulls() else settings.visit_rule
+        data = dataset.number(found, config, rule, interests)
+    words = data.vocabulary
+    say(
+        f"{len(found):,} visits of {len(words.users) - 1:,} users, with "
+        f"{len(words.locations) - 1:,} locations and {len(words.activities) - 1:,} activities"
+    )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        fit = Fit(data, config, seed, out)
+        done = fit.progress
+        if done.epochs:
+            say(f"resuming after epoch {done.epochs}")
+        while done.epochs < epochs and done.improving:
+            with progress(f"epoch {done.epochs + 1}", 100) as advance:
+                fit.epoch(advance)
+            say(f"epoch {done.epochs}: validation loss {done.loss:.4f}")
+        with progress("finishing", 100) as advance:
+            fit.finish(advance)
+    except OSError as error:
+        raise RoamcastError(f"cannot write to {out}: {error.strerror or error}") from None
+    say(f"the model of epoch {done.best_epoch} is in {out}")
+
+
+@app.command()
+def worker(
+    model: Folder,
+    kafka: o.Kafka,
+    state: o.State,
+    batch: Annotated[int, o.common("batch", "Score once this many visits wait...", min=1)] = 256,
+    deadline_ms: Annotated[
+        float, o.common("deadline-ms", "...or the first has waited this long.", min=0, max=900)
+    ] = 20,
+    zone_m: o.ZoneM = o.DEFAULT.zone_m,
+    namespace: o.Namespace = o.NAMESPACE,
+    partitions: o.Partitions = o.PARTITIONS,
+    session_timeout_s: o.SessionTimeoutS = o.SESSION_TIMEOUT_S,
+    heartbeat_file: o.HeartbeatFile = None,
+) -> None:
+    """Forecast for each visit on Kafka, on CUDA if there is one. A new model in DIR is taken up."""
+    settings = Settings(zone_m=zone_m)
+    _require_torch()
+
+    from roamcast.stream.kafka import Cluster
+    from roamcast.stream.visits import Visits
+
+    live.serve(
+        lambda store: Visits(model, settings, store, batch, deadline_ms / 1000),
+        Cluster(kafka, namespace, partitions),
+        state,
+        session_timeout_s,
+        heartbeat_file,
+    )
+
+
+@app.command()
+def attention(
+    model: Folder,
+    out: Annotated[Path, typer.Option(help="A .csv, .jsonl or .parquet file.")],
+) -> None:
+    """Export how much each activity attends to each other: the paper's Figure 8."""
+    trained = load(model)
+
+    from roamcast.hgarn.inspection import attention_between_activities
+
+    with writing_table(out) as write:
+        rows = attention_between_activities(trained)
+        write(rows)
+    say(f"{len(rows):,} pairs written to {out}")
+
+
+def load(model: Path, settings: Settings | None = None) -> "Trained":
+    _require_torch()
+
+    from roamcast.models.hgarn import folder
+
+    trained = folder.load(model)
+    rule = trained.vocabulary.visit_rule
+    if settings and rule not in ("", settings.visit_rule):
+        raise RoamcastError(f"the model in {model} was trained with {rule}: pass that")
+    return trained
+
+
+def _require_torch() -> None:
+    if not all(map(find_spec, ("torch", "safetensors"))):
+        raise RoamcastError("HGARN needs PyTorch: in roamcast's folder, run pip install '.[hgarn]'")

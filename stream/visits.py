@@ -1,0 +1,104 @@
+"""The HGARN worker's job: visits in, in micro-batches; forecasts out."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+
+from roamcast.models.hgarn import folder
+from roamcast.models.history import History
+from roamcast.models.settings import RoamcastError, Settings
+from roamcast.state import codec, memory
+from roamcast.state.redis_store import Commit, RedisStore
+from roamcast.stream import hgarn, messages
+from roamcast.stream.claim import Claim, Record
+from roamcast.stream.messages import Arrival
+from roamcast.stream.outbox import Outgoing
+from roamcast.stream.summary import Summary
+from roamcast.stream.worker import Job, log
+
+
+class Visits(Job):
+    topic = "visits"
+    group_suffix = ".hgarn"
+
+    def __init__(
+        self, model: Path, settings: Settings, store: RedisStore, batch: int, deadline_s: float
+    ) -> None:
+        self.gather = batch, deadline_s
+        self._model, self._settings, self._main = model, settings, store
+        self._store = store.beside(hgarn.Forecaster.name)
+        self._claims: dict[int, Claim] = {}
+        self._file_seen = self._file()
+        self._take_up(folder.load(model))
+
+    def check(self) -> None:
+        self._main.check_rule(self._rule, f"the model in {self._model} was trained with")
+
+    def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
+        self._claims = {number: Claim(number, self._store) for number in numbers}
+        return self._claims
+
+    def apply(self, records: Mapping[int, Sequence[Record]], summary: Summary) -> None:
+        """All partitions are scored as one batch, and then commit one by one."""
+        arrivals = {number: self._arrivals(fetched, summary) for number, fetched in records.items()}
+        users = {number: list({a.user: None for a in found}) for number, found in arrivals.items()}
+        memories = {
+            user: memory.decode(data)
+            for number in records
+            for user, data in self._claims[number].stored.histories(users[number]).items()
+        }
+        batch = [arrival for found in arrivals.values() for arrival in found]
+        answers = dict(self._forecaster.forecast(batch, memories, self._histories))
+        for number, fetched in records.items():
+            answered = [(a, answers.pop(a)) for a in arrivals[number] if a in answers]
+            sent = [
+                messages.forecast(a.standing, hgarn.Forecaster.name, answer)
+                for a, answer in answered
+            ]
+            changed = {user: memory.encode(memories[user]) for user in users[number]}
+            self._claims[number].commit(
+                Commit(fetched[-1].offset + 1, histories=changed),
+                [Outgoing("predictions", user.encode(), json) for user, json in sent],
+            )
+            summary.add(Summary(len(arrivals[number]), len(sent), len(sent)))
+
+    def do_chores(self) -> None:
+        """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
+        if (file := self._file()) != self._file_seen:
+            self._file_seen = file
+            try:
+                trained = folder.load(self._model)
+                self._main.check_rule(
+                    trained.vocabulary.visit_rule, "the new model was trained with"
+                )
+            except RoamcastError as error:
+                log.warning("%s; keeping model %s", error, self._forecaster.id)
+            else:
+                self._take_up(trained)
+
+    def _take_up(self, trained: folder.Trained) -> None:
+        self._forecaster = hgarn.Forecaster(trained, self._settings, self.gather[0])
+        self._rule = trained.vocabulary.visit_rule
+        log.info("scoring with model %s on %s", trained.id, self._forecaster.device)
+
+    def _file(self) -> tuple[int, int, int] | None:
+        try:
+            stat = (self._model / folder.MODEL_FILE).stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+    def _histories(self, users: Sequence[str]) -> dict[str, History]:
+        return {
+            user: codec.decode_history(data) for user, data in self._main.histories(users).items()
+        }
+
+    def _arrivals(self, records: Sequence[Record], summary: Summary) -> list[Arrival]:
+        arrivals = []
+        for record in records:
+            try:
+                arrivals.append(messages.parse_visit(record.value or b""))
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                summary.reject_unread("not_a_visit")
+        return arrivals
