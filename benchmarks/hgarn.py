@@ -1,0 +1,121 @@
+"""HGARN at the paper's sizes, beside the plain way: python -m benchmarks.hgarn [--gpu]
+
+Weights and visits are random, in the numbers of Foursquare NYC. Needs only torch, NumPy and
+safetensors.
+"""
+
+import argparse
+import ctypes
+import sys
+import time
+from statistics import median
+
+import torch
+
+from benchmarks.dense import Dense
+from roamcast.models.hgarn import training
+from roamcast.models.hgarn.config import PAPER, Config
+from roamcast.models.hgarn.scorer import Scorer
+from tests import networks
+
+USERS, LOCATIONS, ACTIVITIES, NEIGHBOURS = 1065, 4635, 308, 135
+TRAINING_VISITS, WEEK = 108_787, 7  # which gives NYC's 14,600 samples of about 80 visits
+TESTED_HISTORY = 145
+BATCH, GPU_BATCH = 64, 4096
+DENSE_STEPS = 3
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def nyc(config):
+    model = networks.network(config, USERS, LOCATIONS, ACTIVITIES, config.neighbours or NEIGHBOURS)
+    spread = (0.7 * torch.randn(USERS)).exp()
+    lengths = (spread * TRAINING_VISITS / spread.sum()).round().long().tolist()
+    return model, networks.sequences(model, lengths, WEEK)
+
+
+def seconds(work, repeats=1):
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return median(times)
+
+
+def scoring_s(model, batch, device, repeats=50):
+    """A batch from the host's memory, one step, the top ten of all locations, and back."""
+    scorer = Scorer(model, torch.ones(LOCATIONS, dtype=torch.bool), device)
+    given = (
+        torch.randint(1, USERS, (batch,)),
+        networks.visits(model, batch, model.config.window).int(),
+        torch.randn(4, batch, model.config.hidden),
+    )
+
+    def score():
+        users, window, state = map(scorer.send, given)
+        window = window.long()
+        state = scorer.step(users, window[:, -1], state)
+        scorer.fetch(state, *scorer.rank(state, window, 10))
+
+    return seconds(score, repeats)
+
+
+def epoch_s(model, data):
+    optimizer = training.optimizer_for(model)
+    return seconds(lambda: training.train_epoch(model, optimizer, data, 0, 0))
+
+
+def dense_scoring_s(model):
+    dense, histories = Dense(model.eval()), networks.visits(model, BATCH, TESTED_HISTORY)
+    with torch.inference_mode():
+        return seconds(lambda: dense(range(BATCH), histories)[0].topk(10), DENSE_STEPS)
+
+
+def dense_epoch_s(model, data):
+    """Extrapolated from the median of a few steps."""
+    dense, optimizer = Dense(model.train()), training.optimizer_for(model)
+    samples = (data.ends_week & ~data.held_out).nonzero()[:, 0]
+    samples = samples[~torch.isin(samples, data.starts)]
+
+    def step():
+        at = samples[torch.randperm(len(samples))[:BATCH]]
+        users = torch.bucketize(at, data.starts, right=True)
+        histories = [data.visits[a:b] for a, b in zip(data.starts[users - 1], at, strict=True)]
+        optimizer.zero_grad()
+        dense.loss(users.tolist(), histories, data.visits[at]).backward()
+        optimizer.step()
+
+    return seconds(step, DENSE_STEPS) * len(samples) / BATCH
+
+
+def on_one_core():
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)
+    ours = {}
+    for name, config in ("the paper's sizes", PAPER), ("default sizes", Config()):
+        model, data = nyc(config)
+        ours[name] = scoring_s(model, BATCH, "cpu"), epoch_s(model, data)
+    if sys.platform == "linux":  # the baseline alone may keep freed memory, which it needs badly
+        ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
+    model, data = nyc(PAPER)
+    plain = dense_scoring_s(model), dense_epoch_s(model, data)
+    for name, (batch_s, pass_s) in {"the plain way": plain, **ours}.items():
+        print(
+            f"{name:18}{1000 * batch_s / BATCH:8.3f} ms a forecast {plain[0] / batch_s:5.0f}×"
+            f"{pass_s:9,.0f} s an epoch {plain[1] / pass_s:4.0f}×"
+        )
+
+
+def on_gpu():
+    print(torch.cuda.get_device_name())
+    for name, config in ("the paper's sizes", PAPER), ("default sizes", Config()):
+        for batch in BATCH, GPU_BATCH:
+            batch_s = scoring_s(nyc(config)[0], batch, "cuda", 200)
+            print(f"{name:18} batch {batch:5}{1000 * batch_s:8.3f} ms{batch / batch_s:12,.0f}/s")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpu", action="store_true", help="time the scorer on CUDA instead")
+    on_gpu() if parser.parse_args().gpu else on_one_core()
