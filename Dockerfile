@@ -1,7 +1,8 @@
 FROM python:3.12-slim
 
+ARG EXTRAS=""
 COPY . /src
-RUN pip install --no-cache-dir /src && rm -r /src \
+RUN pip install --no-cache-dir "/src${EXTRAS}" && rm -r /src \
     && useradd --create-home roamcast
 USER roamcast
 WORKDIR /home/roamcast

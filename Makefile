@@ -20,6 +20,8 @@ bench: .venv/.dev .venv/.bench redis
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
 	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.hgarn
+	$(BIN)/python -m benchmarks.hgarn_worker
 
 redis:
 	@command -v redis-server >/dev/null && exit 0; \

@@ -45,7 +45,7 @@ services:
       test: [CMD-SHELL, "redis-cli ping | grep -q PONG"]
       interval: 5s
 
-  worker:
+  worker: &worker
     build: .
     restart: unless-stopped
     stop_grace_period: 30s
@@ -62,6 +62,23 @@ services:
       test: [CMD-SHELL, "find /tmp/heartbeat -mmin -1 | grep -q ."]
       interval: 15s
       start_period: 90s
+
+  hgarn: &hgarn
+    <<: *worker
+    profiles: [hgarn]
+    build: { context: ., args: { EXTRAS: "[hgarn]" } }
+    command: [hgarn, worker, /model]
+    volumes: ["${ROAMCAST_HGARN_DIR:-./hgarn-model}:/model:ro"]
+    deploy:
+      replicas: 1
+
+  hgarn-gpu:
+    <<: *hgarn
+    profiles: [gpu]
+    deploy:
+      resources:
+        reservations:
+          devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
 
 volumes:
   kafka:

@@ -21,6 +21,7 @@ from tests import networks
 USERS, LOCATIONS, ACTIVITIES, NEIGHBOURS = 1065, 4635, 308, 135
 TRAINING_VISITS, WEEK = 108_787, 7  # which gives NYC's 14,600 samples of about 80 visits
 TESTED_HISTORY = 145
+SIZES = {"the paper's sizes": PAPER, "default sizes": Config()}
 BATCH, GPU_BATCH = 64, 4096
 DENSE_STEPS = 3
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
@@ -92,7 +93,7 @@ def on_one_core():
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     ours = {}
-    for name, config in ("the paper's sizes", PAPER), ("default sizes", Config()):
+    for name, config in SIZES.items():
         model, data = nyc(config)
         ours[name] = scoring_s(model, BATCH, "cpu"), epoch_s(model, data)
     if sys.platform == "linux":  # the baseline alone may keep freed memory, which it needs badly
@@ -109,7 +110,7 @@ def on_one_core():
 
 def on_gpu():
     print(torch.cuda.get_device_name())
-    for name, config in ("the paper's sizes", PAPER), ("default sizes", Config()):
+    for name, config in SIZES.items():
         for batch in BATCH, GPU_BATCH:
             batch_s = scoring_s(nyc(config)[0], batch, "cuda", 200)
             print(f"{name:18} batch {batch:5}{1000 * batch_s:8.3f} ms{batch / batch_s:12,.0f}/s")

@@ -23,6 +23,18 @@ LATENCY_S = 15
 PEER_TIMEOUT_S = 120
 
 
+def draining(state, namespace, n, processes):
+    """For all but the first tenth of a full topic: records, seconds, and each process's CPU."""
+
+    def sample(at_least):
+        servers.wait_until(lambda: servers.applied(state, namespace) >= at_least, namespace)
+        cpu_s = [sum(process.cpu_times()[:2]) for process in processes]
+        return np.array([servers.applied(state, namespace), time.monotonic(), *cpu_s])
+
+    first = sample(n // 10)
+    return sample(n) - first
+
+
 class Bench:
     def __init__(self, city, kafka, state, redis_process, folder):
         self.city, self.kafka, self.state, self.folder = city, kafka, state, folder
@@ -52,17 +64,10 @@ class Bench:
                 process.kill()
 
     def drain(self, name, namespace, n):
-        """Time all but the first tenth of a full topic. Returns events/CPU s and events/s."""
+        """Returns events/CPU s and events/s."""
         with self.worker(namespace) as worker:
             processes = psutil.Process(worker.process.pid), self.redis
-
-            def sample(at_least):
-                servers.wait_until(lambda: servers.applied(self.state, namespace) >= at_least, name)
-                cpu_s = [sum(process.cpu_times()[:2]) for process in processes]
-                return np.array([servers.applied(self.state, namespace), time.monotonic(), *cpu_s])
-
-            first = sample(n // 10)
-            events, wall_s, cpu_s, redis_s = sample(n) - first
+            events, wall_s, cpu_s, redis_s = draining(self.state, namespace, n, processes)
             worker.stop()
         forecasts = int(worker.log.read_text().split(" forecasts")[0].split()[-1].replace(",", ""))
         print(

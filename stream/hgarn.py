@@ -95,6 +95,7 @@ class Forecaster:
             if memory and _has(memory, number, visit.since_ms):
                 continue
             follows = memory is not None and memory.model == self.id and memory.visits == number - 1
+            starts_ms = _starts_before(memory, number) if memory else []
             if memory is None or not follows:
                 memory = memories[user] = self._blank()
             if not follows or user not in current:
@@ -102,10 +103,7 @@ class Forecaster:
                 queues.append(current[user])
             if not follows and number > 1:
                 rebuilds.append((arrival, current[user]))
-            memory.visits, memory.starts_ms = (
-                number,
-                [*memory.starts_ms, visit.since_ms][-KNOWN_STARTS:],
-            )
+            memory.visits, memory.starts_ms = number, [*starts_ms, visit.since_ms][-KNOWN_STARTS:]
             current[user].steps.append(
                 _Step(
                     visit.key,
@@ -229,3 +227,9 @@ def _has(memory: Memory, number: int, since_ms: int) -> bool:
     """Whether a visit is a resend. One that takes the number of an undone visit is not."""
     back = memory.visits - number
     return back >= len(memory.starts_ms) or (back >= 0 and memory.starts_ms[-1 - back] == since_ms)
+
+
+def _starts_before(memory: Memory, number: int) -> list[int]:
+    """Those that it knows of the visits that lead up to this one."""
+    undone = memory.visits - number + 1
+    return memory.starts_ms[: len(memory.starts_ms) - undone] if undone >= 0 else []

@@ -1,11 +1,14 @@
 import os
 import uuid
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import servers
+from tests.deployment import Deployment
+from tests.helpers import roamcast
 
 # Seeded, so that a failure comes back; and with no deadline, since a first call may compile.
 settings.register_profile(
@@ -51,8 +54,6 @@ def long_trace(request):
 
 @pytest.fixture(scope="session")
 def check_ins(tmp_path_factory):
-    from tests.helpers import roamcast
-
     path = tmp_path_factory.mktemp("traces") / "check-ins.parquet"
     roamcast("simulate", "--users", 80, "--days", 42, "--kind", "checkins", "--out", path)
     return path
@@ -60,8 +61,6 @@ def check_ins(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def simulated(tmp_path_factory):
-    from tests.helpers import roamcast
-
     path = tmp_path_factory.mktemp("traces") / "city.parquet"
     roamcast("simulate", "--users", 24, "--days", 10, "--interval-s", 180, "--out", path)
     return path
@@ -82,6 +81,27 @@ def kafka():
 @pytest.fixture
 def namespace():
     return f"test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def live(kafka, state, namespace, tmp_path):
+    with ExitStack() as stack:
+        yield Deployment(kafka, state, namespace, tmp_path, stack)
+
+
+@pytest.fixture(scope="session")
+def town(tmp_path_factory):
+    path = tmp_path_factory.mktemp("traces") / "town.parquet"
+    roamcast("simulate", "--users", 20, "--days", 21, "--kind", "checkins", "--out", path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def model_folder(town):
+    """An HGARN that knows the first two thirds of each visitor's time in `town`."""
+    path = town.with_name("model")
+    roamcast("hgarn", "train", town, "--out", path, "--epochs", 3, "--hold-out", "stream")
+    return path
 
 
 def pytest_addoption(parser):

@@ -88,9 +88,10 @@ def mock_broker():
 class Worker:
     """A `roamcast worker` process, killed on the way out if it is still running."""
 
-    def __init__(self, kafka, state, namespace, *options, log):
+    def __init__(self, kafka, state, namespace, *options, log, hgarn=None):
         self.log = Path(log)
-        command = [*ROAMCAST, "worker", "--kafka", kafka, "--state", state]
+        command = [*ROAMCAST, *(["hgarn", "worker", hgarn] if hgarn else ["worker"])]
+        command += ["--kafka", kafka, "--state", state]
         command += ["--namespace", namespace, "--session-timeout-s", "4", *map(str, options)]
         with self.log.open("w") as file:
             self.process = subprocess.Popen(command, stdout=file, stderr=file, cwd=self.log.parent)

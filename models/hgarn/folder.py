@@ -27,9 +27,7 @@ class Vocabulary:
     """What each row of the embeddings stands for. The first of each is UNKNOWN."""
 
     users: list[str]
-    trained_until_ms: list[
-        int
-    ]  # the start of each user's last visit that training or validation saw
+    trained_until_ms: list[int]  # the start of each user's last visit, validation's included
     activities: list[str]
     locations: list[str]
     keys: list[int]

@@ -1,0 +1,83 @@
+"""The whole HGARN worker on one core, Redis and Kafka included: python -m benchmarks.hgarn_worker
+
+It drains a topic of random visits by 10,000 users, with a random model of Foursquare NYC's sizes.
+"""
+
+import asyncio
+import os
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from benchmarks.hgarn import ACTIVITIES, LOCATIONS, SIZES, USERS, nyc
+from benchmarks.worker import PERSISTENCE, draining
+from roamcast.models.hgarn import folder
+from roamcast.models.history import Visit, place_key
+from roamcast.models.units import HOUR_MS
+from roamcast.stream import messages
+from roamcast.stream.kafka import Cluster, sender
+from roamcast.stream.outbox import Outgoing
+from roamcast.traces.simulate import START_MS
+from tests import servers
+
+LIVE_USERS, VISITS_EACH = 10_000, 10
+SPOTS = [(f"place-{i}", 40.7 + i / 1e5, -74.0) for i in range(LOCATIONS)]
+
+
+def vocabulary():
+    names, lats, lons = map(list, zip(*SPOTS, strict=True))
+    return folder.Vocabulary(
+        users=list(map(str, range(USERS + 1))),
+        trained_until_ms=[0] * (USERS + 1),
+        activities=list(map(str, range(ACTIVITIES))),
+        locations=names,
+        keys=[place_key(*spot) for spot in SPOTS],
+        lats=lats,
+        lons=lons,
+        activity_of=[i % ACTIVITIES for i in range(LOCATIONS)],
+        visitors=[10] * LOCATIONS,
+        visit_rule="",
+    )
+
+
+def visits():
+    drawn = np.random.default_rng(0).integers(1, LOCATIONS, (VISITS_EACH, LIVE_USERS))
+    for (turn, user), place in np.ndenumerate(drawn):
+        spot, time_ms = SPOTS[place], START_MS + turn * HOUR_MS
+        visit = Visit(*spot, None, time_ms, time_ms, 0, True, 0)
+        message = messages.visit(messages.Arrival(str(user), turn + 1, "scouter", visit))
+        yield Outgoing("visits", message.user.encode(), message.json)
+
+
+async def publish(cluster):
+    async with sender(cluster) as sending:
+        await sending.send(visits())
+
+
+def main():
+    os.environ["OMP_NUM_THREADS"] = "1"
+    with (
+        servers.broker() as kafka,
+        servers.redis_server(*PERSISTENCE) as (state, redis_process),
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        model = Path(scratch)
+        for name, config in SIZES.items():
+            namespace = f"bench-{config.hidden}"
+            folder.save(model, folder.Trained(nyc(config)[0], vocabulary()))
+            asyncio.run(publish(Cluster(kafka, namespace)))
+            with servers.Worker(kafka, state, namespace, log=model / "log", hgarn=model) as worker:
+                processes = psutil.Process(worker.process.pid), psutil.Process(redis_process.pid)
+                n, wall_s, cpu_s, redis_s = draining(
+                    state, f"{namespace}:hgarn", LIVE_USERS * VISITS_EACH, processes
+                )
+            print(
+                f"{name:18}{n / cpu_s:8,.0f} forecasts/CPU s{n / wall_s:8,.0f}/s"
+                f"{1e6 * redis_s / n:6.0f} µs of Redis each"
+            )
+
+
+if __name__ == "__main__":
+    main()
