@@ -8,6 +8,7 @@ import argparse
 import ctypes
 import sys
 import time
+from itertools import product
 from statistics import median
 
 import torch
@@ -43,20 +44,21 @@ def seconds(work, repeats=1):
     return median(times)
 
 
-def scoring_s(model, batch, device, repeats=50):
-    """A batch from the host's memory, one step, the top ten of all locations, and back."""
+def scoring_s(model, batch, device, repeats=50, resident=False):
+    """One step and the top ten of all locations. Unless `resident`, states go there and back."""
     scorer = Scorer(model, torch.ones(LOCATIONS, dtype=torch.bool), device)
     given = (
         torch.randint(1, USERS, (batch,)),
         networks.visits(model, batch, model.config.window).int(),
         torch.randn(4, batch, model.config.hidden),
     )
+    sent = list(map(scorer.send, given))
 
     def score():
-        users, window, state = map(scorer.send, given)
+        users, window, state = sent if resident else map(scorer.send, given)
         window = window.long()
         state = scorer.step(users, window[:, -1], state)
-        scorer.fetch(state, *scorer.rank(state, window, 10))
+        scorer.fetch(*scorer.rank(state, window, 10), *([] if resident else [state]))
 
     return seconds(score, repeats)
 
@@ -102,18 +104,20 @@ def on_one_core():
     model, data = nyc(PAPER)
     plain = dense_scoring_s(model), dense_epoch_s(model, data)
     for name, (batch_s, pass_s) in {"the plain way": plain, **ours}.items():
-        print(
-            f"{name:18}{1000 * batch_s / BATCH:8.3f} ms a forecast {plain[0] / batch_s:5.0f}×"
-            f"{pass_s:9,.0f} s an epoch {plain[1] / pass_s:4.0f}×"
-        )
+        print(f"{name:18}{1000 * batch_s / BATCH:8.3f} ms a forecast{pass_s:9,.0f} s an epoch")
+    scoring, epoch = (a / b for a, b in zip(plain, ours["the paper's sizes"], strict=True))
+    print(f"at the paper's sizes, scoring is {scoring:.0f}× as fast and training {epoch:.0f}×")
 
 
 def on_gpu():
     print(torch.cuda.get_device_name())
     for name, config in SIZES.items():
-        for batch in BATCH, GPU_BATCH:
-            batch_s = scoring_s(nyc(config)[0], batch, "cuda", 200)
-            print(f"{name:18} batch {batch:5}{1000 * batch_s:8.3f} ms{batch / batch_s:12,.0f}/s")
+        for batch, resident in product((BATCH, GPU_BATCH), (True, False)):
+            batch_s = scoring_s(nyc(config)[0], batch, "cuda", 200, resident)
+            print(
+                f"{name:18} batch {batch:5}, states on the {'GPU ' if resident else 'host'}"
+                f"{1000 * batch_s:8.3f} ms{batch / batch_s:12,.0f}/s"
+            )
 
 
 if __name__ == "__main__":

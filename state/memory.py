@@ -16,24 +16,27 @@ class Memory:
     model: str  # the id of the one that made it
     state: Array  # of both LSTMs: [4, hidden]
     window: Array  # the latest visits: [W, 4]
-    visits: int = 0
-    starts_ms: list[int] = field(default_factory=list)  # of the last few, to know them if resent
+    answered: list[tuple[int, int]] = field(default_factory=list)  # the last starts and numbers
     been: set[int] = field(default_factory=set)  # to these of the model's locations
-    # The places in the window that the model does not know: by key, their number and spot.
-    strays: dict[int, tuple[int, Spot]] = field(default_factory=dict)
+    # The places in the window, by key: their number there, and the spot where this user has them.
+    spots: dict[int, tuple[int, Spot]] = field(default_factory=dict)
+
+    @property
+    def visits(self) -> int:
+        return self.answered[-1][1]
 
 
 _decode = msgspec.msgpack.Decoder(
-    tuple[str, bytearray, bytearray, int, list[int], set[int], dict[int, tuple[int, Spot]]]
+    tuple[str, bytearray, bytearray, list[tuple[int, int]], set[int], dict[int, tuple[int, Spot]]]
 ).decode
 
 
 def encode(m: Memory) -> bytes:
     arrays = m.state.astype("<f4").tobytes(), m.window.astype("<i4").tobytes()
-    return msgspec.msgpack.encode((m.model, *arrays, m.visits, m.starts_ms, m.been, m.strays))
+    return msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots))
 
 
 def decode(data: bytes) -> Memory:
-    model, state, window, visits, starts_ms, been, strays = _decode(data)
+    model, state, window, answered, been, spots = _decode(data)
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
-    return Memory(model, *arrays, visits, starts_ms, been, strays)
+    return Memory(model, *arrays, answered, been, spots)

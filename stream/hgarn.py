@@ -3,6 +3,7 @@
 The worker, `replay` and `evaluate` all score through it.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import NamedTuple, TypeAlias
@@ -22,7 +23,7 @@ from roamcast.state.memory import Memory, Spot
 from roamcast.stream.messages import Arrival
 
 BATCH = 256
-KNOWN_STARTS = 8  # more visits than a leap in time can undo
+KNOWN_VISITS = 16  # more than a leap in time can undo and replace
 REACH_M = 100_000  # a place further than this is not offered to someone who has never been there
 
 Histories: TypeAlias = Callable[[Sequence[str]], Mapping[str, History]]
@@ -46,11 +47,17 @@ class _Queue(NamedTuple):
 class Forecaster:
     name = "hgarn"
 
-    def __init__(self, trained: Trained, settings: Settings, batch: int = BATCH) -> None:
+    def __init__(
+        self,
+        trained: Trained,
+        settings: Settings,
+        batch: int = BATCH,
+        min_visitors: int = MIN_VISITORS,
+    ) -> None:
         self.id, self._words = trained.id, trained.vocabulary
         self._side_m, self._batch = settings.zone_m, batch
         words = trained.vocabulary
-        self._scorer = Scorer(trained.model, torch.tensor(words.visitors) >= MIN_VISITORS)
+        self._scorer = Scorer(trained.model, torch.tensor(words.visitors) >= min_visitors)
         self.device = self._scorer.device
         self._spots = list(zip(words.locations, words.lats, words.lons, strict=True))
         self._users = dict(zip(words.users[1:], count(1)))
@@ -92,10 +99,10 @@ class Forecaster:
         for i, arrival in enumerate(arrivals):
             user, number, visit = arrival.user, arrival.number, arrival.visit
             memory = memories.get(user)
-            if memory and _has(memory, number, visit.since_ms):
+            if memory and _is_resend(memory.answered, (visit.since_ms, number)):
                 continue
             follows = memory is not None and memory.model == self.id and memory.visits == number - 1
-            starts_ms = _starts_before(memory, number) if memory else []
+            answered = memory.answered if memory else []
             if memory is None or not follows:
                 memory = memories[user] = self._blank()
             if not follows or user not in current:
@@ -103,7 +110,7 @@ class Forecaster:
                 queues.append(current[user])
             if not follows and number > 1:
                 rebuilds.append((arrival, current[user]))
-            memory.visits, memory.starts_ms = number, [*starts_ms, visit.since_ms][-KNOWN_STARTS:]
+            memory.answered = [*answered, (visit.since_ms, number)][-KNOWN_VISITS:]
             current[user].steps.append(
                 _Step(
                     visit.key,
@@ -170,16 +177,14 @@ class Forecaster:
     def _remember(self, memory: Memory, step: _Step) -> None:
         window, location = memory.window, self._locations.get(step.key, UNKNOWN)
         window[:-1] = window[1:]
-        place = location
         if location:
             memory.been.add(location)
-        elif step.key in memory.strays:
-            place = memory.strays[step.key][0]
-        elif step.spot:
+        if step.spot and step.key not in memory.spots:
             taken = set(window[:-1, PLACE].tolist())
-            place = next(n for n in count(len(self._spots)) if n not in taken)
-            memory.strays = {key: s for key, s in memory.strays.items() if s[0] in taken}
-            memory.strays[step.key] = place, step.spot
+            place = location or next(n for n in count(len(self._spots)) if n not in taken)
+            memory.spots = {key: s for key, s in memory.spots.items() if s[0] in taken}
+            memory.spots[step.key] = place, step.spot
+        place = memory.spots[step.key][0] if step.key in memory.spots else location
         activity = self._activities.get(step.category) or self._words.activity_of[location]
         when = slot_and_weekday(step.since_ms, step.utc_offset_min, self._scorer.config)
         window[-1] = place, activity, *when
@@ -193,28 +198,29 @@ class Forecaster:
         activity: int,
         activity_p: float,
     ) -> Prediction:
-        strays, n = dict(memory.strays.values()), len(self._spots)
+        own, n = dict(memory.spots.values()), len(self._spots)
         here = arrival.visit.lat, arrival.visit.lon
         shrink = grid.shrink_at(here[0])
+
+        def options() -> Iterator[tuple[int, float]]:
+            yield from ((place, p) for place, p in zip(ranked, chances, strict=True) if p >= 0)
+            # Far from all that the model knows, only the user's own places are left.
+            for place, _ in Counter(memory.window[::-1, PLACE].tolist()).most_common():
+                if place in own:
+                    yield place, 0
+
         places: dict[str, Candidate] = {}
-        for place, p in zip(ranked, chances, strict=True):
-            if p < 0:
-                break
-            name, lat, lon = self._spots[place] if place < n else strays[place]
+        for place, p in options():
+            name, lat, lon = own.get(place) or self._spots[place]
             new = place < n and place not in memory.been
-            if name not in places and not (
-                new and grid.distance_m(*here, lat, lon, shrink) > REACH_M
-            ):
-                places[name] = {
-                    "place": name,
-                    "lat": lat,
-                    "lon": lon,
-                    "p": published(p),
-                    "new": new,
-                }
+            if name in places or (new and grid.distance_m(*here, lat, lon, shrink) > REACH_M):
+                continue
+            places[name] = {"place": name, "lat": lat, "lon": lon, "p": published(p), "new": new}
+            if len(places) == len(ranked):
+                break
         best = list(places.values())
         zone: Zone | None = None
-        if best and best[0]["new"]:
+        if best[0]["new"]:
             zone = {"lat": best[0]["lat"], "lon": best[0]["lon"], "side_m": self._side_m, "p": None}
         next_activity: Activity = {
             "category": self._words.activities[activity],
@@ -223,13 +229,6 @@ class Forecaster:
         return Prediction(zone is not None, best, zone, activity=next_activity)
 
 
-def _has(memory: Memory, number: int, since_ms: int) -> bool:
-    """Whether a visit is a resend. One that takes the number of an undone visit is not."""
-    back = memory.visits - number
-    return back >= len(memory.starts_ms) or (back >= 0 and memory.starts_ms[-1 - back] == since_ms)
-
-
-def _starts_before(memory: Memory, number: int) -> list[int]:
-    """Those that it knows of the visits that lead up to this one."""
-    undone = memory.visits - number + 1
-    return memory.starts_ms[: len(memory.starts_ms) - undone] if undone >= 0 else []
+def _is_resend(answered: list[tuple[int, int]], visit: tuple[int, int]) -> bool:
+    """A number alone would not tell: it is used again after a leap in time is undone."""
+    return visit in answered or (len(answered) == KNOWN_VISITS and visit < min(answered))

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import msgspec
+import torch
 
 from roamcast.models.hgarn import folder
 from roamcast.models.history import History
@@ -66,16 +67,14 @@ class Visits(Job):
     def do_chores(self) -> None:
         """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
         if (file := self._file()) != self._file_seen:
-            self._file_seen = file
             try:
                 trained = folder.load(self._model)
-                self._main.check_rule(
-                    trained.vocabulary.visit_rule, "the new model was trained with"
-                )
-            except RoamcastError as error:
-                log.warning("%s; keeping model %s", error, self._forecaster.id)
-            else:
+                rule = trained.vocabulary.visit_rule
+                self._main.check_rule(rule, "the new model was trained with")
                 self._take_up(trained)
+            except (RoamcastError, torch.OutOfMemoryError) as error:
+                log.warning("%s; keeping model %s", error, self._forecaster.id)
+            self._file_seen = file
 
     def _take_up(self, trained: folder.Trained) -> None:
         self._forecaster = hgarn.Forecaster(trained, self._settings, self.gather[0])

@@ -22,6 +22,7 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # its sums are not repeatable; see test_scorer.py
     for name in list(os.environ):
         if name.startswith("ROAMCAST_") and name not in ("ROAMCAST_DATA", "ROAMCAST_TEST_KAFKA"):
             del os.environ[name]

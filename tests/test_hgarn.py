@@ -1,5 +1,6 @@
 """HGARN's engine: visits in, forecasts out."""
 
+import copy
 from dataclasses import replace
 
 import orjson
@@ -42,12 +43,17 @@ def answers(trained, arrivals, memories=None, histories=None, **options):
     return [orjson.loads(messages.forecast(a.standing, "hgarn", p).json) for a, p in found]
 
 
+def arrivals_of(events):
+    return Engine(Settings(), models=[]).process(batch(events)).visits
+
+
 def assert_alike(forecasts, expected):
     """Batches of other shapes round otherwise, which can swap places of one probability."""
     assert [f["id"] for f in forecasts] == [f["id"] for f in expected] != []
     for one, other in zip(forecasts, expected, strict=True):
         ours, theirs = ({(c["place"], c["new"]): c["p"] for c in f["places"]} for f in (one, other))
         assert list(ours.values()) == pytest.approx(list(theirs.values()), abs=2e-4)
+        assert one["activity"]["p"] == pytest.approx(other["activity"]["p"], abs=2e-4)
         last_p = min(ours.values())
         assert all(abs(p - theirs.get(place, last_p)) < 2e-4 for place, p in ours.items())
 
@@ -87,29 +93,50 @@ def test_a_visit_that_takes_an_undone_number_is_answered_even_by_a_new_model(tra
     answers(replace(trained, id="old"), arrivals[:6], memories)
     forecasts = answers(trained, arrivals[6:], memories, engine.users.histories)
     assert_alike(forecasts[1:], answers(trained, arrivals[:5] + arrivals[7:])[5:])
+    assert not answers(trained, arrivals, memories)
+
+
+def test_a_user_whose_visits_are_numbered_afresh_is_still_answered(trained):
+    memories = {}
+    for first in 0, 40:
+        events = [event(60 * i, place="abc"[i % 3]) for i in range(first, first + 40)]
+        assert len(answers(trained, arrivals_of(events), memories)) == 40
+
+
+def test_a_place_that_two_users_know_is_named_where_each_has_it(trained):
+    words = trained.vocabulary
+    i = words.visitors.index(2)
+    beside = {"place": words.locations[i], "lat": words.lats[i], "lon": words.lons[i] + 1e-5}
+    (arrival,) = arrivals_of([event(0) | beside])
+    assert arrival.visit.key == words.keys[i]
+    (own,) = [c for c in answers(trained, [arrival])[0]["places"] if not c["new"]]
+    assert own["lon"] == arrival.visit.lon != words.lons[i]
 
 
 def test_a_stranger_in_a_strange_city_is_offered_their_own_places(trained):
     far = {"origin": (-33.9, 151.2), "category": "unheard of", "user": "stranger"}
     events = [event(480 * i, 900 * (i % 3), place="abc"[i % 3], **far) for i in range(30)]
-    forecasts = answers(trained, Engine(Settings(), models=[]).process(batch(events)).visits)
+    forecasts = answers(trained, arrivals_of(events))
     assert [c["place"] for c in forecasts[0]["places"]] == ["a"]
     assert [f["places"][0]["place"] for f in forecasts[-3:]] == ["b", "c", "a"]
     assert {c["new"] for f in forecasts for c in f["places"]} == {False}
     assert forecasts[-1]["activity"]["category"] in trained.vocabulary.activities[1:]
 
+    without_recall = replace(trained, model=copy.deepcopy(trained.model))
+    without_recall.model.recall = None
+    assert len(answers(without_recall, arrivals_of(events))[-1]["places"]) == 3
 
-def test_only_a_users_own_places_and_those_of_three_visitors_are_named(trained, lived):
-    visitors, others = {}, 0
-    for arrival in lived[0]:
-        visitors.setdefault(arrival.visit.place, set()).add(arrival.user)
-    been = {}
-    for forecast in answers(trained, lived[0]):
+
+@pytest.mark.parametrize("fewest", [3, 2])
+def test_only_a_users_own_places_and_those_of_enough_visitors_are_named(trained, lived, fewest):
+    visitors = dict(zip(trained.vocabulary.locations, trained.vocabulary.visitors, strict=True))
+    been, named = {}, set()
+    for forecast in answers(trained, lived[0], **({} if fewest == 3 else {"min_visitors": fewest})):
         own = been.setdefault(forecast["user"], set())
         own.add(forecast["at"]["place"])
         assert sum(candidate["p"] for candidate in forecast["places"]) <= 1
         for candidate in forecast["places"]:
             assert candidate["new"] == (candidate["place"] not in own)
-            assert not candidate["new"] or len(visitors[candidate["place"]]) >= 3
-            others += candidate["new"]
-    assert others and min(trained.vocabulary.visitors[1:]) == 1
+            if candidate["new"]:
+                named.add(candidate["place"])
+    assert min(map(visitors.get, named)) == fewest

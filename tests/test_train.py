@@ -10,7 +10,8 @@ import polars as pl
 import pytest
 import torch
 
-from roamcast.evaluation.trial import visits_in
+from roamcast.evaluation import results, sessions
+from roamcast.evaluation.trial import stream, visits_in
 from roamcast.hgarn import activities, dataset, graph
 from roamcast.hgarn.fit import CHECKPOINT_FILE, Fit
 from roamcast.hgarn.inspection import attention_between_activities
@@ -85,20 +86,45 @@ def test_plain_stays_get_an_activity_from_their_use_or_the_nearest_point(tmp_pat
         assert found == ["working hours", "short stop", third, "night"]
 
 
-def test_evaluate_scores_only_what_the_model_has_not_seen(town, model_folder, tmp_path):
-    options = "--model", "markov", "--hgarn", model_folder
-    rows = tmp_path / "rows.parquet"
-    (line,) = roamcast("evaluate", town, *options, "--json", "--rows-out", rows).lines
+def test_it_is_scored_beside_the_others(town, model_folder):
+    (line,) = roamcast(
+        "evaluate", town, "--model", "markov", "--hgarn", model_folder, "--json"
+    ).lines
     models = orjson.loads(line)["moments"]["arrived"]
     hgarn, markov = (models[name]["places"]["all"] for name in ("hgarn", "markov"))
     assert hgarn["moves"] == markov["moves"] > 300
     assert hgarn["recall@1"]["value"] > 0.9 * markov["recall@1"]["value"]
     assert models["hgarn"]["activity"]["accuracy"]["value"] > 0.3
-    words = folder.load(model_folder).vocabulary
-    until_ms = pl.col("user").replace_strict(words.users, words.trained_until_ms)
-    assert pl.read_parquet(rows).filter(pl.col("next_time").dt.epoch("ms") <= until_ms).is_empty()
-    said = roamcast("evaluate", town, *options, "--early", fails=True).said
-    assert "trained on every visit" in said
+
+
+def test_no_model_is_scored_on_what_hgarn_was_trained_on(town, model_folder):
+    events, trained = read([town]).rows, folder.load(model_folder)
+    with pytest.raises(RoamcastError, match="trained on every visit"):
+        results.evaluate("stream", stream(events, Settings(), early=True), ["markov"], trained)
+    trial = stream(events, Settings())
+    until_ms = trial.visits.filter("scored")["time"].median()
+    trained.vocabulary.trained_until_ms[:] = [int(until_ms)] * len(trained.vocabulary.users)
+    figures, rows = results.evaluate("stream", trial, ["markov"], trained)
+    assert rows["next_time"].min() > until_ms and set(rows["model"]) == {"hgarn", "markov"}
+    assert figures["counts"]["not scored, as HGARN knew them"] > 100
+
+
+def test_the_papers_hold_out_ends_before_each_users_test_sessions(check_ins):
+    events = read([check_ins]).rows
+    tested = sessions.prepare(events, Settings())[0].filter(split="test")
+    learned = dataset.training_visits(events, Settings(), "hgarn")
+    ends = learned.group_by("user").agg(until=pl.col("time").max())
+    assert (
+        len(tested.join(ends, "user").filter(pl.col("time") > pl.col("until"))) == len(tested) > 0
+    )
+
+
+def test_too_little_to_learn_from_is_refused(town):
+    visits = dataset.training_visits(read([town]).rows, Settings(), None)
+    with pytest.raises(RoamcastError, match="too few"):
+        dataset.number(visits[:30], TINY, "")
+    with pytest.raises(RoamcastError, match="three different weeks"):
+        dataset.number(visits.filter(pl.col("visit") <= 12), PAPER, "")
 
 
 def test_the_attention_between_activities_is_a_share_of_one(model_folder):
@@ -112,6 +138,9 @@ def test_a_missing_damaged_or_later_model_is_refused(model_folder, tmp_path):
     with pytest.raises(RoamcastError, match="holds no model"):
         folder.load(tmp_path)
     path.write_bytes((model_folder / folder.MODEL_FILE).read_bytes()[:-9])
+    with pytest.raises(RoamcastError, match="damaged"):
+        folder.load(tmp_path)
+    folder.write(path, {}, folder.read(model_folder / folder.MODEL_FILE)[1])
     with pytest.raises(RoamcastError, match="damaged"):
         folder.load(tmp_path)
     folder.write(path, {}, {"format": folder.FORMAT + 1})

@@ -4,6 +4,8 @@ Being one file, it is replaced at a stroke under a worker that is watching it.
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from hashlib import blake2b
 from pathlib import Path
@@ -58,22 +60,23 @@ def save(folder: Path, trained: Trained) -> None:
 
 
 def load(folder: Path) -> Trained:
-    try:
-        tensors, header = read(folder / MODEL_FILE)
-    except FileNotFoundError:
+    path = folder / MODEL_FILE
+    if not path.is_file():
         raise RoamcastError(
-            f"{folder} holds no model: make one with `roamcast hgarn train`"
-        ) from None
-    if header["format"] != FORMAT:
-        raise RoamcastError(
-            f"{folder} holds model format {header['format']}, and this release reads format "
-            f"{FORMAT}: upgrade roamcast"
+            f"{folder} holds no model: name a folder that `roamcast hgarn train` wrote"
         )
-    vocabulary = Vocabulary(**header["vocabulary"])
-    graph = Graph(*(Edges(**under(f"graph.{layer}.", tensors)) for layer in Graph._fields))
-    model = HGARN(Config(**header["config"]), len(vocabulary.users), graph)
-    model.load_state_dict(under("weights.", tensors))
-    return Trained(model.eval(), vocabulary, header["id"])
+    tensors, header = read(path)
+    with _reading(path):
+        if header["format"] != FORMAT:
+            raise RoamcastError(
+                f"{folder} holds model format {header['format']}, and this release reads format "
+                f"{FORMAT}: upgrade roamcast"
+            )
+        vocabulary = Vocabulary(**header["vocabulary"])
+        graph = Graph(*(Edges(**under(f"graph.{layer}.", tensors)) for layer in Graph._fields))
+        model = HGARN(Config(**header["config"]), len(vocabulary.users), graph)
+        model.load_state_dict(under("weights.", tensors))
+        return Trained(model.eval(), vocabulary, header["id"])
 
 
 def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
@@ -84,12 +87,21 @@ def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> Non
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    with _reading(path), safetensors.safe_open(path, "pt") as file:
+        header = json.loads((file.metadata() or {})["roamcast"])
+        return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, header
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})["roamcast"])
-            return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, header
-    except (safetensors.SafetensorError, KeyError):
-        raise RoamcastError(f"{path} is damaged, or is not roamcast's: train it again") from None
+        yield
+    except OSError as error:
+        raise RoamcastError(f"cannot read {path}: {error.strerror or error}") from None
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
+        raise RoamcastError(
+            f"{path} is damaged, or is not roamcast's: delete it, and train again"
+        ) from None
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

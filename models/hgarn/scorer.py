@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from roamcast.models.hgarn.model import (
     ACTIVITY_INPUTS,
@@ -39,6 +40,7 @@ class Scorer:
         self._on_gpu = self.device.type == "cuda"
         self._dtype = torch.half if (self._on_gpu if half is None else half) else torch.float
         self.config, self.n_locations = model.config, model.n_locations
+        self._n_activities = model.n_activities
         model.eval()
 
         chunks = [model.tables(part) for part in torch.arange(model.n_locations).split(GRAPH_CHUNK)]
@@ -65,6 +67,7 @@ class Scorer:
         # The decoder is linear, so it is the one matrix that it makes of the identity.
         width = 2 * model.config.hidden
         decoded = torch.cat(model.decode(torch.cat([torch.eye(width), torch.zeros(1, width)])), 1)
+        decoded = F.pad(decoded, (0, -decoded.shape[1] % 8))  # tensor cores want a multiple of 8
         self._decoder, self._bias = (
             self._placed(decoded[:-1] - decoded[-1]),
             self._placed(decoded[-1]),
@@ -107,7 +110,7 @@ class Scorer:
         n, h = self.n_locations, torch.cat([state[0], state[2]], 1)
         logits = torch.addmm(self._bias, h.to(self._dtype), self._decoder)
         p = logits[:, :n].softmax(1, torch.float)
-        activities = logits[:, n:].softmax(1, torch.float)
+        activities = logits[:, n : n + self._n_activities].softmax(1, torch.float)
         activities[:, UNKNOWN] = 0
 
         places = window[..., PLACE]

@@ -34,9 +34,12 @@ def train(
     ] = None,
     paper: Annotated[bool, typer.Option("--paper", help="Use the paper's settings.")] = False,
     without: Annotated[
-        list[str] | None, typer.Option(help=f"An ablation: {', '.join(WITHOUT)}. Repeat it.")
+        list[str] | None,
+        typer.Option(help=f"An ablation: {', '.join(WITHOUT)}. Repeat it.", metavar="PART"),
     ] = None,
-    seed: Annotated[int, typer.Option(help="The same seed gives the same model.", min=0)] = 0,
+    seed: Annotated[
+        int, typer.Option(help="On a CPU, one seed gives one model.", min=0, max=2**32)
+    ] = 0,
     visits: o.Visits = o.DEFAULT.visits,
     radius_m: o.RadiusM = o.DEFAULT.radius_m,
     dwell_s: o.DwellS = o.DEFAULT.dwell_s,
@@ -51,7 +54,7 @@ def train(
     _require_torch()
 
     from roamcast.hgarn import activities, dataset
-    from roamcast.hgarn.fit import Fit
+    from roamcast.hgarn.fit import CHECKPOINT_FILE, Fit
 
     interests = activities.read_points(points) if points else None
     events = read_trace(files).rows
@@ -70,12 +73,17 @@ def train(
         done = fit.progress
         if done.epochs:
             say(f"resuming after epoch {done.epochs}")
+        elif (out / CHECKPOINT_FILE).exists():
+            say("starting afresh: the checkpoint is of other traces or options")
         while done.epochs < epochs and done.improving:
             with progress(f"epoch {done.epochs + 1}", 100) as advance:
                 fit.epoch(advance)
             say(f"epoch {done.epochs}: validation loss {done.loss:.4f}")
         with progress("finishing", 100) as advance:
             fit.finish(advance)
+    except KeyboardInterrupt:
+        say("interrupted: the same command resumes from the last whole epoch")
+        raise
     except OSError as error:
         raise RoamcastError(f"cannot write to {out}: {error.strerror or error}") from None
     say(f"the model of epoch {done.best_epoch} is in {out}")

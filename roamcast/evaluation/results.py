@@ -35,7 +35,8 @@ def evaluate(
     if trained:
         from roamcast.stream.hgarn import Forecaster
 
-        trial, hgarn = _unseen_by(trained, trial, protocol), Forecaster(trained, trial.settings)
+        trial = _unseen_by(trained, trial, protocol)
+        hgarn = Forecaster(trained, trial.settings, min_visitors=trial.min_visitors)
         names = [hgarn.name, *names]
     scored = trial.visits.filter("scored")
     if scored.is_empty():

@@ -26,8 +26,10 @@ def read_points(path: Path) -> pl.DataFrame:
         & pl.any_horizontal(pl.all().is_not_null())
     ).to_series()
     if bad.any():
-        raise RoamcastError(f"{path}, row {bad.arg_true()[0] + 1}: lat and lon must be degrees")
-    points = points.drop_nulls()
+        raise RoamcastError(
+            f"{path}, row {bad.arg_true()[0] + 1} of the data: lat and lon must be degrees"
+        )
+    points = points.drop_nulls().with_columns(pl.col("category").str.normalize("NFC"))
     if points.is_empty():
         raise RoamcastError(f"{path} has no point with a category")
     return points
@@ -40,6 +42,11 @@ def with_activities(visits: pl.DataFrame, points: pl.DataFrame | None) -> pl.Dat
         tree = KDTree(on_sphere(points))
         _, nearest = tree.query(on_sphere(visits), distance_upper_bound=POINT_WITHIN_M)
         found = points["category"].extend_constant(None, 1).gather(np.asarray(nearest))
+        if found.null_count() == len(found):
+            raise RoamcastError(
+                f"no point of interest is within {POINT_WITHIN_M} m of a visit: "
+                "check that their lat and lon are not swapped"
+            )
         sources.append(pl.lit(found))
     usual = pl.col("use").mode().min().over("key")
     return visits.with_columns(use=_use()).with_columns(activity=pl.coalesce(*sources, usual))

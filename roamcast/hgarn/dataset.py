@@ -30,6 +30,10 @@ class Dataset(NamedTuple):
 def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | None) -> pl.DataFrame:
     """All the visits in some events, or those before what a protocol scores."""
     trial = (sessions.trial if hold_out == "hgarn" else stream)(events, settings)
+    if hold_out == "hgarn" and trial.visits.is_empty():
+        raise RoamcastError(
+            "--hold-out hgarn needs a user with five weeks at places with 11 visits"
+        )
     return trial.visits.filter(~pl.col("held_out")) if hold_out else trial.visits
 
 
@@ -42,9 +46,11 @@ def number(
     week = (pl.col("time") // DAY_MS + 3) // 7
     n = pl.len().over("user")
     recurs = pl.len().over("key") >= LOCATION_VISITS
-    activities = ["", *visits["activity"].unique().sort()]
+    # Live, all that is known of a place outside the vocabulary is what its visit says.
+    visits = visits.with_columns(activity=pl.when(recurs).then("activity").otherwise("category"))
+    activities = ["", *visits["activity"].drop_nulls().unique().sort()]
     visits = visits.with_columns(
-        pl.col("activity").rank("dense").cast(pl.Int64),
+        pl.col("activity").rank("dense").cast(pl.Int64).fill_null(UNKNOWN),
         hour=hour,
         weekday=weekday,
         recurs=recurs,
@@ -56,6 +62,8 @@ def number(
             f"{len(visits):,} visits are too few to train on: it takes a user with {HELD_OUT}, "
             "and a place that is visited twice"
         )
+    if not (config.every_step or (visits["ends_week"] & ~visits["held_out"]).any()):
+        raise RoamcastError("the paper's settings need a user with visits in three different weeks")
 
     locations = (
         visits.filter("recurs")
