@@ -9,7 +9,8 @@ demo: .venv/.base
 	$(BIN)/roamcast demo
 
 test: .venv/.dev redis
-	$(BIN)/pytest $(PYTEST_ARGS)
+	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1  # compile once, not in each process
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -20,6 +21,7 @@ bench: .venv/.dev .venv/.bench redis
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
 	$(BIN)/python -m benchmarks.worker
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.hgarn
 	$(BIN)/python -m benchmarks.hgarn_worker
 

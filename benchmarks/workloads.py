@@ -10,7 +10,8 @@ from roamcast.models.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.replay import onto, through
 from roamcast.state import codec
-from roamcast.state.redis_store import Commit, RedisStore
+from roamcast.state.partition_store import Commit
+from roamcast.state.redis_store import RedisStore
 from roamcast.stream.engine import Engine
 from roamcast.stream.kafka import Cluster, partition_of, sender
 from roamcast.traces import simulate, table
@@ -27,6 +28,7 @@ class City:
 
     def install(self, state: str, namespace: str) -> None:
         store = RedisStore(state, namespace)
+        store.check(Settings())
         for partition, commit in enumerate(self.commits):
             store.claim(partition).commit(commit)
 

@@ -1,23 +1,30 @@
-"""What is learned across users. It is sums and maxima, so that the shares of partitions add up."""
+"""What is learned across users, as a model reads it: the sum of all tallies, in bounded memory."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from roamcast.models import grid, localtime
+from roamcast.models import grid
 from roamcast.models.arrays import Array, Index, Table, compiled, find, inlined, spread
 from roamcast.models.history import History, Visit, category_key
 from roamcast.models.localtime import DAYPARTS
+from roamcast.models.tally import (
+    ARRIVALS,
+    NOWHERE,
+    RETURNS,
+    VISITORS,
+    ZONE_VISITORS,
+    Counted,
+    Landmark,
+    Tally,
+    of_move,
+)
 
 MIN_VISITORS = 3  # what fewer have visited may be a home, and is never named to others
-
-RETURNS, EXPLORATIONS = 0, 1  # moves, from the key of one place to that of another
-ZONE_VISITORS = 2  # distinct users, by the side and cell of a zone
-ARRIVALS = 3  # by the key of a place and the part of the day
-NOWHERE = 0  # the origin of a first visit
-Counted: TypeAlias = tuple[int, int, int]  # one of the kinds above, and its two numbers
+MAX_PLACES = 200_000  # then the less visited half goes, and so for the next two
+MAX_ZONES = 200_000
+MAX_MOVES = 2_000_000
 
 LANES = 4  # a public place keeps the latest time in each, and a visit falls in one of them
 TILE_SIDES_M = (500, 2000, 8000, 64_000)
@@ -40,31 +47,6 @@ MOVE = np.dtype([("target", "i4"), ("returns", "i4"), ("explorations", "i4")])
 _NO_MOVES = np.empty(0, MOVE)
 
 
-class Landmark(NamedTuple):
-    """A place as everyone knows it."""
-
-    name: str
-    lat: float
-    lon: float
-    category: int
-
-
-@dataclass(slots=True)
-class Tally:
-    """Part of the crowd's tables: a partition's share, or what one batch adds to it."""
-
-    landmarks: dict[int, Landmark] = field(default_factory=dict)
-    counts: dict[Counted, int] = field(default_factory=dict)
-    latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)  # by place and lane
-
-    def add(self, other: "Tally") -> None:
-        self.landmarks = other.landmarks | self.landmarks
-        for counted, n in other.counts.items():
-            self.counts[counted] = self.counts.get(counted, 0) + n
-        for lane, time_ms in other.latest_ms.items():
-            self.latest_ms[lane] = max(self.latest_ms.get(lane, 0), time_ms)
-
-
 class View(NamedTuple):
     """The crowd as compiled code sees it from one place."""
 
@@ -81,21 +63,16 @@ class View(NamedTuple):
 class Crowd:
     """The sum of all tallies, in whatever order they were counted.
 
-    Only where two describe one place differently does order matter: the first is believed.
+    Order matters only where two describe one place differently, and the first is believed; and
+    once it has been thinned, after which it may count too few, and never too many.
     """
 
     def __init__(self, min_visitors: int = MIN_VISITORS) -> None:
         self.min_visitors = min_visitors
-        self.spots: list[tuple[str, float, float]] = []  # name, latitude and longitude, by row
-        self.places = Table(np.empty(0, PLACE))
-        self._rows: dict[int, int] = {}
-        self._place_index, self._tile_index = Index(), Index()
-        self._moves: dict[int, Table] = {}
         self._zone_visitors: Counter[tuple[int, int]] = Counter()
-        self._tiles = Table(np.empty((0, 2, TILE_PLACES), np.int32))
-        self._tiles_of: dict[int, Array] = {}  # for each public place
         self._categories = np.zeros(1 << 13, _USE)
         self._sequels = np.zeros(1 << 18, np.int32)
+        self._hold([], np.empty(0, PLACE), {})
 
     def absorb(self, tally: Tally) -> None:
         """Add what was counted elsewhere, or before a restart."""
@@ -104,15 +81,17 @@ class Crowd:
         for counted, n in tally.counts.items():
             self._count(counted, n)
         for (key, lane), time_ms in tally.latest_ms.items():
-            self._note_visit(key, lane, time_ms)
+            if key in self._rows:
+                self._note_visit(key, lane, time_ms)
+        self._thin()
 
     def learn(self, history: History, visit: Visit, tally: Tally) -> None:
         """Count the move that a history is about to learn, here and in `tally`."""
+        self._thin()
         key, origin = visit.key, history.key if history.n_visits else NOWHERE
-        counts = [
-            (EXPLORATIONS if visit.explored else RETURNS, origin, key),
-            (ARRIVALS, key, localtime.daypart(visit.since_ms, visit.utc_offset_min)),
-        ]
+        counts = of_move(origin, key, visit.explored, visit.since_ms, visit.utc_offset_min)
+        if visit.explored:
+            counts.append((VISITORS, key, 0))
         if visit.place not in history.rows or key not in self._rows:
             counts += [(ZONE_VISITORS, *zone) for zone in history.new_zones(visit.lat, visit.lon)]
             self._describe(key, tally.landmarks.setdefault(key, _landmark(visit)))
@@ -156,20 +135,57 @@ class Crowd:
         places = self.places.rows
         if kind == ZONE_VISITORS:
             self._zone_visitors[a, b] += n
+        elif (row := self._rows.get(a if kind in (ARRIVALS, VISITORS) else b)) is None:
+            return  # thinned out, or forgotten
         elif kind == ARRIVALS:
-            _count_arrivals(places, self._categories, self._rows[a], b, n)
-        else:
+            _count_arrivals(places, self._categories, row, b, n)
+        elif kind == VISITORS:
+            if _count_visitors(places, self._categories, row, n) >= self.min_visitors:
+                self._list(row)
+        elif (origin := self._rows.get(a)) is not None:
             moves = self._moves.get(a)
             if moves is None:
                 moves = self._moves[a] = Table(_NO_MOVES)
-            row = self._rows[b]
             move = (row, n, 0) if kind == RETURNS else (row, 0, n)
-            if not _recount(moves.rows, *move):
+            if not _recount(moves.rows, *move) and n > 0:
                 moves.append(move)
-            origin = self._rows.get(a, -1)
-            visitors = _count_move(places, self._categories, self._sequels, origin, *move)
-            if kind == EXPLORATIONS and visitors >= self.min_visitors:
-                self._list(row)
+                self._n_moves += 1
+            _count_sequel(places, self._sequels, origin, row, n)
+
+    def _thin(self) -> None:
+        if len(self._zone_visitors) > MAX_ZONES:
+            self._zone_visitors = Counter(dict(self._zone_visitors.most_common(MAX_ZONES // 2)))
+        if len(self.spots) <= MAX_PLACES and self._n_moves <= MAX_MOVES:
+            return
+        places = self.places.rows
+        order = np.lexsort((places["key"], places["visits"], places["visitors"]))
+        kept = order[-MAX_PLACES // 2 :]
+        moved_to = np.full(len(places), -1)
+        moved_to[kept] = np.arange(len(kept))
+        every = np.concatenate([_NO_MOVES, *(table.rows for table in self._moves.values())])
+        rare = np.median(_times(every)) if len(every) > MAX_MOVES // 2 else 0
+        moves = {}
+        for key in places["key"][kept].tolist():
+            rows = self.moves_from(key)
+            if len(rows := rows[(moved_to[rows["target"]] >= 0) & (_times(rows) > rare)]):
+                rows["target"] = moved_to[rows["target"]]
+                moves[key] = Table(rows)
+        self._hold([self.spots[row] for row in kept.tolist()], places[kept], moves)
+
+    def _hold(
+        self, spots: list[tuple[str, float, float]], places: Array, moves: dict[int, Table]
+    ) -> None:
+        self.spots = spots  # name, latitude and longitude, by row
+        self.places = Table(places)
+        self._moves, self._n_moves = moves, sum(map(len, moves.values()))
+        self._rows: dict[int, int] = {key: row for row, key in enumerate(places["key"].tolist())}
+        self._place_index, self._tile_index = Index(), Index()
+        self._tiles = Table(np.empty((0, 2, TILE_PLACES), np.int32))
+        self._tiles_of: dict[int, Array] = {}  # for each public place
+        for key, row in self._rows.items():
+            self._place_index.add(key, row)
+        for row in np.flatnonzero(places["visitors"] >= self.min_visitors).tolist():
+            self._list(row)
 
     def _note_visit(self, key: int, lane: int, time_ms: int) -> None:
         row = self._rows[key]
@@ -212,42 +228,47 @@ def _landmark(visit: Visit) -> Landmark:
     return Landmark(visit.place, lat, lon, category_key(visit.category))
 
 
+def _times(moves: Array) -> Array:
+    return np.asarray(moves["returns"] + moves["explorations"])
+
+
+@inlined
+def _plus(count: int, n: int) -> int:
+    """A user who is forgotten may take back what thinning has already dropped."""
+    return max(count + n, 0)
+
+
 @compiled
 def _recount(moves: Array, target: int, returns: int, explorations: int) -> bool:
     for move in moves:
         if move.target == target:
-            move.returns += returns
-            move.explorations += explorations
+            move.returns = _plus(move.returns, returns)
+            move.explorations = _plus(move.explorations, explorations)
             return True
     return False
 
 
 @compiled
 def _count_arrivals(places: Array, categories: Array, row: int, daypart: int, n: int) -> None:
-    places[row].arrivals[daypart] += n
-    categories[spread(places[row].category, len(categories))].arrivals[daypart] += n
+    place = places[row]
+    category = categories[spread(place.category, len(categories))]
+    place.arrivals[daypart] = _plus(place.arrivals[daypart], n)
+    category.arrivals[daypart] = _plus(category.arrivals[daypart], n)
+    place.visits, category.visits = _plus(place.visits, n), _plus(category.visits, n)
 
 
 @compiled
-def _count_move(
-    places: Array,
-    categories: Array,
-    sequels: Array,
-    origin: int,
-    target: int,
-    returns: int,
-    explorations: int,
-) -> int:
-    """Returns how many users have been to the target: each explored it exactly once."""
-    place = places[target]
+def _count_visitors(places: Array, categories: Array, row: int, n: int) -> int:
+    place = places[row]
     category = categories[spread(place.category, len(categories))]
-    place.visitors += explorations
-    category.visitors += explorations
-    place.visits += returns + explorations
-    category.visits += returns + explorations
-    if origin >= 0:
-        sequels[sequel(sequels, places[origin].category, place.category)] += returns + explorations
+    place.visitors, category.visitors = _plus(place.visitors, n), _plus(category.visitors, n)
     return int(place.visitors)
+
+
+@compiled
+def _count_sequel(places: Array, sequels: Array, origin: int, target: int, n: int) -> None:
+    at = sequel(sequels, places[origin].category, places[target].category)
+    sequels[at] = _plus(sequels[at], n)
 
 
 @compiled

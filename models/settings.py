@@ -1,5 +1,6 @@
 """The choices that decide what is forecast. Light to import, for the command line's sake."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal, TypeAlias, get_args
 
@@ -47,3 +48,8 @@ class Settings:
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")
         return RoamcastError(f"--{option} must be {allowed}, not {getattr(self, name)}")
+
+
+def check_namespace(namespace: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}", namespace):
+        raise RoamcastError("--namespace may hold only letters, digits, '.', '_' and '-'")

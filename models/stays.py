@@ -38,16 +38,18 @@ TRACKER = np.dtype(
         ("away", CLUSTER),
         ("inside_ms", "i8"),  # when the user was last known to be `here`
         ("outside_ms", "i8"),  # when the current run of fixes outside began
+        ("heard_s", "u4"),  # when the last event was received, accepted or not
+        ("events", "u4"),  # how many were accepted
         ("cadence_ms", "i4"),  # the usual gap between fixes
         ("outside", "u1"),  # the length of that run: 0, 1, or 2 for more
         ("staying", "?"),
-        ("doubts", "u1"),  # fixes in a row refused as too fast
+        ("doubts", "u1"),  # fixes in a row that were not believed
         ("probation", "u1"),  # events to go before a leap in time is believed
     ]
 )
 
 # What an event did to its user. They take effect in this order.
-UNDONE, CONFIRMED, PROVISIONAL, DEPARTED, ARRIVED = 1, 2, 4, 8, 16
+RESTARTED, UNDONE, CONFIRMED, PROVISIONAL, DEPARTED, ARRIVED = 1, 2, 4, 8, 16, 32
 CHANGE = np.dtype(
     [
         ("event", "i8"),
@@ -137,6 +139,19 @@ def hold_stay(tracker: Record, fix: Fix) -> None:
 
 
 @inlined
+def set_aside(tracker: Record, fix: Fix) -> None:
+    """Keep a second fix that contradicts the first, until a third says which was right."""
+    _start(tracker.away, fix)
+
+
+@inlined
+def start_from_aside(tracker: Record) -> None:
+    away = tracker.away
+    _take_up_away(tracker, away.since_ms)
+    tracker.time_ms, tracker.lat, tracker.lon = away.since_ms, away.lat, away.lon
+
+
+@inlined
 def announce(change: Record, since_ms: int, lat: float, lon: float) -> None:
     change.flags |= ARRIVED
     change.since_ms, change.lat, change.lon = since_ms, lat, lon
@@ -150,7 +165,7 @@ def step_m(tracker: Record, fix: Fix) -> float:
 
 
 @inlined
-def _metres_to(cluster: Record, fix: Fix) -> float:
+def metres_to(cluster: Record, fix: Fix) -> float:
     return distance_m(cluster.lat, cluster.lon, fix.lat, fix.lon, cluster.shrink)
 
 
@@ -159,7 +174,7 @@ def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
     """A silence that ends near where it began was spent there."""
     here = tracker.here
     from_last_m = step_m(tracker, fix)
-    if tracker.outside and _began_with_jitter(tracker, _metres_to(here, fix), from_last_m, rules):
+    if tracker.outside and _began_with_jitter(tracker, metres_to(here, fix), from_last_m, rules):
         tracker.outside = 0
     elif from_last_m > WAKE_M:
         return
@@ -195,6 +210,11 @@ def _arrive(tracker: Record, change: Record) -> None:
 @inlined
 def _move_on(tracker: Record, time_ms: int, change: Record) -> None:
     end_stay(tracker, change)
+    _take_up_away(tracker, time_ms)
+
+
+@inlined
+def _take_up_away(tracker: Record, time_ms: int) -> None:
     here, away = tracker.here, tracker.away
     here.lat, here.lon, here.since_ms = away.lat, away.lon, away.since_ms
     here.weight, here.shrink = away.weight, away.shrink
@@ -203,7 +223,7 @@ def _move_on(tracker: Record, time_ms: int, change: Record) -> None:
 
 @inlined
 def _holds(cluster: Record, fix: Fix, rules: Rules) -> bool:
-    return _metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
+    return metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
 
 
 @inlined

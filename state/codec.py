@@ -1,11 +1,11 @@
 """Stored state, format 1: MessagePack arrays, with tables as little-endian packed rows.
 
 The order of the fields below and the dtypes that they name *are* the format. Changing either
-takes a new `FORMAT` and a migration.
+takes a new `FORMAT` and a migration. Every value is sealed.
 """
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import msgspec
@@ -15,14 +15,15 @@ from river import stats
 from roamcast.models.adaptive.choices import LAYOUT, Networks
 from roamcast.models.adaptive.model import Weights
 from roamcast.models.arrays import Array, Table
-from roamcast.models.crowd import Counted, Landmark, Tally
 from roamcast.models.history import PLACE, VISIT, History, Step
 from roamcast.models.markov import TRANSITION
 from roamcast.models.purpose import Ieip, Stmp
 from roamcast.models.seen import Seen
 from roamcast.models.settings import RoamcastError
 from roamcast.models.stays import TRACKER
+from roamcast.models.tally import ARRIVALS, VISITORS, Counted, Landmark, Tally
 from roamcast.models.tracking import BEFORE_LEAP, NOW
+from roamcast.state.seal import Damaged, seal, unseal
 from roamcast.state.users import Users
 
 FORMAT = 1
@@ -30,8 +31,7 @@ FORMAT = 1
 _Spread: TypeAlias = tuple[float, float, float]  # count, mean, variance
 _COUNTED = struct.Struct("<Bqq")
 _LANE = struct.Struct("<qB")
-_KEY = struct.Struct("<q")
-_encode = msgspec.msgpack.Encoder().encode
+_pack = msgspec.msgpack.Encoder().encode
 
 
 class _History(msgspec.Struct, array_like=True, gc=False):
@@ -77,7 +77,7 @@ def encode_history(history: History) -> bytes:
 
 
 def decode_history(data: bytes) -> History:
-    stored = _decode_history(data)
+    stored = _decode_history(unseal(data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
     return History(
@@ -106,7 +106,7 @@ def encode_trackers(users: Users, slots: Array) -> bytes:
 
 def decode_trackers(users: Users, data: bytes) -> Array:
     """Put trackers back, and return their slots."""
-    names, now, before = _decode_trackers(data)
+    names, now, before = _decode_trackers(unseal(data))
     return _restore(users, names, now, before)
 
 
@@ -117,12 +117,13 @@ def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
     starts = np.arange(len(slots)) * 2 * size
     ends = starts + size * (1 + (trackers["probation"][slots, NOW] > 0))
     spans = zip(slots.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    return {users.names[slot]: packed[start:end] for slot, start, end in spans}
+    return {users.names[slot]: seal(packed[start:end]) for slot, start, end in spans}
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
-    now = b"".join(data[: TRACKER.itemsize] for data in stored.values())
-    before = b"".join(data[TRACKER.itemsize :] for data in stored.values())
+    values = list(map(unseal, stored.values()))
+    now = b"".join(data[: TRACKER.itemsize] for data in values)
+    before = b"".join(data[TRACKER.itemsize :] for data in values)
     _restore(users, list(stored), now, before)
 
 
@@ -131,28 +132,49 @@ def encode_tally(tally: Tally) -> bytes:
 
 
 def decode_tally(data: bytes) -> Tally:
-    return Tally(*_decode_tally(data))
+    return Tally(*_decode_tally(unseal(data)))
 
 
-def tally_fields(tally: Tally) -> tuple[dict[bytes, bytes], dict[bytes, int], dict[bytes, int]]:
-    """A tally as the fields of three tables: landmarks, counts and latest times."""
-    return (
-        {_KEY.pack(key): _encode(landmark) for key, landmark in tally.landmarks.items()},
-        {_COUNTED.pack(*counted): n for counted, n in tally.counts.items()},
-        {_LANE.pack(*lane): time_ms for lane, time_ms in tally.latest_ms.items()},
-    )
+def encode_counted(counted: Counted) -> bytes:
+    return _COUNTED.pack(*counted)
+
+
+def tally_fields(tally: Tally) -> list[dict[bytes, Any]]:
+    """A tally as the fields of four tables: landmarks, visitors, other counts and latest times.
+
+    A landmark has the field of its count of visitors, and goes when that reaches 0.
+    """
+    visitors: dict[bytes, int] = {}
+    others: dict[bytes, int] = {}
+    for counted, n in tally.counts.items():
+        (visitors if counted[0] >= VISITORS else others)[_COUNTED.pack(*counted)] = n
+    landmarks = {_landmark_field(key): _encode(mark) for key, mark in tally.landmarks.items()}
+    return [landmarks, visitors, others, {_LANE.pack(*at): t for at, t in tally.latest_ms.items()}]
 
 
 def tally_from_fields(
-    landmarks: Iterable[tuple[bytes, bytes]],
-    counts: Iterable[tuple[bytes, bytes]],
+    counts: Iterable[tuple[bytes, float]],
     latest_ms: Iterable[tuple[bytes, float]],
+    landmarks: Callable[[list[bytes]], Mapping[bytes, bytes]],
 ) -> Tally:
-    return Tally(
-        {_KEY.unpack(key)[0]: _decode_landmark(landmark) for key, landmark in landmarks},
-        {_COUNTED.unpack(counted): int(n) for counted, n in counts},
-        {_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
-    )
+    """`landmarks` is asked for those that the counts speak of."""
+    try:
+        tally = Tally(
+            counts={_COUNTED.unpack(counted): int(n) for counted, n in counts},
+            latest_ms={_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
+        )
+    except struct.error:
+        raise Damaged from None
+    keys = {
+        _landmark_field(key): key for kind, key, _ in tally.counts if kind in (ARRIVALS, VISITORS)
+    }
+    for field, data in landmarks(list(keys)).items():
+        tally.landmarks[keys[field]] = _decode_landmark(unseal(data))
+    return tally
+
+
+def _landmark_field(key: int) -> bytes:
+    return _COUNTED.pack(VISITORS, key, 0)
 
 
 def encode_weights(weights: Weights) -> bytes:
@@ -161,10 +183,14 @@ def encode_weights(weights: Weights) -> bytes:
 
 
 def decode_weights(data: bytes) -> Weights:
-    layout, networks, purpose = _decode_weights(data)
+    layout, networks, purpose = _decode_weights(unseal(data))
     if layout != LAYOUT:
         raise RoamcastError("the stored weights are of a later `adaptive`: upgrade roamcast")
     return Weights(Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks)), purpose)
+
+
+def _encode(value: object) -> bytes:
+    return seal(_pack(value))
 
 
 def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:

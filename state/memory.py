@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from roamcast.models.arrays import Array
+from roamcast.state.seal import seal, unseal
 
 Spot: TypeAlias = tuple[str, float, float]  # name, latitude and longitude
 
@@ -33,10 +34,10 @@ _decode = msgspec.msgpack.Decoder(
 
 def encode(m: Memory) -> bytes:
     arrays = m.state.astype("<f4").tobytes(), m.window.astype("<i4").tobytes()
-    return msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots))
+    return seal(msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots)))
 
 
 def decode(data: bytes) -> Memory:
-    model, state, window, answered, been, spots = _decode(data)
+    model, state, window, answered, been, spots = _decode(unseal(data))
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
     return Memory(model, *arrays, answered, been, spots)

@@ -1,30 +1,19 @@
-"""State in Redis. All that one partition commits shares a hash tag; see docs/architecture.md."""
+"""A namespace in Redis: its format, who owns each user, and who has been forgotten."""
 
 import copy
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib.resources import files
-from itertools import chain
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import blake2b
+from typing import Any
 
-import redis
-
-from roamcast.models.crowd import Tally
-from roamcast.models.settings import RoamcastError, Settings
-from roamcast.models.units import MINUTE_MS
+from roamcast.models.grid import PLACE_M
+from roamcast.models.settings import RoamcastError, Settings, check_namespace
 from roamcast.state import codec
+from roamcast.state.connection import Connection
+from roamcast.state.partition_store import PartitionStore
 
-FEED_MS = MINUTE_MS  # a worker further behind than this reads the whole crowd again
-TIMEOUT_S = 30
+HELD_S = 10  # a worker that has not been heard from for this long holds nothing
 
-_COMMIT = files(__package__).joinpath("commit.lua").read_text()
-_CLAIM = """
-local epoch = redis.call('HINCRBY', KEYS[1], 'epoch', 1)
-redis.call('HSETNX', KEYS[1], 'offset', 0)
-local offset = redis.call('HGET', KEYS[1], 'offset')
-return {epoch, offset, redis.call('GET', KEYS[2]) or '', redis.call('LRANGE', KEYS[3], 0, -1)}
-"""
-_TRIM = "if redis.call('HGET', KEYS[1], 'epoch') == ARGV[1] then redis.call('DEL', KEYS[2]) end"
 _ADOPT = """
 local owners = {}
 for i = 2, #ARGV do
@@ -35,168 +24,144 @@ return owners
 """
 
 
-class Fenced(Exception):
-    """Redis does not hold what this worker thinks: another has claimed the partition, say."""
-
-
-class _Keys(NamedTuple):
-    meta: str
-    outbox: str
-    journal: str
-    trackers: str
-    histories: str
-    weights: str
-    landmarks: str
-    counts: str
-    latest: str
-    feed: str
-
-
-class FeedPosition(NamedTuple):
-    """How much of a partition's share of the crowd has been read."""
-
-    tallies: int = 0
-    feed_id: bytes = b"0"
-
-
-@dataclass(slots=True)
-class Commit:
-    """What one batch changed. Its trackers come packed for the journal, or as a checkpoint."""
-
-    next_offset: int
-    outbox: bytes = b""
-    packed_trackers: bytes = b""
-    checkpoint: Mapping[str, bytes] = field(default_factory=dict)  # replaces the journal
-    histories: Mapping[str, bytes] = field(default_factory=dict)
-    weights: bytes = b""
-    tally: Tally = field(default_factory=Tally)
+class Lost(RoamcastError):
+    def __init__(self, namespace: str) -> None:
+        super().__init__(
+            f"Redis has lost state of namespace {namespace}: restore it from a backup, or run "
+            "`roamcast rebuild` with the same --kafka, --state and --namespace to start again "
+            "from what the topic still holds"
+        )
 
 
 class RedisStore:
-    """One namespace."""
-
     def __init__(self, url: str, namespace: str) -> None:
-        try:
-            self.client: Any = redis.Redis.from_url(url, socket_timeout=TIMEOUT_S)
-        except ValueError:
-            raise RoamcastError("--state must be a URL such as redis://localhost:6379") from None
-        self._namespace = namespace
+        check_namespace(namespace)
+        self.connection, self.namespace = Connection(url), namespace
+        self._prefix = namespace
+        self._was_marked = False
 
-    def beside(self, name: str) -> "RedisStore":
-        """The same Redis, for another kind of worker with partitions of its own."""
+    @property
+    def client(self) -> Any:
+        return self.connection.client
+
+    @property
+    def hgarn(self) -> "RedisStore":
+        """The HGARN worker's partitions, whose histories are its memories."""
         other = copy.copy(self)
-        other._namespace = f"{self._namespace}:{name}"
+        other._prefix = f"{self.namespace}:hgarn"
         return other
 
-    def check(self, settings: Settings) -> None:
-        """Refuse state that another format or visit rule wrote; mark new state as ours."""
-        ours = f"{codec.FORMAT} {settings.visit_rule}"
-        self.client.set(f"{self._namespace}:format", ours, nx=True)
-        self.check_rule(settings.visit_rule, "this worker has")
+    def check(self, settings: Settings, has_run: bool = False) -> None:
+        """Refuse state that is not of this format and visit rule; mark new state as such."""
+        self.connection.refuse_eviction()
+        if not self.check_rule(settings.visit_rule, "this command has", has_run):
+            ours = f"{codec.FORMAT} {PLACE_M} {settings.visit_rule}"
+            self.client.set(f"{self.namespace}:format", ours, nx=True)
+            self.check_rule(settings.visit_rule, "this command has")
 
-    def check_rule(self, rule: str, whose: str) -> None:
-        """The same, without marking. An empty rule goes with any."""
-        stored = self.client.get(f"{self._namespace}:format")
-        version, stored_rule = stored.decode().split(" ", 1) if stored else (codec.FORMAT, rule)
-        if int(version) != codec.FORMAT:
+    def check_rule(self, rule: str = "", whose: str = "", has_run: bool = False) -> bool:
+        """The same without marking, where no rule goes with any. Returns whether it is marked."""
+        # A namespace is marked before it has a partition, so in this order none is a false alarm.
+        has_run = has_run or self._was_marked or bool(self.partitions())
+        stored = self.client.get(f"{self.namespace}:format")
+        if stored is None:
+            if has_run:
+                raise Lost(self.namespace)
+            return False
+        version, _, rest = stored.decode(errors="replace").partition(" ")
+        place_m, _, stored_rule = rest.partition(" ")
+        held = f"namespace {self.namespace} holds"
+        if version != str(codec.FORMAT):
             raise RoamcastError(
-                f"namespace {self._namespace} holds state format {version}, and this release "
-                f"reads format {codec.FORMAT}: upgrade roamcast"
+                f"{held} state format {version[:20]}, and this release reads format "
+                f"{codec.FORMAT}: upgrade roamcast"
+            )
+        if place_m != str(PLACE_M):
+            raise RoamcastError(
+                f"{held} places on a grid of {place_m} m, and this release's is {PLACE_M} m: "
+                "use another --namespace"
             )
         if rule not in ("", stored_rule):
             raise RoamcastError(
-                f"namespace {self._namespace} was built with {stored_rule}, but {whose} {rule}: "
+                f"{held} visits found with {stored_rule}, but {whose} {rule}: "
                 "make them agree, or use another --namespace"
             )
+        self._was_marked = True
+        return True
 
-    def histories(self, users: Sequence[str]) -> dict[str, bytes]:
-        """Whichever partitions own them, and whoever holds those."""
-        owners = self.client.hmget(f"{self._namespace}:owners", users)
-        owned = {user: int(owner) for user, owner in zip(users, owners, strict=True) if owner}
-        with self.client.pipeline(transaction=False) as read:
-            for user, owner in owned.items():
-                read.hget(self._keys(owner).histories, user)
-            return {user: data for user, data in zip(owned, read.execute(), strict=True) if data}
+    def partitions(self) -> list[int]:
+        return sorted(map(int, self.client.smembers(f"{self._prefix}:partitions")))
 
-    def claim(self, partition: int) -> "PartitionStore":
+    def partition(self, number: int) -> PartitionStore:
+        return PartitionStore(self.client, self._prefix, number)
+
+    def claim(self, number: int, *, from_workers: bool = True) -> PartitionStore:
         """Take a partition over. From now on, no earlier holder can commit to it."""
-        self.client.sadd(f"{self._namespace}:partitions", partition)
-        return PartitionStore(self.client, self._keys(partition))
+        stored, listed = self.partition(number), f"{self._prefix}:partitions"
+        known = bool(self.client.sismember(listed, number))
+        refusal = stored.claim(known, idle_s=0 if from_workers else HELD_S)
+        if refusal == "lost":
+            raise Lost(self.namespace)
+        if refusal == "held":
+            raise RoamcastError(
+                f"workers hold namespace {self.namespace}: stop them (one that was killed counts "
+                f"for {HELD_S} s), or use another --namespace"
+            )
+        if not known:
+            self.client.sadd(listed, number)
+        return stored
+
+    def clear(self) -> None:
+        """Delete all but who has been forgotten. The format goes first, which stops workers."""
+        self.client.unlink(f"{self._prefix}:format")
+        for key in self.client.scan_iter(f"{self._prefix}:*", 1000):
+            if key != self._forgotten.encode():
+                self.client.unlink(key)
+        self._was_marked = False
 
     def adopt(self, users: Sequence[str], partition: int) -> list[int]:
         """The partition that owns each user, which is this one if nobody has seen them yet."""
-        owners = self.client.eval(_ADOPT, 1, f"{self._namespace}:owners", partition, *users)
-        return list(map(int, owners))
+        return list(map(int, self.client.eval(_ADOPT, 1, self._owners, partition, *users)))
 
-    def partitions(self) -> list[int]:
-        return sorted(map(int, self.client.smembers(f"{self._namespace}:partitions")))
+    def owned(self, users: Sequence[str]) -> dict[int, list[str]]:
+        """Those who have an owner, by partition."""
+        owned = defaultdict(list)
+        for user, owner in zip(users, self.client.hmget(self._owners, users), strict=True):
+            if owner:
+                owned[int(owner)].append(user)
+        return owned
 
-    def share(self, partition: int) -> tuple[Tally, FeedPosition]:
-        """All that a partition has added to the crowd."""
-        keys = self._keys(partition)
-        with self.client.pipeline(transaction=True) as read:
-            read.hgetall(keys.landmarks).hgetall(keys.counts)
-            read.zrange(keys.latest, 0, -1, withscores=True).hmget(keys.meta, "tallies", "feed_id")
-            landmarks, counts, latest_ms, (tallies, feed_id) = read.execute()
-        position = FeedPosition(int(tallies), feed_id) if tallies else FeedPosition()
-        return codec.tally_from_fields(landmarks.items(), counts.items(), latest_ms), position
+    def disown(self, users: Sequence[str]) -> None:
+        self.client.hdel(self._owners, *users)
 
-    def news(self, partition: int, position: FeedPosition) -> tuple[list[Tally], FeedPosition]:
-        """What a partition has added since `position`. Raises `Fenced` if some has expired."""
-        tallies = []
-        for feed_id, entry in self.client.xrange(
-            self._keys(partition).feed, b"(" + position.feed_id
-        ):
-            if int(entry[b"number"]) != position.tallies + 1:
-                raise Fenced(f"missed some of partition {partition}'s crowd counts")
-            tallies.append(codec.decode_tally(entry[b"tally"]))
-            position = FeedPosition(position.tallies + 1, feed_id)
-        return tallies, position
+    def users(self) -> Iterator[str]:
+        return (user.decode() for user, _ in self.client.hscan_iter(self._owners, count=5000))
 
-    def _keys(self, partition: int) -> _Keys:
-        return _Keys(*(f"{self._namespace}:{{{partition}}}:{name}" for name in _Keys._fields))
+    def note_forgotten(self, times_ms: Mapping[bytes, int]) -> None:
+        """By `digest`."""
+        if times_ms:
+            self.client.zadd(self._forgotten, times_ms, gt=True)
+
+    def forgotten_ms(self, digests: Sequence[bytes]) -> list[int]:
+        """When each was last forgotten, or 0. What was received until then is to be ignored."""
+        times_ms = self.client.zmscore(self._forgotten, digests) if digests else []
+        return [int(time_ms or 0) for time_ms in times_ms]
+
+    def forgotten(self, users: Sequence[str]) -> dict[str, int]:
+        if not (users and self.client.exists(self._forgotten)):
+            return {}
+        times_ms = self.forgotten_ms(list(map(digest, users)))
+        return {user: time_ms for user, time_ms in zip(users, times_ms, strict=True) if time_ms}
+
+    @property
+    def _owners(self) -> str:
+        return f"{self.namespace}:owners"
+
+    @property
+    def _forgotten(self) -> str:
+        return f"{self.namespace}:forgotten"
 
 
-class PartitionStore:
-    """One partition, for as long as nobody else claims it."""
-
-    def __init__(self, client: Any, keys: _Keys) -> None:
-        self._client, self._keys = client, keys
-        self._commit = client.register_script(_COMMIT)
-        claimed = client.eval(_CLAIM, 3, keys.meta, keys.outbox, keys.journal)
-        self._epoch: int = claimed[0]
-        self.offset = int(claimed[1])  # of the next record to apply
-        self.unsent: bytes = claimed[2]  # the outbox that the last holder left
-        self.journal: list[bytes] = claimed[3]  # its trackers since the last checkpoint
-
-    def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
-        """As of the last checkpoint."""
-        return self._read(self._keys.trackers, users)
-
-    def histories(self, users: Sequence[str]) -> dict[str, bytes]:
-        return self._read(self._keys.histories, users)
-
-    def weights(self) -> bytes:
-        return self._client.get(self._keys.weights) or b""
-
-    def commit(self, commit: Commit) -> None:
-        """Write it all, or raise `Fenced` and write nothing."""
-        tally = commit.tally
-        arguments: list[Any] = [
-            *(self._epoch, self.offset, commit.next_offset, commit.outbox, commit.packed_trackers),
-            *(commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_MS),
-        ]
-        tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
-        for table in (*tables, *codec.tally_fields(tally)):
-            arguments.append(len(table))
-            arguments.extend(chain.from_iterable(table.items()))
-        if not self._commit(self._keys, arguments):
-            raise Fenced("another worker has claimed a partition, or Redis has lost writes")
-        self.offset = commit.next_offset
-
-    def trim_outbox(self) -> None:
-        self._client.eval(_TRIM, 2, self._keys.meta, self._keys.outbox, self._epoch)
-
-    def _read(self, key: str, users: Sequence[str]) -> dict[str, bytes]:
-        values = self._client.hmget(key, users) if users else []
-        return {user: value for user, value in zip(users, values, strict=True) if value}
+def digest(user: str) -> bytes:
+    """What stands for a user who has been forgotten."""
+    return blake2b(user.encode(), digest_size=16).hexdigest().encode()

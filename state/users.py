@@ -21,6 +21,9 @@ class Users:
         self.histories: dict[str, History] = {}
         self._slots: dict[str, int] = {}
 
+    def drop_trackers(self) -> None:
+        self.names, self._slots, self.trackers = [], {}, Table(self.trackers.rows[:0].copy())
+
     def find(self, names: Sequence[str]) -> Array:
         """The slot of each user, or UNKNOWN."""
         return np.fromiter(map(self._slots.get, names, repeat(UNKNOWN)), np.int64, len(names))

@@ -1,8 +1,10 @@
 """A partition that a worker holds, and the order in which its work becomes final."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
-from roamcast.state.redis_store import Commit, RedisStore
+from roamcast.state.partition_store import Commit
+from roamcast.state.redis_store import RedisStore
 from roamcast.stream import outbox
 from roamcast.stream.outbox import Outgoing
 
@@ -12,6 +14,7 @@ class Record(Protocol):
     timestamp: int
     key: bytes | None
     value: bytes | None
+    headers: Sequence[tuple[str, bytes | None]]
 
 
 class Claim:
@@ -20,12 +23,17 @@ class Claim:
     def __init__(self, number: int, store: RedisStore) -> None:
         self.number = number
         self.stored = store.claim(number)
-        self.unsent = outbox.decode(self.stored.unsent) if self.stored.unsent else []
+        self.unsent = outbox.decode(self.stored.outbox())
+        # What came of the records before this offset has been published, even if Redis has lost
+        # them. The crowd has moved on, so a forecast that was made again would have other bytes.
+        self.published = 0
 
     def commit(self, commit: Commit, outgoing: list[Outgoing]) -> None:
         """Store state, offset and outbox at once. The records wait in `unsent`."""
+        if commit.next_offset <= self.published:
+            outgoing = [record for record in outgoing if record.topic == "locations"]
         self.unsent += outgoing
-        commit.outbox = outbox.encode(self.unsent) if self.unsent else b""
+        commit.outbox = outbox.encode(self.unsent)
         self.stored.commit(commit)
 
     def sent(self) -> None:

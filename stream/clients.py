@@ -3,6 +3,7 @@
 import time
 from collections import OrderedDict
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any
 
 import numpy as np
@@ -42,19 +43,14 @@ async def subscribe(
     await cluster.create_topics()
     key = None if user is None else user.encode()
     seen: OrderedDict[int, None] = OrderedDict()
-    async with AIOKafkaConsumer(
-        cluster.topic(topic),
-        bootstrap_servers=cluster.servers,
-        auto_offset_reset="earliest" if from_start else "latest",
-        fetch_max_wait_ms=FETCH_WAIT_MS,
-    ) as consumer:
+    async with _consumer(cluster, topic, from_start) as consumer:
         heard_at = time.monotonic()
         while idle_s is None or time.monotonic() - heard_at < idle_s:
             fresh = []
             for records in (await consumer.getmany(timeout_ms=200)).values():
                 heard_at = time.monotonic()
                 for record in records:
-                    if key not in (None, record.key):
+                    if key not in (None, record.key) or record.value is None:
                         continue
                     message = _rejection(record) if topic == "rejected" else record.value
                     identity = hash(message if topic == "rejected" else _id_of(message))
@@ -65,6 +61,35 @@ async def subscribe(
                 seen.popitem(last=False)
             if fresh:
                 yield fresh
+
+
+async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[int, list[Any]]]:
+    """What a topic holds, a run of one partition at a time. It ends even if producers go on."""
+    await cluster.create_topics()
+    async with _consumer(cluster, topic, from_start=True) as consumer:
+        ends = await consumer.end_offsets(consumer.assignment())
+        # Some brokers put the end too low, so a partition is read until it is past it or quiet.
+        while ends:
+            fetched = await consumer.getmany(*ends, timeout_ms=1000)
+            for tp, records in fetched.items():
+                yield tp.partition, records
+            for tp, end in list(ends.items()):
+                if await consumer.position(tp) >= end + bool(fetched):
+                    del ends[tp]
+
+
+async def is_empty(cluster: Cluster, topic: Topic) -> bool:
+    async with aclosing(all_records(cluster, topic)) as runs:
+        return await anext(runs, None) is None
+
+
+def _consumer(cluster: Cluster, topic: Topic, from_start: bool) -> AIOKafkaConsumer:
+    return AIOKafkaConsumer(
+        cluster.topic(topic),
+        **cluster.options,
+        auto_offset_reset="earliest" if from_start else "latest",
+        fetch_max_wait_ms=FETCH_WAIT_MS,
+    )
 
 
 def _id_of(message: bytes) -> str:

@@ -14,13 +14,22 @@ import numpy as np
 from roamcast.models import tracking
 from roamcast.models.adaptive.model import Adaptive, Weights
 from roamcast.models.arrays import Array
-from roamcast.models.crowd import Crowd, Tally
+from roamcast.models.crowd import Crowd
 from roamcast.models.framework import Framework, Markov
 from roamcast.models.history import History, Step, Visit
 from roamcast.models.prediction import Model, Question
 from roamcast.models.purpose import profile
 from roamcast.models.settings import Settings
-from roamcast.models.stays import ARRIVED, CONFIRMED, DEPARTED, PROVISIONAL, UNDONE, Rules
+from roamcast.models.stays import (
+    ARRIVED,
+    CONFIRMED,
+    DEPARTED,
+    PROVISIONAL,
+    RESTARTED,
+    UNDONE,
+    Rules,
+)
+from roamcast.models.tally import Tally, taken_back
 from roamcast.models.tracking import Reason
 from roamcast.models.units import SECOND_MS
 from roamcast.state import codec
@@ -85,14 +94,17 @@ class Engine:
         output = Output()
         histories, reasons = self.users.histories, tracked.reasons
         for user, (event, flags, step) in zip(tracked.movers, _steps(tracked), strict=True):
-            history = histories.get(user)
-            if history is None:
+            history, tally = histories.get(user), self.tally_of(user, output)
+            if history and flags & RESTARTED and self._counts_crowd:
+                self.crowd.absorb(undone := taken_back(history))
+                tally.add(undone)
+            if history is None or flags & RESTARTED:
                 history = histories[user] = History()
             if flags & UNDONE:
                 history.pending, history.expected = [], None
             # Check-ins at one time and spot do not shorten a probation, and could pile up.
             if flags & CONFIRMED or len(history.pending) >= tracking.PROBATION_EVENTS:
-                self._catch_up(history, output.tally)
+                self._catch_up(history, tally)
             if not flags & (DEPARTED | ARRIVED):
                 continue
             if flags & PROVISIONAL:
@@ -104,7 +116,7 @@ class Engine:
                     stored.pending.append(step)
                 stored.expected = history.expected
             else:
-                is_new = self._publish(user, history, step, output.tally, output)
+                is_new = self._publish(user, history, step, tally, output)
             if not is_new and (step.place or step.until_ms):
                 reasons[event] = Reason.DUPLICATE
 
@@ -116,6 +128,10 @@ class Engine:
         summary.forecasts = len(output.forecasts)
         summary.rejections.update(names)
         return output
+
+    def tally_of(self, user: str, output: Output) -> Tally:
+        """Where what a user adds to the crowd is noted. A backfill keeps partitions apart."""
+        return output.tally
 
     def ask(
         self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output

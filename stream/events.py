@@ -18,6 +18,7 @@ from roamcast.models.units import SECOND_MS
 MAX_ID_LENGTH = 128
 MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
 MAX_RECORD_EVENTS = 20_000  # or a record of junk could make half a million rejections
+MAX_DEPTH = 100  # of brackets within an event
 MAX_OFFSET_MIN = 18 * 60
 # From 1979 to 2286, which leaves out 202405010800 and 20240501080000: they are not epoch times.
 EPOCH_MS_FROM, EPOCH_MS_TO = 3e11, 1e13
@@ -27,6 +28,7 @@ UNREADABLE = -1
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND, _MINUTE = timedelta(milliseconds=1), timedelta(minutes=1)
 _is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch  # 20240501 is a date
+_STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 _Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 _Number: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
@@ -113,6 +115,8 @@ def decode(values: Sequence[bytes | None], received_ms: Array) -> Decoded:
             continue
         try:
             item = _decode_record(value)
+            if len(value) > 2 * MAX_DEPTH and isinstance(item, _Event):
+                _check_depth(value)
         except _FAULTS as fault:
             unusable.append(_unusable(record, value, fault))
             continue
@@ -127,10 +131,12 @@ def decode(values: Sequence[bytes | None], received_ms: Array) -> Decoded:
             continue
         for element in map(bytes, item):
             try:
-                found.append(_decode_element(element))
+                event = _decode_element(element)
+                _check_depth(element)
             except _FAULTS as fault:
                 unusable.append(_unusable(record, element, fault))
             else:
+                found.append(event)
                 records.append(record)
                 sources.append(element)
     return Decoded(_in_columns(found, received_ms.take(records)), records, sources, unusable)
@@ -163,7 +169,18 @@ def epoch_ms(number: float) -> int:
     return round(number * SECOND_MS) if 1 <= number * SECOND_MS < EPOCH_MS_TO else UNREADABLE
 
 
+def _check_depth(json: bytes) -> None:
+    """Python's own limit depends on its version, and on how deep the caller is."""
+    if json.count(b"[") + json.count(b"{") > MAX_DEPTH:
+        marks = np.frombuffer(_STRINGS.sub(b"", json), np.uint8)
+        depths = np.isin(marks, list(b"[{")).cumsum() - np.isin(marks, list(b"]}")).cumsum()
+        if depths.max() > MAX_DEPTH:
+            raise RecursionError
+
+
 def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
+    if isinstance(fault, RecursionError):
+        return Unusable(record, data, Reason.TOO_DEEP, f"the limit is {MAX_DEPTH} levels")
     reason = Reason.BAD_FIELD if isinstance(fault, msgspec.ValidationError) else Reason.NOT_JSON
     return Unusable(record, data, reason, str(fault)[:200])
 

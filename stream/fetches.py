@@ -13,6 +13,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import faust
@@ -25,8 +26,10 @@ from faust.types.tuples import ConsumerMessage
 
 from roamcast.stream.kafka import FETCH_WAIT_MS
 
-POLL_RECORDS = 50_000  # no more is fetched for a poll that has this many
+POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # no more is fetched for a poll that has either
 GLANCE_S = 0.002
+
+_value = attrgetter("value")
 
 
 class Poll(NamedTuple):
@@ -68,19 +71,23 @@ class _Thread(driver.AIOKafkaConsumerThread):
         """Gather fetches until the agent is free, so that they do not grow stale in a queue."""
         deadline = time.monotonic() + timeout
         enough, patience_s = self.transport.gather
-        self._gathered, first_at = {}, math.inf
+        self._gathered, first_at, size_bytes = {}, math.inf, 0
         while (left_s := deadline - time.monotonic()) > 0:
             size = sum(map(len, self._gathered.values()))
             first_at = min(first_at, time.monotonic()) if size else math.inf
-            if self.wanted and (size >= enough or time.monotonic() - first_at >= patience_s):
+            full = size >= POLL_RECORDS or (size and size_bytes >= POLL_BYTES)
+            if self.wanted and (
+                full or size >= enough or time.monotonic() - first_at >= patience_s
+            ):
                 break
-            if size >= POLL_RECORDS:
+            if full:
                 await asyncio.sleep(GLANCE_S)
                 continue
             wait_s = GLANCE_S if size else left_s
             fetched = await super()._fetch_records(consumer, active, wait_s)
             for tp, records in fetched.items():
                 self._gathered.setdefault(tp.partition, []).extend(records)
+                size_bytes += sum(map(len, filter(None, map(_value, records))))
             if not self.consumer.flow_active:
                 break
         assignment = consumer._subscription.subscription.assignment
@@ -100,8 +107,10 @@ class _Thread(driver.AIOKafkaConsumerThread):
         return self.next_number
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
+        consumer = self._ensure_consumer()
         with suppress(KafkaError, IllegalStateError):
-            await self._ensure_consumer().commit(offsets)
+            if ours := {tp: offsets[tp] for tp in consumer.assignment() if tp in offsets}:
+                await consumer.commit(ours)
 
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust would warn of commits that it no longer makes."""
@@ -118,7 +127,7 @@ class Consumer(driver.Consumer):
         return number
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
-        """Commit offsets to the group, for tools that show lag. Nothing reads them back."""
+        """Commit offsets to the group. They never decide where a worker resumes."""
         await self._thread.call_thread(self._thread.report, offsets)
 
     def _new_consumer_thread(self) -> _Thread:

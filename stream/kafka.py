@@ -6,20 +6,22 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import get_args
+from functools import cached_property, lru_cache
+from typing import Any, get_args
 
-from aiokafka import AIOKafkaProducer, errors
+from aiokafka import AIOKafkaProducer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.partitioner import murmur2
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.settings import RoamcastError, check_namespace
 from roamcast.models.units import DAY_MS
+from roamcast.stream import security
 from roamcast.stream.outbox import Outgoing, Topic
 
 RETENTION_MS = 7 * DAY_MS
 MAX_REPLICAS = 3
 FETCH_WAIT_MS = 20  # some brokers do not answer a waiting fetch early when records arrive
+METADATA_MS = 5000  # how soon partitions that an operator adds are noticed
 BATCH_BYTES = 256 << 10
 # No number of retries would get past these.
 _REFUSALS = (
@@ -41,23 +43,28 @@ class Cluster:
     partitions: int = 8  # of the topics that do not exist yet
 
     def __post_init__(self) -> None:
+        if "@" in self.brokers:
+            raise RoamcastError(f"--kafka takes no password: set {security.PREFIX}PASSWORD")
         if not all(re.fullmatch(r"[^\s/]+:\d{1,5}", server) for server in self.servers):
             raise RoamcastError(f"--kafka must be HOST:PORT, not {self.brokers!r}")
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}", self.namespace):
-            raise RoamcastError("--namespace may hold only letters, digits, '.', '_' and '-'")
+        check_namespace(self.namespace)
 
     @property
     def servers(self) -> list[str]:
         return [server.strip() for server in self.brokers.split(",")]
+
+    @cached_property
+    def options(self) -> dict[str, Any]:
+        """For any of aiokafka's clients."""
+        shared = {"bootstrap_servers": self.servers, "metadata_max_age_ms": METADATA_MS}
+        return shared | security.from_environment()
 
     def topic(self, topic: Topic) -> str:
         return f"{self.namespace}.{topic}"
 
     async def create_topics(self) -> None:
         """Create those that are missing, and leave the others as the operator set them."""
-        admin = AIOKafkaAdminClient(bootstrap_servers=self.servers)
-        try:
-            await admin.start()
+        async with self._admin() as admin:
             missing = set(map(self.topic, get_args(Topic))) - set(await admin.list_topics())
             if not missing:
                 return
@@ -70,9 +77,30 @@ class Cluster:
                         f"the broker refused to create {name} ({errors.for_code(code).__name__}): "
                         "have its operator create it"
                     )
+
+    async def published(self, topic: Topic, group_suffix: str) -> dict[int, int]:
+        """By partition, the offset before which a group has published all that came of a topic."""
+        name = self.topic(topic)
+        async with self._admin() as admin:
+            if name not in await admin.list_topics():
+                return {}
+            (described,) = await admin.describe_topics([name])
+            partitions = [TopicPartition(name, p["partition"]) for p in described["partitions"]]
+            group = self.namespace + group_suffix
+            offsets = await admin.list_consumer_group_offsets(group, partitions=partitions)
+        return {tp.partition: max(at.offset, 0) for tp, at in offsets.items()}
+
+    @asynccontextmanager
+    async def _admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
+        admin = AIOKafkaAdminClient(**self.options)
+        try:
+            await admin.start()
+            yield admin
         except errors.KafkaConnectionError:
+            # aiokafka does not tell a broker that is down from one that refuses a password.
+            also = f" and {security.PREFIX}*" if "security_protocol" in self.options else ""
             raise Unreachable(
-                f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka"
+                f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka{also}"
             ) from None
         finally:
             await admin.close()
@@ -82,6 +110,23 @@ class Sender:
     def __init__(self, cluster: Cluster, producer: AIOKafkaProducer) -> None:
         self._cluster, self._producer = cluster, producer
 
+    async def partitions(self, topic: Topic) -> int:
+        return len(await self._producer.partitions_for(self._cluster.topic(topic)))
+
+    async def refresh(self) -> None:
+        if not await self._producer.client.force_metadata_update():
+            raise Unreachable(f"no Kafka broker answers at {self._cluster.brokers}")
+
+    async def require(self, topic: Topic, partitions: int) -> None:
+        if await self.partitions(topic) >= partitions:
+            return
+        await self.refresh()  # some may just have been added
+        if (found := await self.partitions(topic)) < partitions:
+            raise RoamcastError(
+                f"{self._cluster.topic(topic)} has {found} partitions, and the state in Redis has "
+                f"{partitions}: add partitions to the topic"
+            )
+
     async def send(self, records: Iterable[Outgoing]) -> None:
         """Return once the broker has them all. Those of one key keep their order."""
         counts: dict[Topic, int] = {}
@@ -90,8 +135,7 @@ class Sender:
             partition = record.partition
             if partition is None:
                 if record.topic not in counts:
-                    topic = self._cluster.topic(record.topic)
-                    counts[record.topic] = len(await self._producer.partitions_for(topic))
+                    counts[record.topic] = await self.partitions(record.topic)
                 partition = partition_of(record.key or b"", counts[record.topic])
             queues[record.topic, partition].append(record)
         sends = (self._send_queue(*target, queue) for target, queue in queues.items())
@@ -100,6 +144,7 @@ class Sender:
                 raise failure
 
     async def _send_queue(self, topic: Topic, partition: int, queue: list[Outgoing]) -> None:
+        await self.require(topic, partition + 1)
         # Filling batches costs a tenth of the producer's own `send`.
         sent = 0
         while sent < len(queue):
@@ -125,7 +170,7 @@ class Sender:
 async def sender(cluster: Cluster) -> AsyncIterator[Sender]:
     await cluster.create_topics()
     async with AIOKafkaProducer(
-        bootstrap_servers=cluster.servers, acks="all", max_batch_size=BATCH_BYTES
+        **cluster.options, acks="all", max_batch_size=BATCH_BYTES
     ) as producer:
         yield Sender(cluster, producer)
 

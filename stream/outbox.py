@@ -4,17 +4,30 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from roamcast.state.seal import seal, unseal
+
 Topic: TypeAlias = Literal["locations", "predictions", "visits", "rejected"]
+
+# Headers of the records that roamcast itself puts on the locations topic.
+FORWARDED = "roamcast-forwarded"  # a stray, now on the partition that owns its user
+FORGOTTEN = "roamcast-forgotten-ms"  # a null record, whose key is the digest of a user
 
 
 class Outgoing(msgspec.Struct, array_like=True, gc=False):
     topic: Topic
     key: bytes | None
-    value: bytes
+    value: bytes | None
     partition: int | None = None  # by default, the key decides
     timestamp_ms: int | None = None  # by default, the time of sending
     headers: tuple[tuple[str, bytes], ...] = ()
 
 
-encode = msgspec.msgpack.Encoder().encode
-decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
+_decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
+
+
+def encode(records: list[Outgoing]) -> bytes:
+    return seal(msgspec.msgpack.encode(records)) if records else b""
+
+
+def decode(data: bytes) -> list[Outgoing]:
+    return _decode(unseal(data)) if data else []

@@ -10,13 +10,16 @@ from roamcast.models.hgarn import folder
 from roamcast.models.history import History
 from roamcast.models.settings import RoamcastError, Settings
 from roamcast.state import codec, memory
-from roamcast.state.redis_store import Commit, RedisStore
+from roamcast.state.partition_store import Commit
+from roamcast.state.redis_store import RedisStore
 from roamcast.stream import hgarn, messages
 from roamcast.stream.claim import Claim, Record
+from roamcast.stream.job import Job, log
 from roamcast.stream.messages import Arrival
 from roamcast.stream.outbox import Outgoing
 from roamcast.stream.summary import Summary
-from roamcast.stream.worker import Job, log
+
+VISIT_BYTES = 256  # about
 
 
 class Visits(Job):
@@ -27,17 +30,20 @@ class Visits(Job):
         self, model: Path, settings: Settings, store: RedisStore, batch: int, deadline_s: float
     ) -> None:
         self.gather = batch, deadline_s
+        # No more at once, since after a change of model each visit may take hundreds of steps.
+        self.commit_bytes = batch * VISIT_BYTES
         self._model, self._settings, self._main = model, settings, store
-        self._store = store.beside(hgarn.Forecaster.name)
+        self.store = store.hgarn
         self._claims: dict[int, Claim] = {}
         self._file_seen = self._file()
         self._take_up(folder.load(model))
 
-    def check(self) -> None:
-        self._main.check_rule(self._rule, f"the model in {self._model} was trained with")
+    def check(self, has_run: bool) -> None:
+        self._main.connection.refuse_eviction()
+        self._main.check_rule(self._rule, f"the model in {self._model} was trained with", has_run)
 
     def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
-        self._claims = {number: Claim(number, self._store) for number in numbers}
+        self._claims = {number: Claim(number, self.store) for number in numbers}
         return self._claims
 
     def apply(self, records: Mapping[int, Sequence[Record]], summary: Summary) -> None:
@@ -90,14 +96,18 @@ class Visits(Job):
 
     def _histories(self, users: Sequence[str]) -> dict[str, History]:
         return {
-            user: codec.decode_history(data) for user, data in self._main.histories(users).items()
+            user: codec.decode_history(data)
+            for number, owned in self._main.owned(users).items()
+            for user, data in self._main.partition(number).histories(owned).items()
         }
 
     def _arrivals(self, records: Sequence[Record], summary: Summary) -> list[Arrival]:
-        arrivals = []
+        """Less those from before their user was forgotten."""
+        dated = []
         for record in records:
             try:
-                arrivals.append(messages.parse_visit(record.value or b""))
-            except (msgspec.DecodeError, UnicodeDecodeError):
+                dated.append((messages.parse_visit(record.value or b""), record.timestamp))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 summary.reject_unread("not_a_visit")
-        return arrivals
+        forgotten_ms = self._main.forgotten([arrival.user for arrival, _ in dated])
+        return [a for a, time_ms in dated if time_ms > forgotten_ms.get(a.user, -2)]

@@ -5,52 +5,31 @@ import gc
 import logging
 import signal
 import time
-from collections.abc import AsyncIterable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+from itertools import accumulate, zip_longest
+from operator import attrgetter
 from pathlib import Path
 
 import faust
-import redis
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
 
-from roamcast.models.settings import RoamcastError
-from roamcast.state.redis_store import Fenced
+from roamcast.state import connection
+from roamcast.state.partition_store import Fenced
 from roamcast.stream import fetches, kafka
 from roamcast.stream.claim import Claim, Record
 from roamcast.stream.fetches import Poll
-from roamcast.stream.outbox import Topic
+from roamcast.stream.job import Job, log
 from roamcast.stream.summary import Summary
 
 RETRY_S = 1.0
 CHORES_S = 1.0
+WATCH_S = 2.0
 STOP_S = 20.0  # for the batch in hand; after that, its outbox is left to the next start
-
-log = logging.getLogger(__name__)
-
-
-class Job:
-    """What a worker does with the records of a topic."""
-
-    topic: Topic
-    group_suffix = ""
-    gather = 1, 0.0  # wait for this many records, but no longer than this many seconds
-
-    def check(self) -> None:
-        """Refuse stored state that does not suit the job."""
-        raise NotImplementedError
-
-    def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
-        """Drop what is in memory, and take these partitions over."""
-        raise NotImplementedError
-
-    def apply(self, records: Mapping[int, Sequence[Record]], summary: Summary) -> None:
-        """Commit each partition's records through its claim."""
-        raise NotImplementedError
-
-    def do_chores(self) -> None:
-        """Once a second, between batches."""
-        raise NotImplementedError
+FAILURES = (Fenced, KafkaError, kafka.Unreachable, *connection.FAILURES)
 
 
 class Worker:
@@ -59,8 +38,10 @@ class Worker:
     ) -> None:
         self.summary = Summary()
         self.job, self.topic = job, cluster.topic(job.topic)
-        self._sender, self._heartbeat = sender, heartbeat
+        self._cluster, self._sender, self._heartbeat = cluster, sender, heartbeat
         self._claims: Mapping[int, Claim] = {}
+        self._published: dict[int, int] = {}  # see `Claim.published`; the group remembers it too
+        self._reporting: asyncio.Task[None] | None = None
         self._next_poll: int | None = None  # None until the consumer is where Redis says
         self._chores_at = 0.0
 
@@ -71,42 +52,103 @@ class Worker:
                 await self._resume(poll.assigned, consumer)
             elif poll.number == self._next_poll:
                 self._next_poll += 1
-                for number, records in poll.records.items():
-                    if records[0].offset < self._claims[number].stored.offset:
-                        log.warning("partition %d has lost records or been made anew", number)
-                self.job.apply(poll.records, self.summary)
-                await self._flush()
-                if time.monotonic() >= self._chores_at:
-                    await self._do_chores(consumer)
-        except (Fenced, KafkaError, redis.RedisError) as failure:
+                for records in self._commits(poll.records):
+                    self.job.apply(records, self.summary)
+                    await self._flush(consumer)
+                    self._do_chores(consumer)
+                self._do_chores(consumer)
+        except FAILURES as failure:
             log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
             self._next_poll = None
+            self._report(consumer)
             await asyncio.sleep(RETRY_S)
 
-    async def _do_chores(self, consumer: fetches.Consumer) -> None:
-        self._chores_at = time.monotonic() + CHORES_S
-        self.job.do_chores()
-        await consumer.report(self._offsets())
-        if self._heartbeat:
-            self._heartbeat.touch()
+    async def leave(self, consumer: fetches.Consumer) -> None:
+        with suppress(*FAILURES):
+            for claim in self._claims.values():
+                claim.stored.release()
+        await consumer.report(self._marks())
+
+    def _commits(
+        self, polled: Mapping[int, Sequence[Record]]
+    ) -> Iterator[dict[int, Sequence[Record]]]:
+        """A poll in parts, of which each has a run of each partition's records."""
+        runs = []
+        for number, records in polled.items():
+            claim = self._claims[number]
+            if records[0].offset < claim.stored.offset:
+                log.warning("partition %d has lost records or been made anew", number)
+                claim.published = self._published[number] = 0
+            runs.append(_runs(records, self.job.commit_bytes, claim.published))
+        for part in zip_longest(*runs):
+            yield {number: run for number, run in zip(polled, part, strict=True) if run}
+
+    def _do_chores(self, consumer: fetches.Consumer) -> None:
+        if time.monotonic() >= self._chores_at:
+            self._chores_at = time.monotonic() + CHORES_S
+            self.job.store.connection.refuse_eviction()
+            for claim in self._claims.values():
+                claim.stored.beat()
+            self.job.do_chores()
+            self._report(consumer)
+            if self._heartbeat:
+                self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
         self._next_poll = None
-        self.job.check()
+        published = await self._cluster.published(self.job.topic, self.job.group_suffix)
+        self.job.check(has_run=any(published.values()))
         self._claims = self.job.claim(sorted(assigned))
-        await self._flush()
-        self._next_poll = await consumer.seek_all(self._offsets())
+        for number, claim in self._claims.items():
+            claim.stored.beat()
+            claim.published = max(published.get(number, 0), self._published.get(number, 0))
+            if claim.published > claim.stored.offset:
+                log.warning("partition %d is behind what it has published: catching up", number)
+            self._published[number] = claim.published
+        await self._flush(consumer)
+        offsets = {TopicPartition(self.topic, n): c.stored.offset for n, c in self._claims.items()}
+        self._next_poll = await consumer.seek_all(offsets)
         log.info("working on partitions %s", sorted(assigned))
 
-    async def _flush(self) -> None:
+    async def _flush(self, consumer: fetches.Consumer) -> None:
         waiting = [claim for claim in self._claims.values() if claim.unsent]
         if waiting:
             await self._sender.send(record for claim in waiting for record in claim.unsent)
+        for number, claim in self._claims.items():
+            self._published[number] = max(self._published[number], claim.stored.offset)
+        if waiting:
+            self._report(consumer)
             for claim in waiting:
                 claim.sent()
 
-    def _offsets(self) -> dict[TopicPartition, int]:
-        return {TopicPartition(self.topic, n): c.stored.offset for n, c in self._claims.items()}
+    def _report(self, consumer: fetches.Consumer) -> None:
+        """In the background, and not while the last report is under way."""
+        if self._reporting is None or self._reporting.done():
+            self._reporting = asyncio.create_task(consumer.report(self._marks()))
+
+    def _marks(self) -> dict[TopicPartition, int]:
+        held = self._claims.keys() & self._published.keys()
+        return {TopicPartition(self.topic, number): self._published[number] for number in held}
+
+
+def _runs(records: Sequence[Record], most_bytes: int, published: int) -> Iterator[Sequence[Record]]:
+    """Cut records by size, and where those end whose results have been published."""
+    ends = list(accumulate(len(record.value or b"") + 1 for record in records))
+    known, start = bisect_left(records, published, key=attrgetter("offset")), 0
+    while start < len(records):
+        end = bisect_left(ends, ends[start] + most_bytes)
+        yield records[start : (end := min(end, known) if start < known else end)]
+        start = end
+
+
+async def _watch(sender: kafka.Sender) -> None:
+    """aiokafka retries for as long as it takes, and in silence."""
+    while True:
+        await asyncio.sleep(WATCH_S)
+        try:
+            await sender.refresh()
+        except kafka.Unreachable as failure:
+            log.warning("waiting: %s", failure)
 
 
 class _App(faust.App):
@@ -132,15 +174,20 @@ async def run(
     async with AsyncExitStack() as stack:
         while not stopping.is_set():
             try:
-                job.check()
+                published = await cluster.published(job.topic, job.group_suffix)
+                job.check(has_run=any(published.values()))
+                # A backfill may have given users to partitions that the topic has yet to get.
+                needed = max(job.store.partitions(), default=-1) + 1
+                cluster = replace(cluster, partitions=max(cluster.partitions, needed))
                 sender = await stack.enter_async_context(kafka.sender(cluster))
-            except redis.AuthenticationError:
-                raise RoamcastError("Redis refused the password: correct --state") from None
-            except (redis.RedisError, kafka.Unreachable) as failure:
+                if job.topic == "locations":
+                    await sender.require(job.topic, needed)
+            except FAILURES as failure:
                 log.warning("waiting: %s", failure)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(stopping.wait(), 3 * RETRY_S)
+                    await asyncio.wait_for(stopping.wait(), WATCH_S)
             else:
+                stack.callback(asyncio.create_task(_watch(sender)).cancel)
                 worker = Worker(job, cluster, sender, heartbeat)
                 await _serve(worker, _app(job, cluster, session_timeout_s), stopping)
                 return worker.summary
@@ -148,9 +195,21 @@ async def run(
 
 
 def _app(job: Job, cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
+    security = cluster.options
+    credentials = None
+    if "sasl_mechanism" in security:
+        credentials = faust.SASLCredentials(
+            username=security["sasl_plain_username"],
+            password=security["sasl_plain_password"],
+            mechanism=security["sasl_mechanism"],
+            ssl_context=security.get("ssl_context"),
+        )
     return _App(
         cluster.namespace + job.group_suffix,
         broker=[f"kafka://{server}" for server in cluster.servers],
+        broker_credentials=credentials,
+        ssl_context=security.get("ssl_context"),
+        consumer_metadata_max_age_ms=kafka.METADATA_MS,
         broker_session_timeout=session_timeout_s,
         broker_request_timeout=max(90.0, session_timeout_s),
         broker_heartbeat_interval=min(1.0, session_timeout_s / 3),
@@ -183,7 +242,8 @@ async def _serve(worker: Worker, app: faust.App, stopping: asyncio.Event) -> Non
     await stopping.wait()
     with suppress(TimeoutError):
         async with asyncio.timeout(STOP_S), busy:
-            pass
+            if not (faults or running.done()):
+                await worker.leave(app.consumer)
     await app.stop()
     await running
     if fault := next(iter(faults), app.crash_reason):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from roamcast.state.redis_store import RedisStore
 from tests import servers
 from tests.deployment import Deployment
 from tests.helpers import roamcast
@@ -82,6 +83,11 @@ def kafka():
 @pytest.fixture
 def namespace():
     return f"test-{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def store(state, namespace):
+    return RedisStore(state, namespace)
 
 
 @pytest.fixture

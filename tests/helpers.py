@@ -68,7 +68,7 @@ def run(events, engine=None, **settings):
 def records(events, offset=0):
     values = (e if isinstance(e, bytes | None) else orjson.dumps(e, default=float) for e in events)
     return [
-        SimpleNamespace(offset=offset + i, timestamp=NOW_MS, key=None, value=value)
+        SimpleNamespace(offset=offset + i, timestamp=NOW_MS, key=None, value=value, headers=())
         for i, value in enumerate(values)
     ]
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from roamcast.models.adaptive import network
 from roamcast.models.adaptive.choices import LAYOUT
 from roamcast.models.adaptive.model import Adaptive, Weights
-from roamcast.models.crowd import Crowd, Tally
+from roamcast.models.crowd import Crowd
 from roamcast.models.prediction import Question
 from roamcast.models.settings import Settings
+from roamcast.models.tally import Tally
 from roamcast.replay import through
 from roamcast.state import codec
 from roamcast.stream.engine import Engine

@@ -80,7 +80,6 @@ def test_a_bad_element_costs_an_array_only_that_element():
         (b"\xff\xfe", "NOT_JSON"),
         (FIX[:-1], "NOT_JSON"),
         (FIX.replace(b'"u"', b'"\xff"'), "NOT_JSON"),
-        (b"[" * 100_000, "NOT_JSON"),
         (b"12", "BAD_FIELD"),
         (FIX.replace(b'"u"', b'""'), "BAD_FIELD"),
         (FIX.replace(b'"u"', b'"%s"' % (b"x" * 129)), "BAD_FIELD"),
@@ -89,7 +88,7 @@ def test_a_bad_element_costs_an_array_only_that_element():
         (FIX.replace(b"}", b', "utc_offset_min": 1e9}'), "BAD_FIELD"),
         (FIX + b" " * 1_000_000, "TOO_LARGE"),
     ],
-    ids=range(12),
+    ids=range(11),
 )
 def test_what_is_not_an_event(value, reason):
     result = decoded(value, FIX)

@@ -16,6 +16,7 @@ from roamcast.stream import messages
 from roamcast.stream.engine import Engine
 from roamcast.stream.hgarn import Forecaster
 from roamcast.traces.read import read
+from tests.deployment import assert_alike
 from tests.helpers import batch, event
 from tests.strategies import cut
 
@@ -45,17 +46,6 @@ def answers(trained, arrivals, memories=None, histories=None, **options):
 
 def arrivals_of(events):
     return Engine(Settings(), models=[]).process(batch(events)).visits
-
-
-def assert_alike(forecasts, expected):
-    """Batches of other shapes round otherwise, which can swap places of one probability."""
-    assert [f["id"] for f in forecasts] == [f["id"] for f in expected] != []
-    for one, other in zip(forecasts, expected, strict=True):
-        ours, theirs = ({(c["place"], c["new"]): c["p"] for c in f["places"]} for f in (one, other))
-        assert list(ours.values()) == pytest.approx(list(theirs.values()), abs=2e-4)
-        assert one["activity"]["p"] == pytest.approx(other["activity"]["p"], abs=2e-4)
-        last_p = min(ours.values())
-        assert all(abs(p - theirs.get(place, last_p)) < 2e-4 for place, p in ours.items())
 
 
 @settings(max_examples=5)

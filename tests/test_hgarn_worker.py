@@ -7,10 +7,9 @@ import orjson
 import polars as pl
 
 from roamcast.models.hgarn import folder
-from tests.deployment import by_user
+from tests.deployment import assert_alike, by_user
 from tests.helpers import roamcast
 from tests.servers import wait_until
-from tests.test_hgarn import assert_alike
 
 
 def hgarn_in(lines):

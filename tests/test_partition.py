@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from roamcast.models.crowd import Crowd
 from roamcast.models.settings import ModelName, RoamcastError, Settings
-from roamcast.state.redis_store import FeedPosition, Fenced, RedisStore
+from roamcast.state import trackers
+from roamcast.state.partition_store import FeedPosition, Fenced
+from roamcast.state.redis_store import Lost, RedisStore
 from roamcast.stream import partition as caches
 from roamcast.stream.engine import Engine
 from roamcast.stream.partition import Partition
@@ -18,14 +20,9 @@ from tests.helpers import NOW_MS, batch, event, records, stay
 from tests.strategies import STREAMS, cut
 
 
-@pytest.fixture
-def store(state, namespace):
-    return RedisStore(state, namespace)
-
-
 def opened(store, number=0, model="stmp-psp"):
     crowd = Crowd()
-    crowd.absorb(store.share(number)[0])
+    crowd.absorb(store.partition(number).share()[0])
     return Partition(number, store, Settings(model), crowd)
 
 
@@ -37,7 +34,7 @@ def take(partition, events, topic="predictions"):
 
 
 def dump(store):
-    return {key: store.client.dump(key) for key in store.client.keys(f"{store._namespace}:*")}
+    return {key: store.client.dump(key) for key in store.client.keys(f"{store.namespace}:*")}
 
 
 @pytest.mark.parametrize("model", get_args(ModelName))
@@ -48,7 +45,7 @@ def test_restarts_checkpoints_and_evictions_change_nothing(
 ):
     store = RedisStore(state, uuid.uuid4().hex)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(caches, "JOURNAL_BYTES", journal_bytes)
+        patch.setattr(trackers, "JOURNAL_BYTES", journal_bytes)
         patch.setattr(caches, "CACHED_TRACKERS", 2)
         patch.setattr(caches, "CACHED_HISTORIES", 2)
         partition, sent = opened(store, model=model), []
@@ -126,25 +123,55 @@ def test_a_rejection_has_its_reason_its_source_and_the_original_bytes(store):
 def test_a_share_of_the_crowd_can_be_followed_as_it_grows(store, namespace):
     partition = opened(store)
     take(partition, [event(0, place="a")])
-    share, position = store.share(0)
+    share, position = partition.stored.share()
     take(partition, [event(1, 5000, place="b")])
     take(partition, [event(2, place="a"), event(3, 5000, place="b")])
-    tallies, latest = store.news(0, position)
+    tallies, latest = partition.stored.news(position)
     for tally in tallies:
         share.add(tally)
-    assert (share, latest) == store.share(0)
+    assert (share, latest) == partition.stored.share()
     store.client.xtrim(f"{namespace}:{{0}}:feed", 1, approximate=False)
     with pytest.raises(Fenced):
-        store.news(0, FeedPosition())
+        partition.stored.news(FeedPosition())
 
 
 def test_state_of_another_rule_or_format_is_refused_untouched(store, namespace):
     store.check(Settings())
     store.check(Settings("markov", zone_m=4000))
     before = dump(store)
-    with pytest.raises(RoamcastError, match="built with --visits stays --radius-m 150"):
+    with pytest.raises(RoamcastError, match="found with --visits stays --radius-m 150"):
         store.check(Settings(visits="cells"))
     assert dump(store) == before
-    store.client.set(f"{namespace}:format", "99 --visits cells")
-    with pytest.raises(RoamcastError, match="format 99"):
-        store.check(Settings())
+    for mark, why in (
+        ("99 200 --visits cells", "format 99"),
+        ("1 100 --visits cells", "grid of 100"),
+    ):
+        store.client.set(f"{namespace}:format", mark)
+        with pytest.raises(RoamcastError, match=why):
+            store.check(Settings())
+        assert store.client.get(f"{namespace}:format").decode() == mark
+
+
+def test_an_evicted_key_is_never_taken_for_an_empty_one(store, namespace):
+    store.check(Settings())
+    partition = opened(store, model="adaptive")
+    partition.apply(records([event(i, place="ab"[i % 2]) for i in range(3)]))
+    whole = dump(store)
+    keys = [key for key in whole if b"{0}" in key]
+    assert len(keys) >= 9
+    for key in keys:
+        store.client.delete(key)
+        with pytest.raises(Fenced):
+            partition.stored.beat()
+        with pytest.raises(Lost, match="roamcast rebuild"):
+            opened(store)
+        store.client.restore(key, 0, whole[key])
+    partition.stored.beat()
+
+
+def test_what_was_published_before_redis_lost_it_is_learned_but_not_sent(store):
+    partition = opened(store)
+    partition.published = 2
+    assert not take(partition, [event(0, place="a"), event(1, place="b")])
+    (forecast,) = take(partition, [event(2, place="a")])
+    assert orjson.loads(forecast.value)["visit"] == 3

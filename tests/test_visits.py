@@ -132,7 +132,7 @@ def test_a_bad_first_fix_locks_nobody_out():
     result = run([event(0, origin=(-45.764, 4.8357)), *stay(1, 30)])
     (visit,) = result.visits
     assert metres(visit, event(0)) < 1
-    assert result.reasons == ["too_fast"] * 2
+    assert result.reasons == ["too_fast"]
 
 
 def test_a_known_place_is_the_same_across_a_cell_edge():

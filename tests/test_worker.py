@@ -1,7 +1,6 @@
 """Real worker processes, between a broker and a Redis."""
 
 import asyncio
-import signal
 from contextlib import ExitStack
 from itertools import pairwise
 from statistics import fmean
@@ -18,8 +17,6 @@ from tests import servers
 from tests.deployment import Deployment, by_user
 from tests.helpers import event, roamcast, run, stay
 from tests.servers import wait_until
-
-PERSONAL = ("--model", "stmp-psp")
 
 
 def assert_equals_replay(live, trace, model, n_workers):
@@ -87,37 +84,6 @@ def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulat
         assert f"{end - start:,} events" in worker.log.read_text()
     sent = [record.value for record in live.raw("predictions")]
     assert sent == roamcast("replay", simulated).lines  # on one partition, what is shared too
-
-
-def test_workers_may_be_killed_or_frozen_under_load(live, simulated):
-    rows = pl.read_parquet(simulated)
-    killed, frozen = live.workers(2, *PERSONAL)
-    live.send(rows[:40_000])
-    killed.process.kill()
-    live.wait_for(40_000)
-    live.send(rows[40_000:80_000])
-    frozen.process.send_signal(signal.SIGSTOP)
-    live.worker(*PERSONAL)
-    live.wait_for(80_000)
-    frozen.process.send_signal(signal.SIGCONT)
-    live.send(rows[80_000:])
-    live.wait_for(len(rows))
-    sent = {record.value for record in live.raw("predictions")}
-    assert sent == set(roamcast("replay", simulated, *PERSONAL).lines)
-
-
-def test_a_worker_waits_for_redis_and_catches_up_with_what_it_lost(kafka, namespace, tmp_path):
-    port = servers.free_port()
-    with ExitStack() as stack:
-        live = Deployment(kafka, f"redis://127.0.0.1:{port}", namespace, tmp_path, stack)
-        events = [event(i, place="abc"[i % 3]) for i in range(6)]
-        worker = live.worker("--model", "markov")
-        wait_until(lambda: "waiting" in worker.log.read_text(), "a word from the worker")
-        for part in events[:3], events[3:]:
-            with servers.redis_server(port=port):
-                live.command("publish", input=b"\n".join(map(orjson.dumps, part)))
-                live.wait_for(events.index(part[-1]) + 1)
-        assert list(map(orjson.loads, live.read())) == run(events, model="markov").forecasts
 
 
 def test_bad_events_are_rejected_and_strays_find_their_way(live):

@@ -103,7 +103,7 @@ def _pool(places: Array, crowd: View, now: Situation, haunts: Array) -> tuple[Ar
             _mark(marked, row)
     n = 0
     for move in crowd.moves:
-        if crowd.places[move.target].visitors >= crowd.min_visitors and _mark(marked, move.target):
+        if _is_fresh(crowd, marked, move.target):
             pool[n], moves_to[n] = move.target, move.explorations + 0.25 * move.returns
             n += 1
     for side_m in TILE_SIDES_M:
@@ -130,13 +130,19 @@ def _mark(marked: Array, row: int) -> bool:
 
 
 @inlined
+def _is_fresh(crowd: View, marked: Array, row: int) -> bool:
+    """A place stays in its tiles' lists when a visitor is forgotten, and may be private again."""
+    return bool(crowd.places[row].visitors >= crowd.min_visitors and _mark(marked, row))
+
+
+@inlined
 def _gather(crowd: View, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
     tile = find(crowd.tile_slots, key)
     if tile >= 0:
         for by in range(MOST_VISITED, NEWEST + latest):
             for rank in range(TILE_PLACES):
                 row = crowd.tiles[tile, by, rank]
-                if row >= 0 and _mark(marked, row):
+                if row >= 0 and _is_fresh(crowd, marked, row):
                     pool[n] = row
                     n += 1
     return n

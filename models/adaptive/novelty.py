@@ -83,7 +83,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation, listed: A
     option.crowd_explores = _odds(explorations, moves)
     at = find(crowd.place_slots, places[now.here].key)
     if at >= 0:
-        option.crowd_known = crowd.places[at].visitors - 1
+        option.crowd_known = max(crowd.places[at].visitors - 1, 0)
     if now.category:
         option.kind_loyalty = loyalty(crowd.categories[spread(now.category, len(crowd.categories))])
 

@@ -98,7 +98,7 @@ def timeliness(use: Record, now: Situation) -> float:
 @inlined
 def loyalty(use: Record) -> float:
     """How often those who find a place, or its kind, come back."""
-    return float(4 * (use.visits - use.visitors + 1) / (use.visitors + 1))
+    return float(4 * (max(use.visits - use.visitors, 0) + 1) / (use.visitors + 1))
 
 
 @inlined

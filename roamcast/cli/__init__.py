@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from roamcast.cli import hgarn, live, offline, scoring
+from roamcast.cli import hgarn, live, offline, scoring, stored
 from roamcast.models.settings import RoamcastError
 
 app = typer.Typer(
@@ -22,6 +22,9 @@ for command in (
     live.publish,
     live.subscribe,
     live.worker,
+    stored.rebuild,
+    stored.export,
+    stored.forget,
 ):
     app.command()(command)
 app.add_typer(hgarn.app, name="hgarn")

@@ -16,11 +16,12 @@ import typer
 from roamcast.cli import options as o
 from roamcast.cli.terminal import progress, say
 from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.units import DAY_MS, SECOND_MS
 
 if TYPE_CHECKING:
     from roamcast.state.redis_store import RedisStore
+    from roamcast.stream.job import Job
     from roamcast.stream.kafka import Cluster
-    from roamcast.stream.worker import Job
 
 Result = TypeVar("Result")
 SHOWN_FAULTS = 3
@@ -103,15 +104,27 @@ def worker(
     partitions: o.Partitions = o.PARTITIONS,
     session_timeout_s: o.SessionTimeoutS = o.SESSION_TIMEOUT_S,
     heartbeat_file: o.HeartbeatFile = None,
+    expire_days: Annotated[
+        float | None, o.common("expire-days", "Erase users who have sent nothing for this long.")
+    ] = None,
 ) -> None:
     """Turn events on Kafka into forecasts, with state in Redis. Start more to scale out."""
     settings = Settings(model, visits, radius_m, dwell_s, zone_m, explore_threshold)
+    if expire_days is not None and not expire_days > 0:
+        raise RoamcastError("--expire-days must be above 0; without it, nobody expires")
+    idle_s = expire_days and expire_days * DAY_MS / SECOND_MS
 
     from roamcast.stream.kafka import Cluster
     from roamcast.stream.locations import Locations
 
     cluster = Cluster(kafka, namespace, partitions)
-    serve(partial(Locations, settings), cluster, state, session_timeout_s, heartbeat_file)
+    serve(
+        partial(Locations, settings, idle_s=idle_s),
+        cluster,
+        state,
+        session_timeout_s,
+        heartbeat_file,
+    )
 
 
 def serve(
@@ -123,9 +136,10 @@ def serve(
 ) -> None:
     from roamcast.state.redis_store import RedisStore
     from roamcast.stream import worker
+    from roamcast.stream.job import log
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
-    worker.log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO)
     job = job_on(RedisStore(state, cluster.namespace))
     say(run(worker.run(job, cluster, session_timeout_s, heartbeat_file)))
 

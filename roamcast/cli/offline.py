@@ -11,13 +11,14 @@ import typer
 from roamcast.cli import options as o
 from roamcast.cli.hgarn import load
 from roamcast.cli.live import run
+from roamcast.cli.stored import opened
 from roamcast.cli.terminal import progress, read_trace, say, writing, writing_table
 from roamcast.models.settings import RoamcastError, Settings
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from roamcast.stream.engine import Output
+    from roamcast.stream.engine import Engine, Output
     from roamcast.stream.hgarn import Forecaster
     from roamcast.stream.kafka import Cluster
     from roamcast.stream.summary import Summary
@@ -34,11 +35,13 @@ def demo(
     """Run a simulated city through the engine. Needs no server."""
     import orjson
 
+    from roamcast.stream.engine import Engine
     from roamcast.stream.summary import Summary
 
     say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
     summary, latest = Summary(), None
-    for output in _outputs(_simulated(users, days, seed, "fixes", 120), Settings(model), summary):
+    rows = _simulated(users, days, seed, "fixes", 120)
+    for output in _outputs(Engine(Settings(model)), rows, summary):
         latest = output.forecasts[-1] if output.forecasts else latest
     if latest:
         say("The last forecast, with three of its places:")
@@ -69,11 +72,17 @@ def replay(
     files: o.Files,
     out: Annotated[Path | None, typer.Option(help="For forecasts, instead of stdout.")] = None,
     visits_out: Annotated[Path | None, typer.Option(help="For visits.")] = None,
-    # Not read from the environment: a trial replay must never reach a live system by accident.
+    # Like --state, not read from the environment: a trial replay must never reach a live system.
     kafka: Annotated[
         str | None, typer.Option(help="Send the events to workers instead.", metavar="HOST:PORT")
     ] = None,
     speed: Annotated[float | None, typer.Option(help="With --kafka: times real time.")] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="With --kafka: add to a topic that holds events.")
+    ] = False,
+    state: Annotated[
+        str | None, typer.Option(help="Backfill: leave the state for workers.", metavar="redis://…")
+    ] = None,
     hgarn: o.Hgarn = None,
     model: o.Model = o.DEFAULT.model,
     visits: o.Visits = o.DEFAULT.visits,
@@ -90,6 +99,10 @@ def replay(
         raise RoamcastError(
             "with --kafka the workers forecast: read them with `roamcast subscribe`"
         )
+    if kafka and state:
+        raise RoamcastError("--state backfills without Kafka: pass it or --kafka, not both")
+    if append and not kafka:
+        raise RoamcastError("--append goes with --kafka")
     for path in filter(None, (out, visits_out)):
         if path.suffix.lower() in (".csv", ".parquet", ".geojson"):
             raise RoamcastError(f"{path}: replay writes JSON lines, so name it .jsonl")
@@ -113,14 +126,33 @@ def replay(
         from roamcast.stream.kafka import Cluster
 
         cluster = Cluster(kafka, namespace, partitions)
-        run(_send(trace.rows, cluster, speed))
+        run(_send(trace.rows, cluster, speed, append))
         say(f"{len(trace.rows):,} events sent to {cluster.topic('locations')}")
         if trace.unread:
             say(summary.rejected())
-    else:
+        return
+
+    from roamcast.stream.engine import Engine
+
+    def forecast(engine: Engine, rows: "pl.DataFrame") -> None:
         bar = bool(out) or not sys.stdout.isatty()
-        _write(_outputs(trace.rows, settings, summary, forecaster, bar=bar), out, visits_out, files)
+        _write(_outputs(engine, rows, summary, forecaster, bar=bar), out, visits_out, files)
         say(summary)
+
+    if state:
+        from roamcast.backfill import Backfill
+
+        with opened(state, namespace) as store:
+            backfill = Backfill(settings, store, partitions)
+            rows = backfill.admit(trace.rows)
+            if len(rows) < len(trace.rows):
+                summary.reject_unread("forgotten", len(trace.rows) - len(rows))
+            forecast(backfill, rows)
+            with progress("storing", None):
+                backfill.finish()
+        say(f"stored in namespace {namespace}: workers will carry on from here")
+    else:
+        forecast(Engine(settings), trace.rows)
 
 
 def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":
@@ -143,18 +175,17 @@ def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) 
 
 
 def _outputs(
+    engine: "Engine",
     rows: "pl.DataFrame",
-    settings: Settings,
     summary: "Summary",
     hgarn: "Forecaster | None" = None,
     *,
     bar: bool = True,
 ) -> Iterator["Output"]:
     from roamcast.replay import through
-    from roamcast.stream.engine import Engine
 
     with progress("forecasting", len(rows), shown=bar) as advance:
-        for output in through(Engine(settings), rows, hgarn):
+        for output in through(engine, rows, hgarn):
             summary.add(output.summary)
             advance(output.summary.events)
             yield output
@@ -179,10 +210,18 @@ def _write(
         forecasts.flush()
 
 
-async def _send(rows: "pl.DataFrame", cluster: "Cluster", speed: float | None) -> None:
+async def _send(
+    rows: "pl.DataFrame", cluster: "Cluster", speed: float | None, append: bool
+) -> None:
     from roamcast.replay import onto
+    from roamcast.stream.clients import is_empty
     from roamcast.stream.kafka import sender
 
+    if not append and not await is_empty(cluster, "locations"):
+        raise RoamcastError(
+            f"{cluster.topic('locations')} already holds events, and its workers would learn from "
+            "these too: pass --append if you mean that, or use another --namespace"
+        )
     async with sender(cluster) as sending:
         with progress("sending", len(rows)) as advance:
             async for sent in onto(sending, rows, speed):

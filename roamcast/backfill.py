@@ -1,0 +1,88 @@
+"""Old traces into Redis, through one engine, so that workers carry on from them."""
+
+from collections import defaultdict
+
+import polars as pl
+
+from roamcast.models.adaptive.model import Adaptive
+from roamcast.models.crowd import Crowd
+from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.tally import Tally
+from roamcast.state import codec
+from roamcast.state.partition_store import Commit, Fenced
+from roamcast.state.redis_store import RedisStore
+from roamcast.state.trackers import Trackers
+from roamcast.stream.engine import Engine, Output, make_model
+from roamcast.stream.kafka import partition_of
+
+USERS_A_COMMIT = 2000
+
+
+class Backfill(Engine):
+    """Nothing of a user is written before `finish`, and then all of it or none."""
+
+    def __init__(self, settings: Settings, store: RedisStore, partitions: int) -> None:
+        """`partitions` counts only if the namespace is new."""
+        store.check(settings)
+        numbers = range(max(store.partitions(), default=partitions - 1) + 1)
+        self._store, self._stored = store, [store.claim(n, from_workers=False) for n in numbers]
+        weights = self._stored[0].weights()
+        model = make_model(settings, codec.decode_weights(weights) if weights else None)
+        super().__init__(settings, Crowd(), [model])
+        for stored in self._stored:
+            self.crowd.absorb(stored.share()[0])
+        self._trackers = [Trackers(stored, self.users) for stored in self._stored]
+        self._commits: list[tuple[int, list[str], Tally]] = []
+        self._tallies: dict[str, Tally] = {}
+
+    def admit(self, rows: pl.DataFrame) -> pl.DataFrame:
+        """Read what is stored of these rows' users. Returns the rows, less the forgotten."""
+        forgotten_ms = self._store.forgotten(rows["user"].unique().to_list())
+        if forgotten_ms:
+            until_ms = pl.col("user").replace_strict(forgotten_ms, default=0, return_dtype=pl.Int64)
+            rows = rows.filter(pl.col("time") > until_ms)
+        users = rows["user"].unique(maintain_order=True).to_list()
+        owned = defaultdict(list, self._store.owned(users) if users else {})
+        known = {user for some in owned.values() for user in some}
+        for user in users:
+            if user not in known:
+                owned[partition_of(user.encode(), len(self._stored))].append(user)
+        for number, theirs in owned.items():
+            for start in range(0, len(theirs), USERS_A_COMMIT):
+                some, tally = theirs[start : start + USERS_A_COMMIT], Tally()
+                self._trackers[number].load(some)
+                for user, data in self._stored[number].histories(some).items():
+                    self.users.histories[user] = codec.decode_history(data)
+                self._commits.append((number, some, tally))
+                self._tallies |= dict.fromkeys(some, tally)
+        return rows
+
+    def tally_of(self, user: str, output: Output) -> Tally:
+        return self._tallies[user]
+
+    def finish(self) -> None:
+        (model,) = self.models
+        try:
+            for stored in self._stored:
+                # Before any user is given an owner, this also finds out whether it is still ours.
+                commit = Commit(stored.offset, stored.outbox())
+                if isinstance(model, Adaptive) and not stored.weights():
+                    commit.weights = codec.encode_weights(model.weights)
+                stored.commit(commit)
+            for number, users, tally in self._commits:
+                self._write(number, users, tally)
+        except Fenced:
+            raise RoamcastError(
+                f"a worker took namespace {self._store.namespace} during the backfill: "
+                "stop it, and run this again"
+            ) from None
+
+    def _write(self, number: int, users: list[str], tally: Tally) -> None:
+        stored, histories = self._stored[number], self.users.histories
+        changed = {
+            user: codec.encode_history(histories[user]) for user in users if user in histories
+        }
+        commit = Commit(stored.offset, stored.outbox(), histories=changed, tally=tally)
+        self._trackers[number].checkpoint(commit, self.users.find(users))
+        self._store.adopt(users, number)
+        stored.commit(commit)

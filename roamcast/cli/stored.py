@@ -1,0 +1,117 @@
+"""The commands that look after what is in Redis: rebuild, export and forget."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.live import run
+from roamcast.cli.terminal import progress, say
+from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.units import SECOND_MS
+
+if TYPE_CHECKING:
+    from roamcast.state.redis_store import RedisStore
+    from roamcast.stream.kafka import Cluster
+
+User = Annotated[str, typer.Argument(help="The id, as events give it.")]
+
+REMAINS = """\
+What remains:
+  - their records on the topics, until retention ends; workers and `rebuild` ignore them
+  - anonymous totals: places that others visit too, and what `adaptive` has learned
+  - trained HGARN models, which name them and their places until you train again
+  - a hash of their id, with this time
+  - Redis's own files and backups, until those are rewritten"""
+
+
+def rebuild(
+    kafka: o.Kafka,
+    state: o.State,
+    visits: o.Visits = o.DEFAULT.visits,
+    radius_m: o.RadiusM = o.DEFAULT.radius_m,
+    dwell_s: o.DwellS = o.DEFAULT.dwell_s,
+    namespace: o.Namespace = o.NAMESPACE,
+    partitions: o.Partitions = o.PARTITIONS,
+) -> None:
+    """After Redis has lost state, have workers start again from what the topic still holds."""
+    settings = Settings(visits=visits, radius_m=radius_m, dwell_s=dwell_s)
+
+    from roamcast.stream.kafka import Cluster
+    from roamcast.stream.rebuild import rebuild
+
+    with opened(state, namespace) as store, progress("reading the topic", None):
+        n = run(rebuild(Cluster(kafka, namespace, partitions), store, settings))
+    if n is None:
+        say("Only HGARN's state was lost. Start its workers: they rebuild it from the histories.")
+    else:
+        say(f"Start the workers: they learn from {n:,} records again, and publish nothing twice.")
+
+
+def export(user: User, state: o.State, namespace: o.Namespace = o.NAMESPACE) -> None:
+    """Write all that Redis holds about a user to standard output, as JSON."""
+    import orjson
+
+    from roamcast.stream.export import export
+
+    with opened(state, namespace) as store:
+        _require_state(store)
+        held = export(store, user)
+    if held is None:
+        raise RoamcastError(f"namespace {namespace} holds nothing about that user")
+    print(orjson.dumps(held).decode())
+
+
+def forget(
+    user: User,
+    state: o.State,
+    kafka: Annotated[
+        str | None, o.common("kafka", "Note it on the topic at once.", metavar="HOST:PORT")
+    ] = None,
+    namespace: o.Namespace = o.NAMESPACE,
+) -> None:
+    """Erase a user from Redis and from running workers. Later events start them afresh."""
+    from roamcast.stream import erasure
+    from roamcast.stream.kafka import Cluster
+
+    cluster = Cluster(kafka, namespace) if kafka else None
+    with opened(state, namespace) as store:
+        _require_state(store)
+        known = bool(store.owned([user]))
+        time_ms = erasure.forget(store, user, lambda: int(time.time() * SECOND_MS))
+    say("The user is forgotten." if known else f"Namespace {namespace} did not know that user.")
+    say(REMAINS)
+    if cluster:
+        run(_mark(cluster, user, time_ms))
+    else:
+        say("Workers will note this on the topic. Until one has run, only Redis knows of it.")
+
+
+@contextmanager
+def opened(state: str, namespace: str) -> Iterator["RedisStore"]:
+    from roamcast.state.connection import FAILURES
+    from roamcast.state.redis_store import RedisStore
+
+    try:
+        yield RedisStore(state, namespace)
+    except FAILURES as failure:
+        raise RoamcastError(f"Redis failed ({failure}): check --state, and run again") from None
+
+
+def _require_state(store: "RedisStore") -> None:
+    if not store.check_rule():
+        raise RoamcastError(
+            f"this Redis holds no namespace {store.namespace}: correct --state or --namespace"
+        )
+
+
+async def _mark(cluster: "Cluster", user: str, time_ms: int) -> None:
+    from roamcast.stream.erasure import marker
+    from roamcast.stream.kafka import sender
+
+    async with sender(cluster) as sending:
+        partitions = range(await sending.partitions("locations"))
+        await sending.send(marker(user, time_ms, partition) for partition in partitions)

@@ -1,0 +1,170 @@
+"""One partition's keys in Redis. They share a hash tag, and only partition.lua writes to them."""
+
+import secrets
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.resources import files
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar
+
+from roamcast.models.tally import VISITORS, Counted, Tally
+from roamcast.state import codec
+
+FEED_S = 60  # a worker further behind than this reads the whole share again
+# No more of a share is read back than a crowd can hold: the highest counts, and the latest times.
+SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
+
+_SCRIPT = files(__package__).joinpath("partition.lua").read_text()
+Field = TypeVar("Field", str, bytes)
+
+
+class Fenced(Exception):
+    """Redis does not hold what this worker thinks: another has claimed the partition, say."""
+
+
+class _Keys(NamedTuple):
+    meta: str
+    outbox: str
+    journal: str
+    trackers: str
+    histories: str
+    weights: str
+    landmarks: str
+    visitors: str
+    counts: str
+    latest: str
+    feed: str
+
+
+class FeedPosition(NamedTuple):
+    """How much of a partition's share of the crowd has been read."""
+
+    tallies: int = 0
+    feed_id: bytes = b"0"
+
+
+@dataclass(slots=True)
+class Commit:
+    """What one batch changed. Its trackers come packed for the journal, or as a checkpoint."""
+
+    next_offset: int
+    outbox: bytes = b""
+    packed_trackers: bytes = b""
+    checkpoint: Mapping[str, bytes] = field(default_factory=dict)  # replaces the journal
+    histories: Mapping[str, bytes] = field(default_factory=dict)
+    weights: bytes = b""
+    tally: Tally = field(default_factory=Tally)
+    erased: Sequence[str] = ()  # users; it takes a checkpoint to get them out of the journal
+
+
+class PartitionStore:
+    """Anyone may read. Only the last to claim it can write."""
+
+    def __init__(self, client: Any, namespace: str, number: int) -> None:
+        self._client, self._script = client, client.register_script(_SCRIPT)
+        self._keys = _Keys(*(f"{namespace}:{{{number}}}:{name}" for name in _Keys._fields))
+        # Not a counter, which would repeat itself if Redis lost its last writes.
+        self._holder = secrets.token_hex(8)
+        self.offset = 0  # of the next record to apply
+
+    def claim(self, known: bool, idle_s: int) -> str | None:
+        """Returns why not: it is `lost`, or a worker has `held` it within `idle_s`."""
+        answer: bytes = self._run("claim", int(known), idle_s)
+        if not answer.isdigit():
+            return answer.decode()
+        self.offset = int(answer)
+        return None
+
+    def commit(self, commit: Commit) -> None:
+        """Write it all, or raise `Fenced` and write nothing."""
+        tally = commit.tally
+        arguments: list[Any] = [commit.next_offset, commit.outbox, commit.packed_trackers]
+        arguments += commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_S
+        tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
+        for table in (*tables, *codec.tally_fields(tally)):
+            arguments.append(2 * len(table))
+            arguments.extend(chain.from_iterable(table.items()))
+        self._write("commit", *arguments, len(commit.erased), *commit.erased)
+        self.offset = commit.next_offset
+
+    def trim_outbox(self) -> None:
+        self._run("trim")
+
+    def beat(self) -> None:
+        """Show that a worker holds it, and raise `Fenced` if this one no longer does."""
+        self._write("beat")
+
+    def release(self) -> None:
+        self._run("release")
+
+    def outbox(self) -> bytes:
+        return self._client.get(self._keys.outbox) or b""
+
+    def journal(self) -> list[bytes]:
+        """The trackers that have changed since the last checkpoint."""
+        return list(self._client.lrange(self._keys.journal, 0, -1))
+
+    def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
+        """As of the last checkpoint."""
+        return self._read(self._keys.trackers, users)
+
+    def all_trackers(self) -> Iterator[dict[str, bytes]]:
+        """The same, some thousands at a time."""
+        cursor = None
+        while cursor != 0:
+            cursor, found = self._client.hscan(self._keys.trackers, cursor or 0, count=5000)
+            yield {user.decode(): data for user, data in found.items()}
+
+    def histories(self, users: Sequence[str]) -> dict[str, bytes]:
+        return self._read(self._keys.histories, users)
+
+    def weights(self) -> bytes:
+        return self._client.get(self._keys.weights) or b""
+
+    def counts(self, counted: Sequence[Counted]) -> dict[Counted, int]:
+        """Those that its share of the crowd has."""
+        found: dict[Counted, int] = {}
+        for key, of_visitors in (self._keys.visitors, True), (self._keys.counts, False):
+            if asked := [c for c in counted if (c[0] >= VISITORS) == of_visitors]:
+                scores = self._client.zmscore(key, list(map(codec.encode_counted, asked)))
+                found |= {c: int(n) for c, n in zip(asked, scores, strict=True) if n}
+        return found
+
+    def share(self) -> tuple[Tally, FeedPosition]:
+        """What it has added to the crowd."""
+        keys = self._keys
+        with self._client.pipeline(transaction=True) as read:
+            read.zrevrange(keys.visitors, 0, SHARE_VISITORS - 1, withscores=True)
+            read.zrevrange(keys.counts, 0, SHARE_COUNTS - 1, withscores=True)
+            read.zrevrange(keys.latest, 0, SHARE_LATEST - 1, withscores=True)
+            read.hmget(keys.meta, "tallies", "feed_id")
+            visitors, counts, latest_ms, (tallies, feed_id) = read.execute()
+        tally = codec.tally_from_fields(
+            chain(visitors, counts), latest_ms, lambda fields: self._read(keys.landmarks, fields)
+        )
+        return tally, FeedPosition(int(tallies or 0), feed_id or b"0")
+
+    def news(self, position: FeedPosition) -> tuple[list[Tally], FeedPosition]:
+        """What it has added since `position`. Raises `Fenced` if some is missing."""
+        expected, tallies = int(self._client.hget(self._keys.meta, "tallies") or 0), []
+        if expected == position.tallies:
+            return [], position
+        for feed_id, entry in self._client.xrange(self._keys.feed, b"(" + position.feed_id):
+            if int(entry[b"number"]) != position.tallies + 1:
+                break
+            tallies.append(codec.decode_tally(entry[b"tally"]))
+            position = FeedPosition(position.tallies + 1, feed_id)
+        if not tallies or position.tallies < expected:
+            raise Fenced("another partition's share of the crowd has to be read again")
+        return tallies, position
+
+    def _run(self, action: str, *arguments: Any) -> Any:
+        return self._script(self._keys, [action, self._holder, self.offset, *arguments])
+
+    def _write(self, action: str, *arguments: Any) -> None:
+        if not self._run(action, *arguments):
+            raise Fenced("a partition has been claimed by another, or Redis has lost writes")
+
+    def _read(self, key: str, fields: Sequence[Field]) -> dict[Field, bytes]:
+        values = self._client.hmget(key, fields) if fields else []
+        return {name: value for name, value in zip(fields, values, strict=True) if value}

@@ -1,0 +1,93 @@
+"""All that Redis holds about one user, as plain data. It only reads."""
+
+from typing import Any
+
+from roamcast.models.arrays import Array
+from roamcast.models.history import History
+from roamcast.models.tracking import NOW
+from roamcast.state import codec, memory
+from roamcast.state.partition_store import PartitionStore
+from roamcast.state.redis_store import RedisStore
+from roamcast.state.trackers import Trackers
+from roamcast.state.users import Users
+from roamcast.stream import outbox
+
+
+def export(store: RedisStore, user: str) -> dict[str, Any] | None:
+    """None if it holds nothing."""
+    main, hgarn = ([s.partition(n) for n in s.partitions()] for s in (store, store.hgarn))
+    held: dict[str, Any] = {}
+    for number in store.owned([user]):
+        stored = store.partition(number)
+        held = {"partition": number, "trackers": _trackers(stored, user)}
+        for data in stored.histories([user]).values():
+            held["history"] = _history(codec.decode_history(data))
+    if memories := [
+        _memory(data) for stored in hgarn for data in stored.histories([user]).values()
+    ]:
+        held["hgarn"] = memories
+    if unsent := [
+        {"topic": record.topic, "message": record.value.decode(errors="backslashreplace")}
+        for stored in main + hgarn
+        for record in outbox.decode(stored.outbox())
+        if record.key == user.encode() and record.value
+    ]:
+        held["unsent"] = unsent
+    if not held:
+        return None
+    return {"user": user, "forgotten_ms": store.forgotten([user]).get(user), **held}
+
+
+def _trackers(stored: PartitionStore, user: str) -> list[dict[str, Any]]:
+    """The current one, and after it the one from before a leap in time that may yet be undone."""
+    users = Users()
+    if Trackers(stored, users).load([user]):
+        return []
+    both = users.trackers.rows[users.find([user])[0]]
+    return _rows(both if both[NOW]["probation"] else both[:1])
+
+
+def _history(history: History) -> dict[str, Any]:
+    def named(rows: Array, *fields: str) -> list[dict[str, Any]]:
+        names = [*history.names, None]  # for a place that has been dropped
+        return [row | {field: names[row[field]] for field in fields} for row in _rows(rows)]
+
+    stmp, ieip = history.stmp, history.ieip
+    spreads = {
+        "explore_runs": stmp.explore_runs,
+        "return_runs": stmp.return_runs,
+        "exploration_intervals_s": ieip.intervals_s,
+    }
+    places = zip(history.names, _rows(history.places.rows), strict=True)
+    return {
+        "n_visits": history.n_visits,
+        "n_explorations": history.n_explorations,
+        "places": [{"place": name, **place} for name, place in places],
+        "visits": named(history.visits.rows, "place"),
+        "transitions": named(history.chain.rows, "origin", "target"),
+        "dropped_places_filter": history.dropped.bits.hex(),
+        "exploring": stmp.exploring,
+        "run": stmp.run,
+        "explored_ms": ieip.explored_ms,
+        **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
+        "last_forecast": history.expected,
+        "pending": [step._asdict() for step in history.pending],
+    }
+
+
+def _memory(data: bytes) -> dict[str, Any]:
+    held = memory.decode(data)
+    return {
+        "model": held.model,
+        "answered": held.answered,
+        "places": [spot for _, spot in held.spots.values()],
+        "locations_visited": sorted(held.been),
+        "window": held.window.tolist(),
+        "state": held.state.tolist(),
+    }
+
+
+def _rows(rows: Array) -> list[dict[str, Any]]:
+    names = rows.dtype.names or ()
+    columns = (_rows(rows[n]) if rows[n].dtype.names else rows[n].tolist() for n in names)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

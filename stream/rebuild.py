@@ -1,0 +1,53 @@
+"""Starting again from the locations topic, after Redis has lost state."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from roamcast.models.settings import RoamcastError, Settings
+from roamcast.state.redis_store import Lost, RedisStore, digest
+from roamcast.stream import clients, erasure
+from roamcast.stream.events import decode
+from roamcast.stream.kafka import Cluster
+from roamcast.stream.outbox import FORWARDED
+
+
+async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> int | None:
+    """Leave Redis such that workers catch up rightly. Returns how many records they will read,
+    or None if only HGARN's state was lost.
+
+    Two things have to be known before the first event: who was forgotten later on, and which
+    partition owned the users whose events are on several.
+    """
+    store.connection.refuse_eviction()
+    if _is_whole(store):
+        if _is_whole(store.hgarn):
+            raise RoamcastError(f"namespace {store.namespace} has lost nothing: start the workers")
+        store.hgarn.clear()
+        return None
+
+    store.clear()
+    n, owned = 0, defaultdict[int, dict[str, int]](dict)
+    async for partition, records in clients.all_records(cluster, "locations"):
+        n += len(records)
+        store.note_forgotten(erasure.markers_in(records))
+        for record in records:
+            if FORWARDED in dict(record.headers):
+                for user in decode([record.value], np.zeros(1, np.int64)).events.users:
+                    owned[partition][user] = record.timestamp
+    for partition, received_ms in owned.items():
+        forgotten_ms = store.forgotten_ms(list(map(digest, received_ms)))
+        since = zip(received_ms.items(), forgotten_ms, strict=True)
+        store.adopt([user for (user, time_ms), gone_ms in since if time_ms > gone_ms], partition)
+    store.check(settings)
+    return n
+
+
+def _is_whole(store: RedisStore) -> bool:
+    try:
+        store.check_rule(has_run=True)
+        for number in store.partitions():
+            store.claim(number)
+    except Lost:
+        return False
+    return True

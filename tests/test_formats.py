@@ -1,0 +1,96 @@
+"""What each released format stored still opens whole.
+
+`python -m tests.test_formats redis://…` writes the fixture of a new format. Old ones never change.
+"""
+
+import gzip
+import json
+import sys
+from operator import itemgetter
+from pathlib import Path
+
+import orjson
+import pytest
+
+from roamcast.hgarn import dataset
+from roamcast.hgarn.fit import Fit
+from roamcast.models.settings import Settings
+from roamcast.state import codec
+from roamcast.state.redis_store import RedisStore
+from roamcast.stream import erasure
+from roamcast.stream.export import export
+from roamcast.stream.locations import Locations
+from roamcast.stream.summary import Summary
+from roamcast.stream.visits import Visits
+from roamcast.traces import table
+from tests.deployment import assert_alike, contents
+from tests.helpers import NOW_MS, batch, event, records, stay
+from tests.networks import TINY
+
+FIXTURES = Path(__file__).with_name("formats")
+WHERE = itemgetter("id", "visit", "profile", "at")
+
+
+def check_ins(users, hours):
+    return [
+        event(60 * hour, spot * 900, user=user, place=f"p{spot}", category=f"c{spot % 2}")
+        for hour in hours
+        for i, user in enumerate(users)
+        for spot in [(hour * hour + i) % 5]
+    ]
+
+
+# It ends in the middle of a stay and of a leap in time, and with a user who is forgotten.
+PAST = [*check_ins("abcz", range(20)), *stay(0, 15, user="d"), event(99_000, user="c", place="p9")]
+FUTURE = [*check_ins("abcz", range(20, 23)), *stay(15, 40, 3000, user="d")]
+
+
+def work(store, model, events):
+    """Both jobs, on one partition. Returns their outboxes, which it leaves unsent."""
+    sent = []
+    for job in Locations(Settings(), store), Visits(model, Settings(), store, 256, 0):
+        job.check(has_run=False)
+        claim = job.claim([0])[0]
+        waiting = len(claim.unsent)
+        job.apply({0: records(events, claim.stored.offset)}, Summary())
+        events = [record.value for record in claim.unsent[waiting:] if record.topic == "visits"]
+        sent.append([orjson.loads(r.value) for r in claim.unsent if r.topic == "predictions"])
+    return sent
+
+
+def exports(store):
+    return json.loads(json.dumps({user: export(store, user) for user in "abcdz"}))
+
+
+@pytest.mark.parametrize("version", range(1, codec.FORMAT + 1))
+def test_stored_state_and_models_open_whole_and_work_goes_on(store, version):
+    old = FIXTURES / str(version)
+    fixture = json.loads(gzip.decompress((old / "state.json.gz").read_bytes()))
+    for name, commands in fixture["keys"].items():
+        for command, *arguments in commands:
+            arguments = [argument.encode("latin-1") for argument in arguments]
+            store.client.execute_command(command, f"{store.namespace}:{name}", *arguments)
+    assert exports(store) == fixture["exports"]
+    (main, hgarn), (main_then, hgarn_then) = work(store, old, FUTURE), fixture["forecasts"]
+    assert_alike(hgarn, hgarn_then)
+    # `adaptive` may have become better since.
+    assert list(map(WHERE, main)) == list(map(WHERE, main_then))
+
+
+def write_fixture(store, out):
+    out.mkdir(parents=True)
+    rows = table.from_events(batch(check_ins("abc", range(30))))
+    data = dataset.number(dataset.training_visits(rows, Settings(), None), TINY, "")
+    fit = Fit(data, TINY, 0, out)
+    fit.epoch(lambda _: None)
+    fit.finish(lambda _: None)
+    work(store, out, PAST[:40])
+    erasure.forget(store, "z", lambda: NOW_MS)
+    work(store, out, PAST[40:])
+    fixture = {"keys": contents(store), "exports": exports(store)}
+    fixture["forecasts"] = work(store, out, FUTURE)
+    (out / "state.json.gz").write_bytes(gzip.compress(json.dumps(fixture).encode(), mtime=0))
+
+
+if __name__ == "__main__":
+    write_fixture(RedisStore(sys.argv[1], "fixture"), FIXTURES / str(codec.FORMAT))

@@ -1,0 +1,173 @@
+"""Export, forget and expiry, and what a rebuild makes of them."""
+
+import time
+from contextlib import ExitStack
+
+import orjson
+import polars as pl
+import pytest
+
+from roamcast.models import history as limits
+from roamcast.models.history import place_key
+from roamcast.models.settings import Settings
+from roamcast.state.partition_store import Fenced
+from roamcast.state.redis_store import RedisStore
+from roamcast.stream import erasure
+from roamcast.stream.export import export
+from roamcast.stream.locations import Locations
+from roamcast.stream.summary import Summary
+from tests import servers
+from tests.deployment import Deployment, contents
+from tests.helpers import NOW_MS, event, records, roamcast, stay
+from tests.servers import wait_until
+from tests.test_partition import opened, take
+
+CAFE = {"east_m": 900, "place": "cafe"}
+
+
+def days_of(user, first=0, n=6):
+    home = {"north_m": 700 * len(user), "place": f"home of {user}"}
+    return [event(600 * i, user=user, **(home, CAFE)[i % 2]) for i in range(first, first + n)]
+
+
+def holds(store, text):
+    return text.encode() in repr(contents(store)).encode()
+
+
+def forget(store, user):
+    return erasure.forget(store, user, lambda: NOW_MS)
+
+
+def test_a_forgotten_user_leaves_the_state_of_one_who_never_came(state, namespace):
+    store, without = (RedisStore(state, f"{namespace}-{i}") for i in range(2))
+    others = days_of("b") + days_of("cc")
+    take(opened(without), others)
+    partition = opened(store)
+    take(partition, others)
+    partition.apply(records([*days_of("secret"), event(0, user="secret")], partition.stored.offset))
+    opened(store, 1).apply(records([event(9000, user="secret")]))  # a stray, in another's outbox
+    held = export(store, "secret")
+    assert [place["place"] for place in held["history"]["places"]] == ["home of secret", "cafe"]
+    assert {message["topic"] for message in held["unsent"]} == {
+        *("predictions", "visits", "rejected", "locations")
+    }
+    assert holds(store, "secret")
+
+    forget(store, "secret")
+    assert not holds(store, "secret") and export(store, "secret") is None
+    ours, theirs = (s.partition(0).share()[0] for s in (store, without))
+    assert (ours.counts, ours.landmarks) == (theirs.counts, theirs.landmarks)
+    assert export(store, "b") == export(without, "b") is not None
+    with pytest.raises(Fenced):
+        partition.stored.beat()
+
+
+def test_nothing_is_left_of_a_home_that_is_older_than_the_history(store):
+    events = days_of("secret", n=2 * limits.KEPT_VISITS)
+    take(opened(store), days_of("b") + events)
+    forget(store, "secret")
+    home = place_key(events[0]["place"], round(events[0]["lat"], 6), round(events[0]["lon"], 6))
+    assert not [counted for counted in store.partition(0).share()[0].counts if home in counted]
+
+
+def test_one_person_who_is_forgotten_twice_is_not_three_visitors(store):
+    for life in range(3):
+        partition = opened(store, model="adaptive")
+        take(partition, days_of("secret"))
+        named = take(partition, [event(life, user="b", **CAFE)])
+        assert named and b"secret" not in named[0].value
+        erasure.forget(store, "secret", lambda: NOW_MS - 1)
+
+
+def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh(store):
+    take(opened(store), days_of("secret"))
+    forget(store, "secret")
+    partition = opened(store)
+    backlog = records(days_of("secret", 6), partition.stored.offset)
+    backlog[-1].timestamp += 1
+    summary = partition.apply(backlog)
+    assert (summary.rejections, summary.visits) == ({"forgotten": 5}, 1)
+    assert export(store, "secret")["history"]["n_visits"] == 1
+
+
+def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
+    job = Locations(Settings("markov"), store)
+    job.claim([0])
+    job.apply({0: records(days_of("secret"))}, Summary())
+    marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([None], 6)
+    record.key, record.headers = marker.key, marker.headers
+    with pytest.raises(Fenced):
+        job.apply({0: [record]}, Summary())
+    job.claim([0])
+    job.apply({0: [record]}, Summary())
+    assert not holds(store, "secret")
+
+
+def test_only_idle_users_expire_and_a_backlog_is_not_idleness(store):
+    def hear(user, ago_s):
+        fetched = records(stay(0, 15, user=user), claims[0].stored.offset)
+        for record in fetched:
+            record.timestamp = int(1000 * (time.time() - ago_s))
+        job.apply({0: fetched}, Summary())
+
+    def sweep():
+        job._swept_at -= 100
+        job.do_chores()
+
+    job = Locations(Settings("markov"), store, idle_s=100)
+    claims = job.claim([0])
+    hear("secret", 500)
+    sweep()
+    assert holds(store, "secret")
+    hear("b", 0)
+    with pytest.raises(Fenced, match="1 idle users"):
+        sweep()
+    assert not holds(store, "secret") and export(store, "b")
+
+
+def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path, model_folder):
+    def command(*arguments, **options):
+        return roamcast(*arguments, "--state", state, "--namespace", namespace, **options)
+
+    with ExitStack() as stack:
+        state, _ = stack.enter_context(servers.redis_server())
+        store = RedisStore(state, namespace)
+        live = Deployment(kafka, state, namespace, tmp_path, stack)
+        workers = [live.worker(), live.worker(hgarn=model_folder)]
+        live.send(pl.DataFrame(days_of("secret") + days_of("b")), "--partitions", 2)
+        live.wait_for(12, ":hgarn")
+        (held,) = map(orjson.loads, command("export", "secret").lines)
+        assert len(held["history"]["visits"]) == len(held["hgarn"][0]["answered"]) == 6
+
+        assert "What remains" in command("forget", "secret").said
+        assert not holds(store, "secret")
+        assert "holds nothing" in command("export", "secret", fails=True).said
+        live.send(pl.DataFrame(days_of("b", 6)))
+        live.wait_for(18, ":hgarn")
+        live.wait_for(18 + len(store.partitions()))
+        assert "lost nothing" in command("rebuild", "--kafka", kafka, fails=True).said
+        before, published = export(store, "b")["history"], len(live.raw("predictions"))
+
+        store.client.flushall()
+        for worker in *workers, live.worker():
+            assert worker.process.wait(60) and "roamcast rebuild" in worker.log.read_text()
+        assert not store.client.keys()
+        command("rebuild", "--kafka", kafka)
+        workers = [live.worker(), live.worker(hgarn=model_folder)]
+        live.wait_for(18 + 2)
+        live.wait_for(18, ":hgarn")
+        assert not holds(store, "secret") and export(store, "b")["history"] == before
+        assert len(live.raw("predictions")) == published == 36
+        for log in tmp_path.glob("*.log"):
+            assert (
+                "45.7" not in log.read_text().replace(":45.7", "")
+                and "secret" not in log.read_text()
+            )
+
+
+def test_a_worker_expires_users_if_it_is_told_to(live):
+    store = RedisStore(live.state, live.namespace)
+    live.send(pl.DataFrame(days_of("secret")), "--partitions", 1)
+    worker = live.worker("--expire-days", 1 / 86_400)
+    wait_until(lambda: "1 idle users have expired" in worker.log.read_text(), "the expiry")
+    assert len(live.raw("predictions")) == 6 and not holds(store, "secret")
