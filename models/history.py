@@ -153,6 +153,11 @@ class History:
         zones = zip(ZONE_SIDES_M, cells, strict=True)
         return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
 
+    def has_dropped(self, name: str, lat: float, lon: float) -> bool:
+        """Asking for one of its zones too all but rules out the filter's mistakes."""
+        zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
+        return name in self.dropped and any(zone in self.dropped for zone in zones)
+
     def arrive(self, visit: Visit) -> None:
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
         category = category_key(visit.category)

@@ -1,7 +1,7 @@
 """What users add to the crowd. It is sums and maxima, so that the shares of partitions add up."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -52,35 +52,31 @@ def of_move(
     ]
 
 
-def taken_back(history: History) -> Tally:
+def taken_back(history: History, landmarks: Iterable[tuple[int, Landmark]] = ()) -> Tally:
     """What cancels all of a user's counts that their history still tells of.
 
     Without it, one person who was forgotten twice would count as three visitors to their home.
+    The places that it has dropped are recognised among `landmarks`.
     """
     visits = history.visits.rows[["key", "explored", "since_ms", "utc_offset_min"]].tolist()
-    keys = [key for key, *_ in visits]
-    moves = zip([NOWHERE, *keys], visits, strict=False)
+    moves = zip([NOWHERE, *(key for key, *_ in visits)], visits, strict=False)
     counts = Counter(counted for origin, visit in moves for counted in of_move(origin, *visit))
     if len(visits) < history.n_visits:  # the origin of the first is no longer known
         del counts[of_move(NOWHERE, *visits[0])[0]]
-    counts.update({(VISITORS, key, 0) for key in (*keys, *history.places.rows["key"].tolist())})
+    spots = {key: mark[:3] for key, mark in landmarks if history.has_dropped(*mark[:3])}
+    spots |= zip(history.places.rows["key"].tolist(), history.spots, strict=True)
+    counts.update((VISITORS, key, 0) for key in spots)
     counts.update(
         {
             (ZONE_VISITORS, side_m, grid.cell_of(lat, lon, side_m))
-            for _, lat, lon in history.spots
+            for _, lat, lon in spots.values()
             for side_m in ZONE_SIDES_M
         }
     )
     return Tally(counts={counted: -n for counted, n in counts.items()})
 
 
-def mentions(history: History, keys: Collection[int]) -> Iterator[Counted]:
-    """What a user may have added, however long ago, that speaks of one of these places."""
-    own, chain = history.places.rows["key"], history.chain.rows
-    moves = zip(own[chain["origin"]].tolist(), own[chain["target"]].tolist(), strict=True)
-    for origin, target in (*moves, *((NOWHERE, key) for key in own.tolist())):
-        if origin in keys or target in keys:
-            yield from ((kind, origin, target) for kind in (RETURNS, EXPLORATIONS))
-    for key in own.tolist():
-        if key in keys:
-            yield from ((ARRIVALS, key, daypart) for daypart in range(localtime.DAYPARTS))
+def places_in(counted: Counted) -> tuple[int, ...]:
+    """Of a move or an arrival."""
+    kind, a, b = counted
+    return (a,) if kind == ARRIVALS else (a, b)

@@ -123,6 +123,8 @@ def _track(
             tracker.probation = 0
             trackers[slot, BEFORE_LEAP] = tracker
             tracker.probation = PROBATION_EVENTS
+            if tracker.events == 1 and not (tracker.staying or rules.cells):
+                tracker.here.weight = 0.0  # a lone fix, months before the rest, began no stay
         elif tracker.probation and not _repeats(tracker, fix):
             tracker.probation -= 1
             if not tracker.probation:

@@ -10,7 +10,7 @@ from roamcast.models.settings import RoamcastError, Settings
 from roamcast.models.tally import Tally
 from roamcast.state import codec
 from roamcast.state.partition_store import Commit, Fenced
-from roamcast.state.redis_store import RedisStore
+from roamcast.state.redis_store import RedisStore, digest
 from roamcast.state.trackers import Trackers
 from roamcast.stream.engine import Engine, Output, make_model
 from roamcast.stream.kafka import partition_of
@@ -37,10 +37,12 @@ class Backfill(Engine):
 
     def admit(self, rows: pl.DataFrame) -> pl.DataFrame:
         """Read what is stored of these rows' users. Returns the rows, less the forgotten."""
-        forgotten_ms = self._store.forgotten(rows["user"].unique().to_list())
-        if forgotten_ms:
-            until_ms = pl.col("user").replace_strict(forgotten_ms, default=0, return_dtype=pl.Int64)
-            rows = rows.filter(pl.col("time") > until_ms)
+        everyone = rows["user"].unique().to_list()
+        forgotten_ms = self._store.forgotten_ms(list(map(digest, everyone)))
+        if any(forgotten_ms):
+            rows = rows.filter(
+                pl.col("time") > pl.col("user").replace_strict(everyone, forgotten_ms)
+            )
         users = rows["user"].unique(maintain_order=True).to_list()
         owned = defaultdict(list, self._store.owned(users) if users else {})
         known = {user for some in owned.values() for user in some}

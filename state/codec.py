@@ -139,6 +139,16 @@ def encode_counted(counted: Counted) -> bytes:
     return _COUNTED.pack(*counted)
 
 
+def decode_counted(field: bytes) -> Counted:
+    if len(field) != _COUNTED.size:
+        raise Damaged
+    return _COUNTED.unpack(field)
+
+
+def decode_landmark(field: bytes, data: bytes) -> tuple[int, Landmark]:
+    return decode_counted(field)[1], _decode_landmark(unseal(data))
+
+
 def tally_fields(tally: Tally) -> list[dict[bytes, Any]]:
     """A tally as the fields of four tables: landmarks, visitors, other counts and latest times.
 
@@ -169,7 +179,7 @@ def tally_from_fields(
         _landmark_field(key): key for kind, key, _ in tally.counts if kind in (ARRIVALS, VISITORS)
     }
     for field, data in landmarks(list(keys)).items():
-        tally.landmarks[keys[field]] = _decode_landmark(unseal(data))
+        tally.landmarks[keys[field]] = decode_landmark(field, data)[1]
     return tally
 
 

@@ -19,7 +19,9 @@ class Connection:
             self._first: Any = redis.Redis.from_url(url, **_TIMEOUTS)
             self._first.connection_pool.make_connection()  # only now are its options checked
         except (ValueError, TypeError, redis.RedisError):
-            raise RoamcastError("--state must be a URL such as redis://localhost:6379") from None
+            raise RoamcastError(
+                "--state must be a URL such as redis://localhost:6379, with no unknown option"
+            ) from None
 
     @cached_property
     def client(self) -> Any:
@@ -27,7 +29,7 @@ class Connection:
         try:
             clustered = self._first.info("cluster").get("cluster_enabled")
         except redis.AuthenticationError:
-            raise RoamcastError("Redis refused the password: correct --state") from None
+            raise RoamcastError("Redis wants another password: put it in --state") from None
         return redis.RedisCluster.from_url(self._url, **_TIMEOUTS) if clustered else self._first
 
     def refuse_eviction(self) -> None:

@@ -27,9 +27,9 @@ end
 if held[1] ~= holder or held[2] ~= offset or held[3] ~= census() then return 0 end
 
 local function commit()
-  local next_offset, messages, packed_trackers, learned, tally, feed_s = unpack(ARGV, 4, 9)
+  local next_holder, next_offset, messages, packed_trackers, learned, tally, feed_s = unpack(ARGV, 4, 10)
   -- The other arguments are lists, each a length and then its items.
-  local at = 10
+  local at = 11
   local function next_list()
     local first, last = at + 1, at + tonumber(ARGV[at])
     at = last + 1
@@ -50,7 +50,7 @@ local function commit()
   end
 
   -- A full Redis refuses a script only at its first write, so that write has to be one that grows.
-  redis.call('HSET', meta, 'offset', next_offset)
+  redis.call('HSET', meta, 'holder', next_holder, 'offset', next_offset)
   if messages == '' then redis.call('DEL', outbox) else redis.call('SET', outbox, messages) end
   if in_bulk('HSET', trackers, next_list()) then redis.call('DEL', journal) end
   if packed_trackers ~= '' then redis.call('RPUSH', journal, packed_trackers) end
@@ -58,7 +58,10 @@ local function commit()
   if learned ~= '' then redis.call('SET', weights, learned) end
   each_pair(function(place, landmark) redis.call('HSETNX', landmarks, place, landmark) end)
   each_pair(function(place, n)
-    if spent(visitors, place, n) then redis.call('HDEL', landmarks, place) end
+    if spent(visitors, place, n) and redis.call('HDEL', landmarks, place) == 1 then
+      local key = place:sub(2, 9)
+      redis.call('ZREM', latest, key .. '\0', key .. '\1', key .. '\2', key .. '\3') -- its lanes
+    end
   end)
   each_pair(function(counted, n) spent(counts, counted, n) end)
   each_pair(function(lane, time_ms) redis.call('ZADD', latest, 'GT', time_ms, lane) end)

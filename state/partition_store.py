@@ -4,15 +4,16 @@ import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, starmap
 from typing import Any, NamedTuple, TypeVar
 
-from roamcast.models.tally import VISITORS, Counted, Tally
+from roamcast.models.tally import Counted, Landmark, Tally
 from roamcast.state import codec
 
 FEED_S = 60  # a worker further behind than this reads the whole share again
 # No more of a share is read back than a crowd can hold: the highest counts, and the latest times.
 SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
+SCAN = 5000
 
 _SCRIPT = files(__package__).joinpath("partition.lua").read_text()
 Field = TypeVar("Field", str, bytes)
@@ -77,15 +78,16 @@ class PartitionStore:
 
     def commit(self, commit: Commit) -> None:
         """Write it all, or raise `Fenced` and write nothing."""
-        tally = commit.tally
-        arguments: list[Any] = [commit.next_offset, commit.outbox, commit.packed_trackers]
+        # The token changes, so that a client that retries by itself cannot commit twice.
+        tally, holder = commit.tally, secrets.token_hex(8)
+        arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
         arguments += commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_S
         tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
         for table in (*tables, *codec.tally_fields(tally)):
             arguments.append(2 * len(table))
             arguments.extend(chain.from_iterable(table.items()))
         self._write("commit", *arguments, len(commit.erased), *commit.erased)
-        self.offset = commit.next_offset
+        self._holder, self.offset = holder, commit.next_offset
 
     def trim_outbox(self) -> None:
         self._run("trim")
@@ -112,7 +114,7 @@ class PartitionStore:
         """The same, some thousands at a time."""
         cursor = None
         while cursor != 0:
-            cursor, found = self._client.hscan(self._keys.trackers, cursor or 0, count=5000)
+            cursor, found = self._client.hscan(self._keys.trackers, cursor or 0, count=SCAN)
             yield {user.decode(): data for user, data in found.items()}
 
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
@@ -121,14 +123,22 @@ class PartitionStore:
     def weights(self) -> bytes:
         return self._client.get(self._keys.weights) or b""
 
-    def counts(self, counted: Sequence[Counted]) -> dict[Counted, int]:
-        """Those that its share of the crowd has."""
-        found: dict[Counted, int] = {}
-        for key, of_visitors in (self._keys.visitors, True), (self._keys.counts, False):
-            if asked := [c for c in counted if (c[0] >= VISITORS) == of_visitors]:
-                scores = self._client.zmscore(key, list(map(codec.encode_counted, asked)))
-                found |= {c: int(n) for c, n in zip(asked, scores, strict=True) if n}
-        return found
+    def users_with_histories(self) -> list[str]:
+        return [user.decode() for user in self._client.hkeys(self._keys.histories)]
+
+    def visitors(self, counted: Sequence[Counted]) -> list[int]:
+        fields = list(map(codec.encode_counted, counted))
+        return [int(n or 0) for n in self._client.zmscore(self._keys.visitors, fields)]
+
+    def all_counts(self) -> Iterator[tuple[Counted, int]]:
+        """Its moves and arrivals."""
+        for name, n in self._client.zscan_iter(self._keys.counts, count=SCAN):
+            yield codec.decode_counted(name), int(n)
+
+    def all_landmarks(self) -> Iterator[tuple[int, Landmark]]:
+        return starmap(
+            codec.decode_landmark, self._client.hscan_iter(self._keys.landmarks, count=SCAN)
+        )
 
     def share(self) -> tuple[Tally, FeedPosition]:
         """What it has added to the crowd."""
@@ -163,7 +173,9 @@ class PartitionStore:
 
     def _write(self, action: str, *arguments: Any) -> None:
         if not self._run(action, *arguments):
-            raise Fenced("a partition has been claimed by another, or Redis has lost writes")
+            raise Fenced(
+                "a partition was claimed by another worker or by `forget`, or Redis is behind"
+            )
 
     def _read(self, key: str, fields: Sequence[Field]) -> dict[Field, bytes]:
         values = self._client.hmget(key, fields) if fields else []

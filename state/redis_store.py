@@ -2,10 +2,13 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import blake2b
 from typing import Any
 
+import numpy as np
+
+from roamcast.models.arrays import Array
 from roamcast.models.grid import PLACE_M
 from roamcast.models.settings import RoamcastError, Settings, check_namespace
 from roamcast.state import codec
@@ -28,8 +31,8 @@ class Lost(RoamcastError):
     def __init__(self, namespace: str) -> None:
         super().__init__(
             f"Redis has lost state of namespace {namespace}: restore it from a backup, or run "
-            "`roamcast rebuild` with the same --kafka, --state and --namespace to start again "
-            "from what the topic still holds"
+            "`roamcast rebuild` with the workers' --kafka, --state, --namespace and visit options "
+            "to start again from what the topic still holds"
         )
 
 
@@ -56,6 +59,9 @@ class RedisStore:
         self.connection.refuse_eviction()
         if not self.check_rule(settings.visit_rule, "this command has", has_run):
             ours = f"{codec.FORMAT} {PLACE_M} {settings.visit_rule}"
+            # No user has this name. It shows that these keys have not been lost.
+            self.client.hset(self._owners, "", "")
+            self.client.zadd(self._forgotten, {"": 0})
             self.client.set(f"{self.namespace}:format", ours, nx=True)
             self.check_rule(settings.visit_rule, "this command has")
 
@@ -86,6 +92,11 @@ class RedisStore:
                 f"{held} visits found with {stored_rule}, but {whose} {rule}: "
                 "make them agree, or use another --namespace"
             )
+        if (
+            not self.client.hexists(self._owners, "")
+            or self.client.zscore(self._forgotten, "") is None
+        ):
+            raise Lost(self.namespace)
         self._was_marked = True
         return True
 
@@ -134,9 +145,6 @@ class RedisStore:
     def disown(self, users: Sequence[str]) -> None:
         self.client.hdel(self._owners, *users)
 
-    def users(self) -> Iterator[str]:
-        return (user.decode() for user, _ in self.client.hscan_iter(self._owners, count=5000))
-
     def note_forgotten(self, times_ms: Mapping[bytes, int]) -> None:
         """By `digest`."""
         if times_ms:
@@ -147,11 +155,14 @@ class RedisStore:
         times_ms = self.client.zmscore(self._forgotten, digests) if digests else []
         return [int(time_ms or 0) for time_ms in times_ms]
 
-    def forgotten(self, users: Sequence[str]) -> dict[str, int]:
-        if not (users and self.client.exists(self._forgotten)):
-            return {}
-        times_ms = self.forgotten_ms(list(map(digest, users)))
-        return {user: time_ms for user, time_ms in zip(users, times_ms, strict=True) if time_ms}
+    def is_ignored(self, users: Sequence[str], received_ms: Array) -> Array:
+        """For each event, whether it was received before its user was forgotten."""
+        ignored = np.zeros(len(users), bool)
+        for _, latest_ms in self.client.zrevrange(self._forgotten, 0, 0, withscores=True):
+            old = np.flatnonzero(received_ms <= latest_ms)
+            forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
+            ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
+        return ignored
 
     @property
     def _owners(self) -> str:

@@ -51,6 +51,9 @@ class Trackers:
         commit.checkpoint = codec.encode_each_tracker(self._users, np.unique(slots))
         self._journal_bytes, self._journaled = 0, []
 
+    def everyone(self) -> list[str]:
+        return self.idle_since(np.inf)
+
     def idle_since(self, time_s: float) -> list[str]:
         """The users who have not been heard from since then."""
         idle = _unheard(self._users, time_s)

@@ -6,10 +6,11 @@ Claiming a partition fences its worker, which then drops all that it holds in me
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 
-from roamcast.models.tally import VISITORS, Tally, mentions, taken_back
+from roamcast.models.tally import VISITORS, Counted, Tally, places_in, taken_back
 from roamcast.state import codec
-from roamcast.state.partition_store import Commit, Fenced
+from roamcast.state.partition_store import Commit, Fenced, PartitionStore
 from roamcast.state.redis_store import RedisStore, digest
 from roamcast.state.trackers import Trackers
 from roamcast.state.users import Users
@@ -17,16 +18,20 @@ from roamcast.stream.claim import Claim, Record
 from roamcast.stream.outbox import FORGOTTEN, Outgoing
 
 USERS_A_COMMIT = 1000
+NO_EVENTS = b"[]"  # a null would be a tombstone, which compaction removes
 
 
 def forget(store: RedisStore, user: str, now_ms: Callable[[], int]) -> int:
     """Erase a user, and ignore from now on all that was received until the time returned."""
     store.note_forgotten({digest(user): now_ms() - 1})  # or a backlog would bring them back
     store.disown([user])
-    _on_each_partition(store, partial(_erase, [user]))
+    # Before the claims: it can take longer than a worker would leave them alone.
+    traces = {n: _traces([user], store.partition(n)) for n in store.partitions()}
+    _on_each_partition(store, lambda claim: _erase([user], claim, traces.get(claim.number, {})))
     time_ms = now_ms()  # after the last commit that can have made a visit of theirs
-    store.note_forgotten({digest(user): time_ms})
+    store.note_forgotten({digest(user): time_ms - 1})
     _on_each_partition(store.hgarn, partial(_erase_memories, [user]))
+    store.note_forgotten({digest(user): time_ms})
 
     def leave_marker(claim: Claim) -> None:
         claim.commit(Commit(claim.stored.offset), [marker(user, time_ms, claim.number)])
@@ -36,25 +41,24 @@ def forget(store: RedisStore, user: str, now_ms: Callable[[], int]) -> int:
 
 
 def expire(store: RedisStore, claim: Claim, users: Sequence[str]) -> None:
-    """Their trackers go last, so that the next sweep finishes one that was cut short."""
     _on_each_partition(store.hgarn, partial(_erase_memories, users))
     for start in range(0, len(users), USERS_A_COMMIT):
-        store.disown(some := users[start : start + USERS_A_COMMIT])
-        _erase(some, claim)
+        some = users[start : start + USERS_A_COMMIT]
+        _erase(some, claim, _traces(some, claim.stored))
+        store.disown(some)
 
 
 def marker(user: str, time_ms: int, partition: int) -> Outgoing:
     """Redis may be lost. On the topic, this outlasts the events that it cancels."""
-    return Outgoing(
-        "locations", digest(user), None, partition, None, ((FORGOTTEN, b"%d" % time_ms),)
-    )
+    headers = ((FORGOTTEN, b"%d" % time_ms),)
+    return Outgoing("locations", digest(user), NO_EVENTS, partition, headers=headers)
 
 
 def markers_in(records: Iterable[Record]) -> dict[bytes, int]:
     """When each user was forgotten, by digest."""
     found: dict[bytes, int] = {}
     for record in records:
-        if record.value is None and record.key:
+        if record.value == NO_EVENTS and record.key:
             time_ms = dict(record.headers).get(FORGOTTEN) or b""
             if time_ms.isdigit() and len(time_ms) < 15:
                 found[record.key] = max(found.get(record.key, 0), int(time_ms))
@@ -64,11 +68,19 @@ def markers_in(records: Iterable[Record]) -> dict[bytes, int]:
 def honour(store: RedisStore, markers: dict[bytes, int]) -> None:
     """Forget again those whose forgetting Redis has lost, and if so raise `Fenced`."""
     noted = zip(markers.items(), store.forgotten_ms(list(markers)), strict=True)
-    if lost := {key: time_ms for (key, time_ms), noted_ms in noted if noted_ms < time_ms}:
-        for user in [user for user in store.users() if digest(user) in lost]:
-            forget(store, user, partial(lost.__getitem__, digest(user)))
-        store.note_forgotten(lost)
-        raise Fenced("Redis did not know that a user was forgotten")
+    lost = {key: time_ms for (key, time_ms), noted_ms in noted if noted_ms < time_ms}
+    if not lost:
+        return
+    # A millisecond short until it is done, so that a successor would begin it again.
+    store.note_forgotten({key: time_ms - 1 for key, time_ms in lost.items()})
+    everyone = chain(
+        *(Trackers(store.partition(n), Users()).everyone() for n in store.partitions()),
+        *(store.hgarn.partition(n).users_with_histories() for n in store.hgarn.partitions()),
+    )
+    for user in {user for user in everyone if digest(user) in lost}:
+        forget(store, user, partial(lost.__getitem__, digest(user)))
+    store.note_forgotten(lost)
+    raise Fenced("Redis did not know that a user was forgotten")
 
 
 def _on_each_partition(store: RedisStore, work: Callable[[Claim], None]) -> None:
@@ -80,20 +92,35 @@ def _on_each_partition(store: RedisStore, work: Callable[[Claim], None]) -> None
                 done = True
 
 
-def _erase(users: Sequence[str], claim: Claim) -> None:
-    stored = claim.stored
+def _traces(users: Sequence[str], stored: PartitionStore) -> dict[Counted, int]:
+    """What cancels the counts that are older than these users' histories, found by scanning.
+
+    Their own cannot be told from others', except at the places where there are no others.
+    """
     histories = list(map(codec.decode_history, stored.histories(users).values()))
+    if all(len(h.visits) == h.n_visits and not h.dropped.bits for h in histories):
+        return {}
     tally = Tally()
     for history in histories:
-        tally.add(taken_back(history))
-    # Counts older than a history cannot be told from others', except where there are no others.
-    visitors = stored.counts([counted for counted in tally.counts if counted[0] == VISITORS])
-    theirs = {counted[1] for counted, n in visitors.items() if n + tally.counts[counted] <= 0}
-    left = stored.counts([counted for h in histories for counted in mentions(h, theirs)])
-    tally.counts |= {counted: -n for counted, n in left.items()}
+        tally.add(taken_back(history, stored.all_landmarks() if history.dropped.bits else ()))
+    places = [counted for counted in tally.counts if counted[0] == VISITORS]
+    visitors = zip(places, stored.visitors(places), strict=True)
+    theirs = {counted[1] for counted, n in visitors if n + tally.counts[counted] <= 0}
+    return tally.counts | {
+        counted: -n
+        for counted, n in stored.all_counts()
+        if not theirs.isdisjoint(places_in(counted))
+    }
 
-    commit = Commit(stored.offset, tally=tally, erased=users)
-    Trackers(stored, Users()).checkpoint(commit)
+
+def _erase(users: Sequence[str], claim: Claim, traces: dict[Counted, int]) -> None:
+    commit = Commit(claim.stored.offset, erased=users)
+    if histories := claim.stored.histories(users):
+        for data in histories.values():
+            commit.tally.add(taken_back(codec.decode_history(data)))
+        counts = commit.tally.counts
+        counts |= {counted: min(n, counts.get(counted, 0)) for counted, n in traces.items()}
+    Trackers(claim.stored, Users()).checkpoint(commit)
     _commit_without(users, claim, commit)
 
 

@@ -7,7 +7,7 @@ from roamcast.models.history import History
 from roamcast.models.tracking import NOW
 from roamcast.state import codec, memory
 from roamcast.state.partition_store import PartitionStore
-from roamcast.state.redis_store import RedisStore
+from roamcast.state.redis_store import RedisStore, digest
 from roamcast.state.trackers import Trackers
 from roamcast.state.users import Users
 from roamcast.stream import outbox
@@ -17,11 +17,13 @@ def export(store: RedisStore, user: str) -> dict[str, Any] | None:
     """None if it holds nothing."""
     main, hgarn = ([s.partition(n) for n in s.partitions()] for s in (store, store.hgarn))
     held: dict[str, Any] = {}
-    for number in store.owned([user]):
-        stored = store.partition(number)
-        held = {"partition": number, "trackers": _trackers(stored, user)}
+    for stored in main:  # not the owner alone, which a `forget` that was cut short has cleared
+        if trackers := _trackers(stored, user):
+            held["trackers"] = trackers
         for data in stored.histories([user]).values():
             held["history"] = _history(codec.decode_history(data))
+    for number in store.owned([user]):
+        held["partition"] = number
     if memories := [
         _memory(data) for stored in hgarn for data in stored.histories([user]).values()
     ]:
@@ -30,12 +32,12 @@ def export(store: RedisStore, user: str) -> dict[str, Any] | None:
         {"topic": record.topic, "message": record.value.decode(errors="backslashreplace")}
         for stored in main + hgarn
         for record in outbox.decode(stored.outbox())
-        if record.key == user.encode() and record.value
+        if record.key == user.encode()
     ]:
         held["unsent"] = unsent
     if not held:
         return None
-    return {"user": user, "forgotten_ms": store.forgotten([user]).get(user), **held}
+    return {"user": user, "forgotten_ms": store.forgotten_ms([digest(user)])[0] or None, **held}
 
 
 def _trackers(stored: PartitionStore, user: str) -> list[dict[str, Any]]:

@@ -88,6 +88,9 @@ class Cluster:
             partitions = [TopicPartition(name, p["partition"]) for p in described["partitions"]]
             group = self.namespace + group_suffix
             offsets = await admin.list_consumer_group_offsets(group, partitions=partitions)
+        # aiokafka passes over a coordinator that says it is still loading, and gives nothing.
+        if len(offsets) < len(partitions) or not partitions:
+            raise Unreachable(f"the broker cannot yet tell the offsets of group {group}")
         return {tp.partition: max(at.offset, 0) for tp, at in offsets.items()}
 
     @asynccontextmanager
@@ -98,7 +101,11 @@ class Cluster:
             yield admin
         except errors.KafkaConnectionError:
             # aiokafka does not tell a broker that is down from one that refuses a password.
-            also = f" and {security.PREFIX}*" if "security_protocol" in self.options else ""
+            also = (
+                f" and the TLS and SASL in {security.PREFIX}*"
+                if "security_protocol" in self.options
+                else ""
+            )
             raise Unreachable(
                 f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka{also}"
             ) from None

@@ -10,13 +10,13 @@ Topic: TypeAlias = Literal["locations", "predictions", "visits", "rejected"]
 
 # Headers of the records that roamcast itself puts on the locations topic.
 FORWARDED = "roamcast-forwarded"  # a stray, now on the partition that owns its user
-FORGOTTEN = "roamcast-forgotten-ms"  # a null record, whose key is the digest of a user
+FORGOTTEN = "roamcast-forgotten-ms"  # an empty array, whose key is the digest of a user
 
 
 class Outgoing(msgspec.Struct, array_like=True, gc=False):
     topic: Topic
     key: bytes | None
-    value: bytes | None
+    value: bytes
     partition: int | None = None  # by default, the key decides
     timestamp_ms: int | None = None  # by default, the time of sending
     headers: tuple[tuple[str, bytes], ...] = ()

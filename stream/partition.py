@@ -41,16 +41,19 @@ class Partition(Claim):
     def apply(self, records: Sequence[Record]) -> Summary:
         """Commit what the records change, leaving what they produce in `unsent`."""
         received_ms = np.array([record.timestamp for record in records], np.int64)
-        everyone = decode([record.value for record in records], received_ms)
-        decoded, forwards = self._ours(everyone)
+        decoded = decode([record.value for record in records], received_ms)
+        ignored = self._store.is_ignored(decoded.events.users, decoded.events.columns.received_ms)
+        if ignored.any():
+            decoded = decoded.take(np.flatnonzero(~ignored).tolist())
+        decoded, forwards = self._ours(decoded)
         tracked = self.engine.track(decoded.events)
         movers = list(dict.fromkeys(tracked.movers))
         self._load_histories(movers)
         output = self.engine.forecast(tracked)
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
-        if ignored := len(everyone.sources) - len(decoded.sources) - len(forwards):
-            output.summary.reject_unread("forgotten", ignored)
+        if ignored.any():
+            output.summary.reject_unread("forgotten", int(ignored.sum()))
 
         commit = Commit(
             next_offset=records[-1].offset + 1,
@@ -67,25 +70,22 @@ class Partition(Claim):
         return output.summary
 
     def _ours(self, decoded: Decoded) -> tuple[Decoded, list[Outgoing]]:
-        """Send on the events of others' users, and drop those from before a user was forgotten."""
+        """Read the trackers that are not cached, and send on the events of others' users."""
         users = decoded.events.users
         unseen = self.trackers.load(users)
         if not unseen:
             return decoded, []
-        forgotten_ms = self._store.forgotten(unseen)
-        received_ms = decoded.events.columns.received_ms.tolist()
-        kept = [i for i, user in enumerate(users) if received_ms[i] > forgotten_ms.get(user, -2)]
-        unseen = list(set(unseen).intersection(map(users.__getitem__, kept)))
         owners = dict(zip(unseen, self._store.adopt(unseen, self.number), strict=True))
         ours, forwards = [], []
-        for i in kept:
-            owner = owners.get(users[i], self.number)
+        for i, user in enumerate(users):
+            owner = owners.get(user, self.number)
             if owner == self.number:
                 ours.append(i)
             else:
-                stray = users[i].encode(), decoded.sources[i], owner, received_ms[i]
-                forwards.append(Outgoing("locations", *stray, ((FORWARDED, b""),)))
-        return decoded.take(ours) if len(ours) < len(users) else decoded, forwards
+                received_ms = int(decoded.events.columns.received_ms[i])
+                stray = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
+                forwards.append(Outgoing("locations", *stray))
+        return decoded.take(ours) if forwards else decoded, forwards
 
     def _load_histories(self, movers: list[str]) -> None:
         histories = self._histories

@@ -20,8 +20,8 @@ async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> in
     partition owned the users whose events are on several.
     """
     store.connection.refuse_eviction()
-    if _is_whole(store):
-        if _is_whole(store.hgarn):
+    if store.partitions() and _is_whole(store, settings):
+        if _is_whole(store.hgarn, settings):
             raise RoamcastError(f"namespace {store.namespace} has lost nothing: start the workers")
         store.hgarn.clear()
         return None
@@ -43,9 +43,9 @@ async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> in
     return n
 
 
-def _is_whole(store: RedisStore) -> bool:
+def _is_whole(store: RedisStore, settings: Settings) -> bool:
     try:
-        store.check_rule(has_run=True)
+        store.check_rule(settings.visit_rule, "this command has", has_run=True)
         for number in store.partitions():
             store.claim(number)
     except Lost:

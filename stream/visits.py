@@ -1,9 +1,11 @@
 """The HGARN worker's job: visits in, in micro-batches; forecasts out."""
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 
 from roamcast.models.hgarn import folder
@@ -103,11 +105,12 @@ class Visits(Job):
 
     def _arrivals(self, records: Sequence[Record], summary: Summary) -> list[Arrival]:
         """Less those from before their user was forgotten."""
-        dated = []
+        arrivals, times_ms = [], []
         for record in records:
             try:
-                dated.append((messages.parse_visit(record.value or b""), record.timestamp))
+                arrivals.append(messages.parse_visit(record.value or b""))
+                times_ms.append(record.timestamp)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 summary.reject_unread("not_a_visit")
-        forgotten_ms = self._main.forgotten([arrival.user for arrival, _ in dated])
-        return [a for a, time_ms in dated if time_ms > forgotten_ms.get(a.user, -2)]
+        ignored = self._main.is_ignored([a.user for a in arrivals], np.array(times_ms))
+        return list(compress(arrivals, ~ignored))

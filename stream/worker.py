@@ -40,7 +40,6 @@ class Worker:
         self.job, self.topic = job, cluster.topic(job.topic)
         self._cluster, self._sender, self._heartbeat = cluster, sender, heartbeat
         self._claims: Mapping[int, Claim] = {}
-        self._published: dict[int, int] = {}  # see `Claim.published`; the group remembers it too
         self._reporting: asyncio.Task[None] | None = None
         self._next_poll: int | None = None  # None until the consumer is where Redis says
         self._chores_at = 0.0
@@ -52,15 +51,20 @@ class Worker:
                 await self._resume(poll.assigned, consumer)
             elif poll.number == self._next_poll:
                 self._next_poll += 1
+                await self._notice_truncation(poll, consumer)
                 for records in self._commits(poll.records):
                     self.job.apply(records, self.summary)
                     await self._flush(consumer)
                     self._do_chores(consumer)
                 self._do_chores(consumer)
         except FAILURES as failure:
-            log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
+            if isinstance(failure, Fenced):
+                log.info("%s; resuming from Redis", failure)
+            else:
+                log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
             self._next_poll = None
-            self._report(consumer)
+            await consumer.report(self._marks())
+            self._claims = {}
             await asyncio.sleep(RETRY_S)
 
     async def leave(self, consumer: fetches.Consumer) -> None:
@@ -69,24 +73,28 @@ class Worker:
                 claim.stored.release()
         await consumer.report(self._marks())
 
+    async def _notice_truncation(self, poll: Poll, consumer: fetches.Consumer) -> None:
+        for number, records in poll.records.items():
+            if records[0].offset < self._claims[number].stored.offset:
+                log.warning("partition %d has lost records or been made anew", number)
+                self._claims[number].published = 0
+                await consumer.report(self._marks())
+
     def _commits(
         self, polled: Mapping[int, Sequence[Record]]
     ) -> Iterator[dict[int, Sequence[Record]]]:
         """A poll in parts, of which each has a run of each partition's records."""
-        runs = []
-        for number, records in polled.items():
-            claim = self._claims[number]
-            if records[0].offset < claim.stored.offset:
-                log.warning("partition %d has lost records or been made anew", number)
-                claim.published = self._published[number] = 0
-            runs.append(_runs(records, self.job.commit_bytes, claim.published))
+        runs = [
+            _runs(records, self.job.commit_bytes, self._claims[number].published)
+            for number, records in polled.items()
+        ]
         for part in zip_longest(*runs):
             yield {number: run for number, run in zip(polled, part, strict=True) if run}
 
     def _do_chores(self, consumer: fetches.Consumer) -> None:
         if time.monotonic() >= self._chores_at:
             self._chores_at = time.monotonic() + CHORES_S
-            self.job.store.connection.refuse_eviction()
+            self.job.check(has_run=False)  # it remembers what it has seen
             for claim in self._claims.values():
                 claim.stored.beat()
             self.job.do_chores()
@@ -95,16 +103,16 @@ class Worker:
                 self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
-        self._next_poll = None
+        self._next_poll, self._claims = None, {}
         published = await self._cluster.published(self.job.topic, self.job.group_suffix)
         self.job.check(has_run=any(published.values()))
-        self._claims = self.job.claim(sorted(assigned))
-        for number, claim in self._claims.items():
+        claims = self.job.claim(sorted(assigned))
+        for number, claim in claims.items():
             claim.stored.beat()
-            claim.published = max(published.get(number, 0), self._published.get(number, 0))
+            claim.published = published.get(number, 0)
             if claim.published > claim.stored.offset:
                 log.warning("partition %d is behind what it has published: catching up", number)
-            self._published[number] = claim.published
+        self._claims = claims
         await self._flush(consumer)
         offsets = {TopicPartition(self.topic, n): c.stored.offset for n, c in self._claims.items()}
         self._next_poll = await consumer.seek_all(offsets)
@@ -114,21 +122,26 @@ class Worker:
         waiting = [claim for claim in self._claims.values() if claim.unsent]
         if waiting:
             await self._sender.send(record for claim in waiting for record in claim.unsent)
-        for number, claim in self._claims.items():
-            self._published[number] = max(self._published[number], claim.stored.offset)
+        for claim in self._claims.values():
+            claim.published = max(claim.published, claim.stored.offset)
         if waiting:
             self._report(consumer)
             for claim in waiting:
                 claim.sent()
 
     def _report(self, consumer: fetches.Consumer) -> None:
-        """In the background, and not while the last report is under way."""
+        """In the background, and one at a time."""
+
+        async def until_current() -> None:
+            reported = None
+            while reported != (reported := self._marks()):
+                await consumer.report(reported)
+
         if self._reporting is None or self._reporting.done():
-            self._reporting = asyncio.create_task(consumer.report(self._marks()))
+            self._reporting = asyncio.create_task(until_current())
 
     def _marks(self) -> dict[TopicPartition, int]:
-        held = self._claims.keys() & self._published.keys()
-        return {TopicPartition(self.topic, number): self._published[number] for number in held}
+        return {TopicPartition(self.topic, n): c.published for n, c in self._claims.items()}
 
 
 def _runs(records: Sequence[Record], most_bytes: int, published: int) -> Iterator[Sequence[Record]]:

@@ -97,10 +97,14 @@ def contents(store, pattern="*"):
     return found
 
 
+def owned_by_anyone(store):
+    return sorted(user.decode() for user in store.client.hkeys(f"{store.namespace}:owners") if user)
+
+
 def assert_same_state(store, expected, tally):
     """Redis holds these users, each once, and its shares of the crowd add up to this tally."""
     users, whole = Users(), Tally()
-    assert sorted(store.users()) == sorted(expected.names)
+    assert owned_by_anyone(store) == sorted(expected.names)
     for number, owned in store.owned(expected.names).items():
         stored = store.partition(number)
         assert not Trackers(stored, users).load(owned)

@@ -131,7 +131,11 @@ class Harness:
 
     def fill_redis(self):
         self._redis.config_set("maxmemory", 1)
-        self._feed_for(1.5)
+        before = [worker.said().count("maxmemory") for worker in self._everyone()]
+        self._until(
+            lambda: [w.said().count("maxmemory") for w in self._everyone()] != before, "a word"
+        )
+        self._feed_for(1)
         self._redis.config_set("maxmemory", 0)
 
     def set_redis_to_evict(self):

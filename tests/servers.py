@@ -101,13 +101,15 @@ def tansu(advertised_port=None):
 
 
 @contextmanager
-def mock_broker():
+def mock_broker(namespace):
     """librdkafka's own broker: a second implementation of the protocol."""
     from confluent_kafka import Producer
 
     host = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     (node,) = host.list_topics(timeout=10).brokers.values()
-    yield f"{node.host}:{node.port}", host
+    for topic in ("locations", "predictions", "visits", "rejected"):
+        host.list_topics(f"{namespace}.{topic}", timeout=10)  # it has no other way to make them
+    yield f"{node.host}:{node.port}"
 
 
 class Worker:

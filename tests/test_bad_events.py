@@ -74,6 +74,11 @@ def test_one_misdated_check_in_anywhere_changes_no_other_forecast(way, model, fa
         assert [f for f in forecasts if b'"time":"2024' in f.json] == alone, i
 
 
+def test_a_fix_that_is_sorted_a_year_before_the_rest_begins_no_stay():
+    behind = DAY[0] | {"time": START_S - 365 * DAY_S}
+    assert replayed([*DAY, behind], "adaptive") == replayed(DAY, "adaptive")
+
+
 @pytest.mark.parametrize("way", [live, replayed])
 def test_a_second_device_far_away_never_takes_over(way):
     ours = [*stay(0, 30), *drive(30, 36, 0, 3000), *stay(36, 60, 3000)]

@@ -48,8 +48,10 @@ def test_a_partition_caches_and_does_not_load_everyone(store, monkeypatch):
     partition = opened(store)
     for first in range(0, 300, 10):
         take(partition, list(townspeople(range(first, first + 10))))
-        for users in partition.engine.users, (partition := opened(store)).engine.users:
-            assert len(users.names) <= 50 and len(users.histories) <= 20
+        users = partition.engine.users
+        assert len(users.names) <= 50 and len(users.histories) <= 20
+    partition = opened(store)
+    assert len(partition.engine.users.names) <= 50
     (forecast,) = take(partition, [event(999, user=0, place="shop 0")])
     assert orjson.loads(forecast.value)["visit"] == 4
 

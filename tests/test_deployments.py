@@ -24,7 +24,7 @@ from roamcast.stream.engine import Engine
 from roamcast.stream.kafka import Cluster
 from roamcast.traces.read import read
 from tests import servers
-from tests.deployment import Deployment, assert_same_state, by_user, contents
+from tests.deployment import Deployment, assert_same_state, by_user, contents, owned_by_anyone
 from tests.gateway import Gateway
 from tests.helpers import event, roamcast, run
 
@@ -111,7 +111,7 @@ def test_tls_and_passwords(namespace, tmp_path, certificate, monkeypatch):
         monkeypatch.setenv(security.PREFIX + "PASSWORD", "hush-wrong")
         said = live.command("publish", input=lines, fails=True).said
         said += roamcast("export", "u", "--state", state.replace("-redis", "-"), fails=True).said
-        assert "ROAMCAST_KAFKA_*" in said and "refused the password" in said
+        assert "ROAMCAST_KAFKA_*" in said and "another password" in said
         monkeypatch.setenv(security.PREFIX + "PASSWORD", "hush-kafka")
         worker = live.worker()
         live.command("publish", input=lines)
@@ -145,7 +145,7 @@ def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
         assert_same_state(store, users, tally)
         assert all(node.dbsize() for node in nodes)
         roamcast("forget", users.names[0], "--state", state, "--namespace", namespace)
-        assert sorted(store.users()) == sorted(users.names[1:])
+        assert owned_by_anyone(store) == sorted(users.names[1:])
         store.clear()
         assert sum(node.dbsize() for node in nodes) <= 1 + len(store.partitions())
 
@@ -170,7 +170,7 @@ def test_a_worker_carries_on_from_a_backfill(live, town, tmp_path):
     assert by_user(lines + live.read()) == by_user(roamcast("replay", town, *model).lines)
     assert_same_state(store, *replayed(town))
     assert worker.stop() == 0
-    assert roamcast(*backfill).lines == []  # at once, and it counts nothing twice
+    assert "nothing was stored" in roamcast(*backfill, fails=True).said
 
 
 def test_a_flood_into_a_stalled_redis_waits_on_the_topic(kafka, namespace, tmp_path):
@@ -186,3 +186,15 @@ def test_a_flood_into_a_stalled_redis_waits_on_the_topic(kafka, namespace, tmp_p
         assert worker.memory_info().rss - before < 100e6  # of 200 MB
         redis_process.send_signal(signal.SIGCONT)
         live.wait_for(len(flood))
+
+
+def test_a_worker_passes_over_what_retention_has_removed(state, namespace, tmp_path):
+    events = [event(i, place="ab"[i % 2], pad=" " * 100_000) for i in range(90)]
+    with servers.mock_broker(namespace) as kafka, ExitStack() as stack:  # it keeps 5 MB
+        live = Deployment(kafka, state, namespace, tmp_path, stack)
+        produce(live, [(0, orjson.dumps(e)) for e in events])
+        kept = len(live.raw("locations"))
+        live.worker("--model", "markov")
+        live.wait_for(len(events))
+        assert 0 < kept < len(events)
+        assert list(map(orjson.loads, live.read())) == run(events[-kept:], model="markov").forecasts

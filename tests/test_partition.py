@@ -1,5 +1,6 @@
 """The commit, on a real Redis."""
 
+import copy
 import uuid
 from typing import get_args
 
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from roamcast.models.crowd import Crowd
 from roamcast.models.settings import ModelName, RoamcastError, Settings
 from roamcast.state import trackers
-from roamcast.state.partition_store import FeedPosition, Fenced
+from roamcast.state.partition_store import Commit, FeedPosition, Fenced
 from roamcast.state.redis_store import Lost, RedisStore
 from roamcast.stream import partition as caches
 from roamcast.stream.engine import Engine
@@ -167,6 +168,19 @@ def test_an_evicted_key_is_never_taken_for_an_empty_one(store, namespace):
             opened(store)
         store.client.restore(key, 0, whole[key])
     partition.stored.beat()
+    for key in (key for key in whole if b"{" not in key and b"partitions" not in key):
+        store.client.delete(key)
+        with pytest.raises(Lost):
+            store.check(Settings())
+        store.client.restore(key, 0, whole[key])
+
+
+def test_a_commit_that_is_sent_twice_counts_once(store):
+    stored = store.claim(0)
+    twin = copy.copy(stored)
+    stored.commit(Commit(0))
+    with pytest.raises(Fenced):
+        twin.commit(Commit(0))
 
 
 def test_what_was_published_before_redis_lost_it_is_learned_but_not_sent(store):

@@ -8,9 +8,8 @@ import polars as pl
 import pytest
 
 from roamcast.models import history as limits
-from roamcast.models.history import place_key
 from roamcast.models.settings import Settings
-from roamcast.state.partition_store import Fenced
+from roamcast.state.partition_store import Commit, Fenced
 from roamcast.state.redis_store import RedisStore
 from roamcast.stream import erasure
 from roamcast.stream.export import export
@@ -62,12 +61,24 @@ def test_a_forgotten_user_leaves_the_state_of_one_who_never_came(state, namespac
         partition.stored.beat()
 
 
-def test_nothing_is_left_of_a_home_that_is_older_than_the_history(store):
-    events = days_of("secret", n=2 * limits.KEPT_VISITS)
-    take(opened(store), days_of("b") + events)
+def test_nothing_is_left_of_places_that_are_older_than_the_history(store):
+    take(opened(store), days_of("b"))
+    before = store.partition(0).share()[0]
+    trail = [
+        event(60 * i, i % 30 * 300, 9000 + i // 30 * 300, user="secret", place=f"secret {i % 900}")
+        for i in range(2 * limits.KEPT_VISITS)
+    ]
+    take(opened(store), trail + days_of("secret", 999))
     forget(store, "secret")
-    home = place_key(events[0]["place"], round(events[0]["lat"], 6), round(events[0]["lon"], 6))
-    assert not [counted for counted in store.partition(0).share()[0].counts if home in counted]
+    assert store.partition(0).share()[0] == before and not holds(store, "secret")
+
+
+def test_a_place_goes_whole_with_its_last_visitor(store):
+    take(opened(store), [event(0, user=user, **CAFE) for user in "abcd"])
+    assert store.partition(0).share()[0].latest_ms
+    for user in "abcd":
+        forget(store, user)
+    assert contents(store, "{0}:*").keys() == {"{0}:meta", "{0}:outbox"}
 
 
 def test_one_person_who_is_forgotten_twice_is_not_three_visitors(store):
@@ -87,15 +98,19 @@ def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh
     backlog[-1].timestamp += 1
     summary = partition.apply(backlog)
     assert (summary.rejections, summary.visits) == ({"forgotten": 5}, 1)
+    backlog = records(days_of("secret", 20), partition.stored.offset)
+    assert partition.apply(backlog).rejections == {"forgotten": 6}
     assert export(store, "secret")["history"]["n_visits"] == 1
 
 
 def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
     job = Locations(Settings("markov"), store)
     job.claim([0])
+    store.hgarn.claim(0).commit(Commit(0, histories={"secret": b"memory"}))
     job.apply({0: records(days_of("secret"))}, Summary())
-    marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([None], 6)
+    marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([erasure.NO_EVENTS], 6)
     record.key, record.headers = marker.key, marker.headers
+    store.disown(["secret"])  # as a worker that died on the way would have left it
     with pytest.raises(Fenced):
         job.apply({0: [record]}, Summary())
     job.claim([0])

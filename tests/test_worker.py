@@ -63,9 +63,7 @@ def test_adaptive_is_as_accurate_on_sixteen_partitions(live, long_trace):
 
 
 def test_the_same_on_another_broker(state, namespace, tmp_path, simulated):
-    with servers.mock_broker() as (kafka, host), ExitStack() as stack:
-        for topic in ("locations", "predictions", "visits", "rejected"):
-            host.list_topics(f"{namespace}.{topic}", timeout=10)  # it has no other way to make them
+    with servers.mock_broker(namespace) as kafka, ExitStack() as stack:
         trace = tmp_path / "short.parquet"
         pl.read_parquet(simulated).head(30_000).write_parquet(trace)
         assert_equals_replay(

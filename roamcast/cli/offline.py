@@ -134,9 +134,14 @@ def replay(
 
     from roamcast.stream.engine import Engine
 
-    def forecast(engine: Engine, rows: "pl.DataFrame") -> None:
+    def outputs(engine: Engine, rows: "pl.DataFrame") -> Iterator["Output"]:
         bar = bool(out) or not sys.stdout.isatty()
-        _write(_outputs(engine, rows, summary, forecaster, bar=bar), out, visits_out, files)
+        yield from _outputs(engine, rows, summary, forecaster, bar=bar)
+        if state and summary.rejections.total() == summary.events:  # before --out is replaced
+            raise RoamcastError(f"nothing was stored, as every event was {summary.rejected()}")
+
+    def forecast(engine: Engine, rows: "pl.DataFrame") -> None:
+        _write(outputs(engine, rows), out, visits_out, files)
         say(summary)
 
     if state:

@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from roamcast.state.redis_store import RedisStore
     from roamcast.stream.kafka import Cluster
 
-User = Annotated[str, typer.Argument(help="The id, as events give it.")]
+
+def _checked(user: str) -> str:
+    if not user or user != user.encode(errors="replace").decode():
+        raise RoamcastError("a user's id is text in UTF-8, and not empty")
+    return user
+
+
+User = Annotated[str, typer.Argument(help="The id, as events give it.", callback=_checked)]
 
 REMAINS = """\
 What remains:
@@ -26,6 +33,7 @@ What remains:
   - trained HGARN models, which name them and their places until you train again
   - a hash of their id, with this time
   - Redis's own files and backups, until those are rewritten"""
+NOT_NOTED = "Workers will note this on the topic. Until one has, only Redis knows of it."
 
 
 def rebuild(
@@ -84,10 +92,14 @@ def forget(
         time_ms = erasure.forget(store, user, lambda: int(time.time() * SECOND_MS))
     say("The user is forgotten." if known else f"Namespace {namespace} did not know that user.")
     say(REMAINS)
-    if cluster:
+    if cluster is None:
+        say(NOT_NOTED)
+        return
+    try:
         run(_mark(cluster, user, time_ms))
-    else:
-        say("Workers will note this on the topic. Until one has run, only Redis knows of it.")
+    except RoamcastError:
+        say(NOT_NOTED)
+        raise
 
 
 @contextmanager
@@ -104,7 +116,8 @@ def opened(state: str, namespace: str) -> Iterator["RedisStore"]:
 def _require_state(store: "RedisStore") -> None:
     if not store.check_rule():
         raise RoamcastError(
-            f"this Redis holds no namespace {store.namespace}: correct --state or --namespace"
+            f"this Redis holds no namespace {store.namespace}: correct --state or --namespace, "
+            "or run `roamcast rebuild` if it was emptied"
         )
 
 
