@@ -155,13 +155,15 @@ class RedisStore:
         times_ms = self.client.zmscore(self._forgotten, digests) if digests else []
         return [int(time_ms or 0) for time_ms in times_ms]
 
-    def is_ignored(self, users: Sequence[str], received_ms: Array) -> Array:
+    def last_forgetting_ms(self) -> int:
+        found = self.client.zrevrange(self._forgotten, 0, 0, withscores=True)
+        return int(found[0][1]) if found else 0
+
+    def is_ignored(self, users: Sequence[str], received_ms: Array, last_ms: int) -> Array:
         """For each event, whether it was received before its user was forgotten."""
-        ignored = np.zeros(len(users), bool)
-        for _, latest_ms in self.client.zrevrange(self._forgotten, 0, 0, withscores=True):
-            old = np.flatnonzero(received_ms <= latest_ms)
-            forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
-            ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
+        ignored, old = np.zeros(len(users), bool), np.flatnonzero(received_ms <= last_ms)
+        forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
+        ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
         return ignored
 
     @property

@@ -73,6 +73,7 @@ def honour(store: RedisStore, markers: dict[bytes, int]) -> None:
         return
     # A millisecond short until it is done, so that a successor would begin it again.
     store.note_forgotten({key: time_ms - 1 for key, time_ms in lost.items()})
+    _on_each_partition(store, lambda claim: None)  # so that every worker learns of it
     everyone = chain(
         *(Trackers(store.partition(n), Users()).everyone() for n in store.partitions()),
         *(store.hgarn.partition(n).users_with_histories() for n in store.hgarn.partitions()),

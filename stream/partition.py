@@ -37,12 +37,14 @@ class Partition(Claim):
         self.trackers = Trackers(self.stored, self.engine.users)
         self._histories = self.engine.users.histories
         self._store, self._one_of = store, one_of
+        self._last_forgetting_ms = store.last_forgetting_ms()  # a later one takes the partition
 
     def apply(self, records: Sequence[Record]) -> Summary:
         """Commit what the records change, leaving what they produce in `unsent`."""
         received_ms = np.array([record.timestamp for record in records], np.int64)
         decoded = decode([record.value for record in records], received_ms)
-        ignored = self._store.is_ignored(decoded.events.users, decoded.events.columns.received_ms)
+        users, received_ms = decoded.events.users, decoded.events.columns.received_ms
+        ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
         if ignored.any():
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
         decoded, forwards = self._ours(decoded)

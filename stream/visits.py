@@ -112,5 +112,6 @@ class Visits(Job):
                 times_ms.append(record.timestamp)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 summary.reject_unread("not_a_visit")
-        ignored = self._main.is_ignored([a.user for a in arrivals], np.array(times_ms))
+        users, last_ms = [arrival.user for arrival in arrivals], self._main.last_forgetting_ms()
+        ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)
         return list(compress(arrivals, ~ignored))
