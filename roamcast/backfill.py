@@ -26,9 +26,7 @@ class Backfill(Engine):
         store.check(settings)
         numbers = range(max(store.partitions(), default=partitions - 1) + 1)
         self._store, self._stored = store, [store.claim(n, from_workers=False) for n in numbers]
-        weights = self._stored[0].weights()
-        model = make_model(settings, codec.decode_weights(weights) if weights else None)
-        super().__init__(settings, Crowd(), [model])
+        super().__init__(settings, Crowd(), [make_model(settings, self._stored[0].weights())])
         for stored in self._stored:
             self.crowd.absorb(stored.share()[0])
         self._trackers = [Trackers(stored, self.users) for stored in self._stored]
@@ -68,7 +66,7 @@ class Backfill(Engine):
             for stored in self._stored:
                 # Before any user is given an owner, this also finds out whether it is still ours.
                 commit = Commit(stored.offset, stored.outbox())
-                if isinstance(model, Adaptive) and not stored.weights():
+                if isinstance(model, Adaptive) and stored.weights() is None:
                     commit.weights = codec.encode_weights(model.weights)
                 stored.commit(commit)
             for number, users, tally in self._commits:

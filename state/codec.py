@@ -157,7 +157,7 @@ def tally_fields(tally: Tally) -> list[dict[bytes, Any]]:
     visitors: dict[bytes, int] = {}
     others: dict[bytes, int] = {}
     for counted, n in tally.counts.items():
-        (visitors if counted[0] >= VISITORS else others)[_COUNTED.pack(*counted)] = n
+        (visitors if counted[0] >= VISITORS else others)[encode_counted(counted)] = n
     landmarks = {_landmark_field(key): _encode(mark) for key, mark in tally.landmarks.items()}
     return [landmarks, visitors, others, {_LANE.pack(*at): t for at, t in tally.latest_ms.items()}]
 
@@ -184,7 +184,7 @@ def tally_from_fields(
 
 
 def _landmark_field(key: int) -> bytes:
-    return _COUNTED.pack(VISITORS, key, 0)
+    return encode_counted((VISITORS, key, 0))
 
 
 def encode_weights(weights: Weights) -> bytes:

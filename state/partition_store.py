@@ -7,6 +7,7 @@ from importlib.resources import files
 from itertools import chain, starmap
 from typing import Any, NamedTuple, TypeVar
 
+from roamcast.models.adaptive.model import Weights
 from roamcast.models.tally import Counted, Landmark, Tally
 from roamcast.state import codec
 
@@ -120,8 +121,9 @@ class PartitionStore:
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
         return self._read(self._keys.histories, users)
 
-    def weights(self) -> bytes:
-        return self._client.get(self._keys.weights) or b""
+    def weights(self) -> Weights | None:
+        data = self._client.get(self._keys.weights)
+        return codec.decode_weights(data) if data else None
 
     def users_with_histories(self) -> list[str]:
         return [user.decode() for user in self._client.hkeys(self._keys.histories)]

@@ -31,8 +31,7 @@ class Partition(Claim):
         self, number: int, store: RedisStore, settings: Settings, crowd: Crowd, one_of: int = 1
     ) -> None:
         super().__init__(number, store)
-        weights = self.stored.weights()
-        self._model = make_model(settings, codec.decode_weights(weights) if weights else None)
+        self._model = make_model(settings, self.stored.weights())
         self.engine = Engine(settings, crowd, [self._model])
         self.trackers = Trackers(self.stored, self.engine.users)
         self._histories = self.engine.users.histories

@@ -1,11 +1,12 @@
 """Starting again from the locations topic, after Redis has lost state."""
 
 from collections import defaultdict
+from itertools import compress
 
 import numpy as np
 
 from roamcast.models.settings import RoamcastError, Settings
-from roamcast.state.redis_store import Lost, RedisStore, digest
+from roamcast.state.redis_store import Lost, RedisStore
 from roamcast.stream import clients, erasure
 from roamcast.stream.events import decode
 from roamcast.stream.kafka import Cluster
@@ -36,9 +37,9 @@ async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> in
                 for user in decode([record.value], np.zeros(1, np.int64)).events.users:
                     owned[partition][user] = record.timestamp
     for partition, received_ms in owned.items():
-        forgotten_ms = store.forgotten_ms(list(map(digest, received_ms)))
-        since = zip(received_ms.items(), forgotten_ms, strict=True)
-        store.adopt([user for (user, time_ms), gone_ms in since if time_ms > gone_ms], partition)
+        users, times_ms = list(received_ms), np.array(list(received_ms.values()))
+        ignored = store.is_ignored(users, times_ms, store.last_forgetting_ms())
+        store.adopt(list(compress(users, ~ignored)), partition)
     store.check(settings)
     return n
 

@@ -54,18 +54,20 @@ def long_trace(request):
     return request.param or request.getfixturevalue("check_ins")
 
 
+def simulate(tmp_path_factory, *options):
+    path = tmp_path_factory.mktemp("traces") / "simulated.parquet"
+    roamcast("simulate", *options, "--out", path)
+    return path
+
+
 @pytest.fixture(scope="session")
 def check_ins(tmp_path_factory):
-    path = tmp_path_factory.mktemp("traces") / "check-ins.parquet"
-    roamcast("simulate", "--users", 80, "--days", 42, "--kind", "checkins", "--out", path)
-    return path
+    return simulate(tmp_path_factory, "--users", 80, "--days", 42, "--kind", "checkins")
 
 
 @pytest.fixture(scope="session")
 def simulated(tmp_path_factory):
-    path = tmp_path_factory.mktemp("traces") / "city.parquet"
-    roamcast("simulate", "--users", 24, "--days", 10, "--interval-s", 180, "--out", path)
-    return path
+    return simulate(tmp_path_factory, "--users", 24, "--days", 10, "--interval-s", 180)
 
 
 @pytest.fixture(scope="session")
@@ -98,9 +100,7 @@ def live(kafka, state, namespace, tmp_path):
 
 @pytest.fixture(scope="session")
 def town(tmp_path_factory):
-    path = tmp_path_factory.mktemp("traces") / "town.parquet"
-    roamcast("simulate", "--users", 20, "--days", 21, "--kind", "checkins", "--out", path)
-    return path
+    return simulate(tmp_path_factory, "--users", 20, "--days", 21, "--kind", "checkins")
 
 
 @pytest.fixture(scope="session")

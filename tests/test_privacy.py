@@ -1,5 +1,6 @@
 """Export, forget and expiry, and what a rebuild makes of them."""
 
+import asyncio
 import time
 from contextlib import ExitStack
 
@@ -13,7 +14,10 @@ from roamcast.state.partition_store import Commit, Fenced
 from roamcast.state.redis_store import RedisStore
 from roamcast.stream import erasure
 from roamcast.stream.export import export
+from roamcast.stream.kafka import Cluster, sender
 from roamcast.stream.locations import Locations
+from roamcast.stream.outbox import FORWARDED, Outgoing
+from roamcast.stream.rebuild import rebuild
 from roamcast.stream.summary import Summary
 from tests import servers
 from tests.deployment import Deployment, contents
@@ -116,6 +120,20 @@ def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
     job.claim([0])
     job.apply({0: [record]}, Summary())
     assert not holds(store, "secret")
+
+
+def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, store):
+    def stray(user):
+        value = orjson.dumps(event(0, user=user))
+        return Outgoing("locations", user.encode(), value, 1, headers=((FORWARDED, b""),))
+
+    async def rebuilt():
+        async with sender(cluster := Cluster(kafka, store.namespace, 2)) as sending:
+            await sending.send([stray("b"), stray("secret"), erasure.marker("secret", NOW_MS, 0)])
+        return await rebuild(cluster, store, Settings())
+
+    assert asyncio.run(rebuilt()) == 3
+    assert store.owned(["b", "secret"]) == {1: ["b"]}
 
 
 def test_only_idle_users_expire_and_a_backlog_is_not_idleness(store):
