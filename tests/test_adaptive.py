@@ -181,3 +181,14 @@ def test_a_step_follows_the_gradient():
     step = (before - weights[network.LATEST])[:-1] / network.RATE
     assert np.abs(step).max() > 0.02
     assert step == pytest.approx(gradient, abs=2e-3)
+
+
+def test_what_is_learned_does_not_depend_on_where_arrays_lie_in_memory():
+    rng, litter, learned = np.random.default_rng(0), {}, set()
+    for _ in range(100):
+        engine = Engine(Settings(), Crowd(), [model := Adaptive(Settings())])
+        for stay in commuting(range(4)):
+            litter |= {i: np.empty(rng.integers(1, 60), "f4") for i in rng.integers(2000, size=40)}
+            run([stay], engine)
+        learned.add(codec.encode_weights(model.weights))
+    assert len(learned) == 1

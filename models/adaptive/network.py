@@ -112,10 +112,11 @@ def correct(network: Array, scored: Pass, errors: Array) -> None:
 
 @vectorised
 def softmax(scores: Array) -> Array:
-    p = np.empty_like(scores)
+    # With two arrays in the loop, the order of the sum would depend on their addresses.
+    p = scores.copy()
     highest, total = scores.max(), single(0)
     for i in range(len(p)):
-        p[i] = np.exp(max(scores[i] - highest, single(-30)))
+        p[i] = np.exp(max(p[i] - highest, single(-30)))
         total += p[i]
     p /= total
     return p
