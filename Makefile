@@ -1,14 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Where `redis` puts a server of its own, if the system has none.
-export PATH := $(PATH):$(CURDIR)/.redis/bin
+# Kafka's jars, and the programs that had to be installed from conda-forge.
+TOOLS := .tools
+export PATH := $(CURDIR)/$(TOOLS)/java/bin:$(PATH):$(CURDIR)/$(TOOLS)/redis/bin
 
-.PHONY: demo test lint bench redis chromium
+.PHONY: demo test lint bench redis java kafka chromium
 
 demo: .venv/.base
 	$(BIN)/roamcast demo
 
-test: .venv/.dev redis chromium
+test: .venv/.dev redis kafka chromium
 	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1  # compile once, not in each process
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
 
@@ -17,7 +18,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy roamcast
 
-bench: .venv/.dev .venv/.bench redis chromium
+bench: .venv/.dev .venv/.bench redis kafka chromium
 	$(BIN)/python -m benchmarks.doors
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
@@ -29,17 +30,35 @@ bench: .venv/.dev .venv/.bench redis chromium
 	$(BIN)/python -m benchmarks.hgarn
 	$(BIN)/python -m benchmarks.hgarn_worker
 
+# Installs Debian's packages $(1), or else conda-forge's $(2), or else says that $(3) is needed.
+define install
+if command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
+	apt-get update -qq && apt-get install -y -qq --no-install-recommends $(1); \
+elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+	"$$conda" create -y -q -p "$(CURDIR)/$(TOOLS)/$@" --override-channels -c conda-forge $(2); \
+elif command -v apt-get >/dev/null; then \
+	sudo apt-get update -qq && sudo apt-get install -y -qq --no-install-recommends $(1); \
+else \
+	echo "The tests need $(3) on PATH." >&2; exit 1; \
+fi
+endef
+
 redis:
 	@command -v redis-server >/dev/null && exit 0; \
-	if command -v apt-get >/dev/null && [ "$$(id -u)" = 0 ]; then \
-		apt-get update -qq && apt-get install -y -qq redis-server; \
-	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
-		"$$conda" create -y -q -p "$(CURDIR)/.redis" --override-channels -c conda-forge redis-server; \
-	elif command -v apt-get >/dev/null; then \
-		sudo apt-get update -qq && sudo apt-get install -y -qq redis-server; \
-	else \
-		echo "The tests need redis-server on PATH: install Redis 6.2 or newer." >&2; exit 1; \
-	fi
+	$(call install,redis-server,redis-server,redis-server 6.2 or newer)
+
+java:
+	@has_jdk() { java --list-modules 2>/dev/null | grep -Eq '^jdk.compiler@(1[7-9]|[2-9][0-9])'; }; \
+	has_jdk && command -v mvn >/dev/null && exit 0; \
+	$(call install,default-jdk-headless maven,'openjdk>=17' maven,Maven and a JDK 17 or newer) && \
+	{ has_jdk || { echo "Kafka needs a JDK 17 or newer, first on PATH." >&2; exit 1; }; }
+
+kafka: $(TOOLS)/kafka/.fetched
+
+$(TOOLS)/kafka/.fetched: tests/kafka/pom.xml | java
+	rm -rf $(@D)
+	mvn -B -q -f $< dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
+	@touch $@
 
 chromium:
 	@for name in chromium chromium-browser google-chrome; do command -v $$name >/dev/null && exit 0; done; \

@@ -21,7 +21,7 @@ from roamcast import Forecaster, Publisher, frames
 from roamcast.models.units import DAY_MS
 from roamcast.stream.keeper import CACHED_TRACKERS
 from roamcast.traces import simulate, table
-from tests import servers, writers
+from tests import brokers, servers, writers
 from tests.test_readers import saved
 
 ONE_BY_ONE, POSTED, FORMAT_ROWS = 20_000, 200_000, 100_000
@@ -113,7 +113,10 @@ def live(folder, names):
     )
     of_command("hgarn", "train", town, "--epochs", 1, "--out", model := folder / "model")
     for rows, path in each(names, folder):
-        with servers.broker() as kafka, servers.redis_server(*PERSISTENCE) as (state, redis):
+        with (
+            brokers.broker(brokers.SERVER_JVM) as kafka,
+            servers.redis_server(*PERSISTENCE) as (state, redis),
+        ):
             _live(rows, path, kafka, state, psutil.Process(redis.pid), model)
 
 

@@ -17,10 +17,11 @@ from roamcast.models.hgarn import folder
 from roamcast.models.history import Visit, place_key
 from roamcast.models.units import HOUR_MS
 from roamcast.stream import messages
-from roamcast.stream.kafka import Cluster, sender
+from roamcast.stream.kafka import Cluster
 from roamcast.stream.outbox import Outgoing
+from roamcast.stream.sending import sender
 from roamcast.traces.simulate import START_MS
-from tests import servers
+from tests import brokers, servers
 
 LIVE_USERS, VISITS_EACH = 10_000, 10
 SPOTS = [(f"place-{i}", 40.7 + i / 1e5, -74.0) for i in range(LOCATIONS)]
@@ -52,14 +53,14 @@ def visits():
 
 
 async def publish(cluster):
-    async with sender(cluster) as sending:
+    async with sender(cluster, ("visits",)) as sending:
         await sending.send(visits())
 
 
 def main():
     os.environ["OMP_NUM_THREADS"] = "1"
     with (
-        servers.broker() as kafka,
+        brokers.broker(brokers.SERVER_JVM) as kafka,
         servers.redis_server(*PERSISTENCE) as (state, redis_process),
         tempfile.TemporaryDirectory() as scratch,
     ):

@@ -12,7 +12,7 @@ import psutil
 
 from benchmarks.workloads import publish
 from roamcast.traces.simulate import START_MS
-from tests import servers
+from tests import brokers, servers
 
 STAGES = 10
 
@@ -33,7 +33,7 @@ def main():
     parser.add_argument("--users", type=int, default=1_000_000)
     step = parser.parse_args().users // STAGES
     with (
-        servers.broker() as kafka,
+        brokers.broker(brokers.SERVER_JVM) as kafka,
         servers.redis_server() as (state, _),
         tempfile.TemporaryDirectory() as scratch,
         servers.Worker(kafka, state, "memory", log=Path(scratch, "log")) as worker,

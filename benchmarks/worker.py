@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks import workloads
 from benchmarks.latency import latencies_ms
-from tests import servers
+from tests import brokers, servers
 
 TEXTBOOK_RECORDS = 20_000
 PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]  # as in compose
@@ -117,7 +117,7 @@ def main():
     parser.add_argument("--users", type=int, default=10_000)
     city = workloads.city(parser.parse_args().users)
     with (
-        servers.broker() as kafka,
+        brokers.broker(brokers.SERVER_JVM) as kafka,
         servers.redis_server(*PERSISTENCE) as (state, redis_process),
         tempfile.TemporaryDirectory() as folder,
     ):

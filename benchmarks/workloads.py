@@ -13,7 +13,8 @@ from roamcast.state import codec
 from roamcast.state.redis_store import RedisStore
 from roamcast.state.store import Commit
 from roamcast.stream.engine import Engine
-from roamcast.stream.kafka import Cluster, partition_of, sender
+from roamcast.stream.kafka import Cluster
+from roamcast.stream.sending import partition_of, sender
 from roamcast.traces import simulate, table
 from roamcast.traces.city import DAY_S, HOUR_S
 

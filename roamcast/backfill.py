@@ -14,7 +14,7 @@ from roamcast.state.redis_store import RedisStore, digest
 from roamcast.state.store import Commit
 from roamcast.state.trackers import Trackers
 from roamcast.stream.engine import Engine, Output, make_model
-from roamcast.stream.kafka import partition_of
+from roamcast.stream.sending import partition_of
 from roamcast.traces.account import Account
 
 USERS_A_COMMIT = 2000

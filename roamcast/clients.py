@@ -8,6 +8,7 @@ from roamcast.background import Background
 from roamcast.stream import clients, kafka
 from roamcast.stream.decoding import EventLike, decode_objects
 from roamcast.stream.schema import Forecast, decode_forecast
+from roamcast.stream.sending import sender
 
 
 class Publisher:
@@ -17,7 +18,7 @@ class Publisher:
         cluster = kafka.Cluster(brokers, namespace, partitions)
         with ExitStack() as stack:
             self._background = stack.enter_context(Background())
-            self._sender = stack.enter_context(self._background.entered(kafka.sender(cluster)))
+            self._sender = stack.enter_context(self._background.entered(sender(cluster)))
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

@@ -18,7 +18,7 @@ from roamcast.traces.trace import ahead
 
 if TYPE_CHECKING:
     from roamcast.stream.hgarn import Forecaster
-    from roamcast.stream.kafka import Sender
+    from roamcast.stream.sending import Sender
     from roamcast.traces.account import Account
 
 SEND_ROWS = 50_000

@@ -28,8 +28,9 @@ if held[1] ~= holder or held[2] ~= offset or held[3] ~= census() then return 0 e
 
 local function commit()
   local next_holder, next_offset, messages, packed_trackers, learned, tally, feed_s = unpack(ARGV, 4, 10)
+  local bookmark = ARGV[11]
   -- The other arguments are lists, each a length and then its items.
-  local at = 11
+  local at = 12
   local function next_list()
     local first, last = at + 1, at + tonumber(ARGV[at])
     at = last + 1
@@ -51,6 +52,7 @@ local function commit()
 
   -- A full Redis refuses a script only at its first write, so that write has to be one that grows.
   redis.call('HSET', meta, 'holder', next_holder, 'offset', next_offset)
+  if bookmark ~= '' then redis.call('HSET', meta, 'bookmark', bookmark) end
   if messages == '' then redis.call('DEL', outbox) else redis.call('SET', outbox, messages) end
   if in_bulk('HSET', trackers, next_list()) then redis.call('DEL', journal) end
   if packed_trackers ~= '' then redis.call('RPUSH', journal, packed_trackers) end

@@ -53,6 +53,7 @@ class PartitionStore:
         # Not a counter, which would repeat itself if Redis lost its last writes.
         self._holder = secrets.token_hex(8)
         self.offset = 0  # of the next record to apply
+        self.bookmark = b""  # see `Commit`
 
     def claim(self, known: bool, idle_s: int) -> str | None:
         """Returns why not: it is `lost`, or a worker has `held` it within `idle_s`."""
@@ -60,6 +61,7 @@ class PartitionStore:
         if not answer.isdigit():
             return answer.decode()
         self.offset = int(answer)
+        self.bookmark = self._client.hget(self._keys.meta, "bookmark") or b""
         return None
 
     def commit(self, commit: Commit) -> None:
@@ -68,12 +70,14 @@ class PartitionStore:
         tally, holder = commit.tally, secrets.token_hex(8)
         arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
         arguments += commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_S
+        arguments.append(commit.bookmark)
         tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
         for table in (*tables, *codec.tally_fields(tally)):
             arguments.append(2 * len(table))
             arguments.extend(chain.from_iterable(table.items()))
         self._write("commit", *arguments, len(commit.erased), *commit.erased)
         self._holder, self.offset = holder, commit.next_offset
+        self.bookmark = commit.bookmark or self.bookmark
 
     def trim_outbox(self) -> None:
         self._run("trim")

@@ -18,6 +18,7 @@ class Commit:
     """What one batch changed. Its trackers come packed for the journal, or as a checkpoint."""
 
     next_offset: int = 0
+    bookmark: bytes = b""  # identifies the record before `next_offset`; empty if unchanged
     outbox: bytes = b""
     packed_trackers: bytes = b""
     checkpoint: Mapping[str, bytes] = field(default_factory=dict)  # replaces the journal

@@ -13,9 +13,10 @@ from aiokafka import AIOKafkaConsumer
 from aiokafka.errors import CommitFailedError, IllegalStateError
 
 from roamcast.models.settings import RoamcastError
-from roamcast.stream import clients, clock, kafka
+from roamcast.stream import clients, clock, kafka, sending
 from roamcast.stream.decoding import decode
 from roamcast.stream.job import log
+from roamcast.stream.kafka_errors import needing
 from roamcast.stream.monitor import Monitor
 
 RETRY_S, STOP_S = 2.0, 5.0
@@ -45,30 +46,29 @@ async def open_for(
 
 
 async def _run(cluster: kafka.Cluster, session_timeout_s: float, monitor: Monitor) -> None:
-    if missing := set(cluster.feeds) - await cluster.topics():
-        raise RoamcastError(f"there is no topic {min(missing)}")
-    consumer = AIOKafkaConsumer(
+    if missing := await cluster.missing(cluster.feeds):
+        raise RoamcastError(
+            f"there is no topic {missing[0]}, or Kafka denies this client the right Read on it"
+        )
+    group = f"{cluster.namespace}-feeds"
+    consumer = cluster.consumer(
         *cluster.feeds,
-        **cluster.options,
-        group_id=f"{cluster.namespace}-feeds",
-        auto_offset_reset="earliest",
-        enable_auto_commit=False,
-        isolation_level="read_committed",
-        fetch_max_wait_ms=kafka.FETCH_WAIT_MS,
+        group_id=group,
         session_timeout_ms=round(session_timeout_s * 1000),
         heartbeat_interval_ms=round(min(1.0, session_timeout_s / 3) * 1000),
     )
     try:
-        await consumer.start()
-        async with kafka.sender(cluster) as sender:
-            while True:
-                await _carry(consumer, sender)
-                monitor.troubles.pop("feed", None)
+        with needing("Read", " or ".join(cluster.feeds), group):
+            await consumer.start()
+            async with sending.sender(cluster) as sender:
+                while True:
+                    await _carry(consumer, sender)
+                    monitor.troubles.pop("feed", None)
     finally:
         await consumer.stop()
 
 
-async def _carry(consumer: AIOKafkaConsumer, sender: kafka.Sender) -> None:
+async def _carry(consumer: AIOKafkaConsumer, sender: sending.Sender) -> None:
     fetched = await consumer.getmany(timeout_ms=1000, max_records=5000)
     records = [record for some in fetched.values() for record in some]
     if records:

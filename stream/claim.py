@@ -1,20 +1,11 @@
 """A partition that a worker holds, and the order in which its work becomes final."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from zlib import crc32
 
 from roamcast.state.redis_store import RedisStore
 from roamcast.state.store import Commit
 from roamcast.stream import outbox
-from roamcast.stream.outbox import Outgoing
-
-
-class Record(Protocol):
-    offset: int
-    timestamp: int
-    key: bytes | None
-    value: bytes | None
-    headers: Sequence[tuple[str, bytes | None]]
+from roamcast.stream.outbox import Outgoing, Record
 
 
 class Claim:
@@ -36,8 +27,26 @@ class Claim:
         commit.outbox = outbox.encode(self.unsent)
         self.stored.commit(commit)
 
+    def commit_through(self, last: Record, commit: Commit, outgoing: list[Outgoing]) -> None:
+        """Commit what came of the records up to and including `last`."""
+        commit.next_offset, commit.bookmark = last.offset + 1, _bookmark(last)
+        self.commit(commit, outgoing)
+
+    @property
+    def has_bookmark(self) -> bool:
+        """Whether the last record that was applied can be recognised by `ended_with`."""
+        return self.stored.bookmark.startswith(b"%d:" % (self.stored.offset - 1))
+
+    def ended_with(self, record: Record) -> bool:
+        """Tell whether this is the last record that was applied, and not another in its place."""
+        return _bookmark(record) == self.stored.bookmark
+
     def sent(self) -> None:
         """The broker has acknowledged `unsent`."""
         if self.unsent:
             self.stored.trim_outbox()
             self.unsent = []
+
+
+def _bookmark(record: Record) -> bytes:
+    return b"%d:%d:%d" % (record.offset, record.timestamp, crc32(record.value or b""))

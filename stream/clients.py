@@ -2,16 +2,18 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import orjson
-from aiokafka import AIOKafkaConsumer
+from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from roamcast.stream.decoding import Decoded
-from roamcast.stream.kafka import FETCH_WAIT_MS, Cluster, Sender
+from roamcast.stream.kafka import Cluster
+from roamcast.stream.kafka_errors import needing
 from roamcast.stream.outbox import NO_EVENTS, Outgoing, Topic
+from roamcast.stream.sending import Sender
 
 REMEMBERED_IDS = 1_000_000  # a resend comes within a batch or two of the original
 
@@ -43,17 +45,16 @@ async def subscribe(
 
     While none come, there is an empty batch a few times a second.
     """
-    await cluster.create_topics()
     key = None if user is None else user.encode()
     seen: OrderedDict[int, None] = OrderedDict()
-    async with _consumer(cluster, topic, from_start) as consumer:
-        for partition in consumer.assignment():  # or `latest` would be taken at some later time
-            await consumer.position(partition)
+    async with _reading(cluster, topic) as reader:
+        if not from_start:
+            reader.seek(await reader.ends())
         started()
         heard_at = time.monotonic()
         while idle_s is None or time.monotonic() - heard_at < idle_s:
             fresh = []
-            for records in (await consumer.getmany(timeout_ms=200)).values():
+            for records in (await reader.fetch()).values():
                 heard_at = time.monotonic()
                 for record in records:
                     if key not in (None, record.key) or record.value is None:
@@ -70,17 +71,11 @@ async def subscribe(
 
 async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[int, list[Any]]]:
     """What a topic holds, a run of one partition at a time. It ends even if producers go on."""
-    await cluster.create_topics()
-    async with _consumer(cluster, topic, from_start=True) as consumer:
-        ends = await consumer.end_offsets(consumer.assignment())
-        # Some brokers put the end too low, so a partition is read until it is past it or quiet.
-        while ends:
-            fetched = await consumer.getmany(*ends, timeout_ms=1000)
-            for tp, records in fetched.items():
+    async with _reading(cluster, topic) as reader:
+        ends = await reader.ends()
+        while ends := {tp: end for tp, end in ends.items() if await reader.position(tp) < end}:
+            for tp, records in (await reader.fetch()).items():
                 yield tp.partition, records
-            for tp, end in list(ends.items()):
-                if await consumer.position(tp) >= end + bool(fetched):
-                    del ends[tp]
 
 
 async def holds_events(cluster: Cluster) -> bool:
@@ -91,13 +86,49 @@ async def holds_events(cluster: Cluster) -> bool:
     return False
 
 
-def _consumer(cluster: Cluster, topic: Topic, from_start: bool) -> AIOKafkaConsumer:
-    return AIOKafkaConsumer(
-        cluster.topic(topic),
-        **cluster.options,
-        auto_offset_reset="earliest" if from_start else "latest",
-        fetch_max_wait_ms=FETCH_WAIT_MS,
-    )
+class _Reader:
+    """Reads every partition of a topic, and keeps its place when the topic gains more.
+
+    aiokafka would then forget its place in all of them, unless partitions are assigned by hand.
+    """
+
+    def __init__(self, consumer: AIOKafkaConsumer, name: str) -> None:
+        self._consumer, self._name = consumer, name
+        self._next_offsets: dict[TopicPartition, int] = {}
+        self.position = consumer.position
+        partitions = list(consumer.assignment())
+        consumer.unsubscribe()
+        consumer.assign(partitions)
+
+    async def ends(self) -> dict[TopicPartition, int]:
+        return dict(await self._consumer.end_offsets(self._consumer.assignment()))
+
+    def seek(self, offsets: dict[TopicPartition, int]) -> None:
+        self._next_offsets = offsets
+        for tp, offset in offsets.items():
+            self._consumer.seek(tp, offset)
+
+    async def fetch(self) -> dict[TopicPartition, list[Any]]:
+        """Return the records that come within a fifth of a second."""
+        numbers = self._consumer.partitions_for_topic(self._name) or ()
+        partitions = {TopicPartition(self._name, number) for number in numbers}
+        if not partitions:  # The topic was deleted, so all that it holds from now on is new.
+            self.seek(dict.fromkeys(self._consumer.assignment(), 0))
+        elif partitions != self._consumer.assignment():
+            self._consumer.assign(partitions)
+            self.seek({tp: at for tp, at in self._next_offsets.items() if tp in partitions})
+        fetched: dict[TopicPartition, list[Any]] = await self._consumer.getmany(timeout_ms=200)
+        self._next_offsets |= {tp: records[-1].offset + 1 for tp, records in fetched.items()}
+        return fetched
+
+
+@asynccontextmanager
+async def _reading(cluster: Cluster, topic: Topic) -> AsyncIterator[_Reader]:
+    await cluster.create_topics(reads=[topic], writes=())
+    name = cluster.topic(topic)
+    with needing("Read", name):
+        async with cluster.consumer(name) as consumer:
+            yield _Reader(consumer, name)
 
 
 def _id_of(message: bytes) -> str:

@@ -17,8 +17,8 @@ from roamcast.state.store import Commit, Store
 from roamcast.state.trackers import Trackers
 from roamcast.state.users import Users
 from roamcast.stream import clock
-from roamcast.stream.claim import Claim, Record
-from roamcast.stream.outbox import FORGOTTEN, NO_EVENTS, Outgoing
+from roamcast.stream.claim import Claim
+from roamcast.stream.outbox import FORGOTTEN, NO_EVENTS, Outgoing, Record, time_in_header
 
 USERS_A_COMMIT = 1000
 
@@ -65,10 +65,9 @@ def markers_in(records: Iterable[Record]) -> dict[bytes, int]:
     """When each user was forgotten, by digest."""
     found: dict[bytes, int] = {}
     for record in records:
-        if record.value == NO_EVENTS and record.key:
-            time_ms = dict(record.headers).get(FORGOTTEN) or b""
-            if time_ms.isdigit() and len(time_ms) < 15:
-                found[record.key] = max(found.get(record.key, 0), int(time_ms))
+        is_marker = record.value == NO_EVENTS
+        if is_marker and record.key and (time_ms := time_in_header(record, FORGOTTEN)):
+            found[record.key] = max(found.get(record.key, 0), time_ms)
     return found
 
 

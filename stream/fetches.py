@@ -1,34 +1,46 @@
 """Whole fetches for a Faust agent, which would otherwise spend 140 µs on every record.
 
-This is the only file that touches private parts of Faust and aiokafka, and why both are pinned.
+This file uses private parts of Faust and aiokafka, which is why both are pinned.
 
 All that was fetched while the agent was busy becomes one message, a poll; when nothing comes,
-there is an empty one each second. Polls are numbered, and a
-rebalance skips a number, so the agent can tell from the numbers alone whether it has seen
-everything since its last `seek`. Faust's own seeks and commits are switched off.
+there is an empty one each second. Polls are numbered. A number is skipped at a rebalance, at a
+broken connection and at an offset that the topic does not have, so the agent can tell from the
+numbers alone whether it has seen everything since its last `seek`, and from the same log.
+Faust's own seeks and commits are switched off.
 """
 
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Coroutine, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import faust
 from aiokafka import TopicPartition
+from aiokafka.conn import CloseReason
 from aiokafka.consumer.fetcher import FetchResult
-from aiokafka.errors import KafkaError
+from aiokafka.errors import (
+    CommitFailedError,
+    KafkaError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
+)
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP
 from faust.types.tuples import ConsumerMessage
 
-from roamcast.stream.kafka import FETCH_WAIT_MS
+from roamcast.models.settings import RoamcastError
+from roamcast.stream.kafka import FAILOVER_S, FETCH_WAIT_MS
+from roamcast.stream.kafka_errors import Unreachable
+from roamcast.stream.kafka_internals import forbid_topic_creation
 
 POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # no more is fetched for a poll that has either
 GLANCE_S = 0.002
+BACKOFF_S = 0.02
 
+Result = TypeVar("Result")
 _value = attrgetter("value")
 
 
@@ -36,6 +48,8 @@ class Poll(NamedTuple):
     number: int
     assigned: frozenset[int]
     records: dict[int, list[Any]]  # by partition
+    # By partition, the offset after this poll. Transactions leave offsets that hold no record.
+    read_to: Mapping[int, int] = {}
 
 
 class _Buffered(dict[TopicPartition, Any]):
@@ -52,6 +66,8 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
     next_number = 0
     wanted = True
+    failure: KafkaError | None = None  # of a fetch, for `check` to raise
+    _interrupted = False
     _gathered: dict[int, list[Any]]
     _assignment: object = None
 
@@ -59,6 +75,16 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer = super()._create_consumer(loop)
         consumer._fetch_max_wait_ms = FETCH_WAIT_MS
         consumer._isolation_level = "read_committed"
+        consumer._auto_offset_reset = "none"  # The worker decides where to go on.
+        forbid_topic_creation(consumer)
+        on_closed = consumer._client._on_connection_closed
+
+        def note_closed(connection: Any, reason: int) -> None:
+            # The broker that answers next may have lost records, and put others in their place.
+            self._interrupted |= reason not in (CloseReason.IDLE_DROP, CloseReason.SHUTDOWN)
+            on_closed(connection, reason)
+
+        consumer._client._on_connection_closed = note_closed
         return consumer
 
     async def on_start(self) -> None:
@@ -84,18 +110,41 @@ class _Thread(driver.AIOKafkaConsumerThread):
                 await asyncio.sleep(GLANCE_S)
                 continue
             wait_s = GLANCE_S if size else left_s
-            fetched = await super()._fetch_records(consumer, active, wait_s)
+            try:
+                fetched = await super()._fetch_records(consumer, active, wait_s)
+            except KafkaError as failure:  # Faust would crash, and print a traceback.
+                self._interrupted = True
+                if not isinstance(failure, NoOffsetForPartitionError | OffsetOutOfRangeError):
+                    self.failure = failure
+                    await asyncio.sleep(left_s)
+                elif self.wanted:
+                    break
+                else:  # The agent may be about to seek.
+                    await asyncio.sleep(BACKOFF_S)
+                continue
             for tp, records in fetched.items():
                 self._gathered.setdefault(tp.partition, []).extend(records)
                 size_bytes += sum(map(len, filter(None, map(_value, records))))
             if not self.consumer.flow_active:
                 break
         assignment = consumer._subscription.subscription.assignment
-        self.next_number += 1 + (assignment is not self._assignment)
-        self._assignment, self.wanted = assignment, False
+        self.next_number += 1 + (self._interrupted or assignment is not self._assignment)
+        self._assignment, self._interrupted, self.wanted = assignment, False, False
         assigned = frozenset(tp.partition for tp in consumer.assignment())
         records, self._gathered = self._gathered, {}
-        return Poll(self.next_number - 1, assigned, records)
+        states = {tp.partition: assignment.state_value(tp) for tp in consumer.assignment()}
+        read_to = {n: state.position for n, state in states.items() if state.has_valid_position}
+        return Poll(self.next_number - 1, assigned, records, read_to)
+
+    async def held(self, partitions: Collection[TopicPartition]) -> dict[int, range]:
+        consumer = self._ensure_consumer()
+        try:
+            async with asyncio.timeout(FAILOVER_S):
+                firsts = await consumer.beginning_offsets(partitions)
+                ends = await consumer.end_offsets(partitions)
+        except TimeoutError:
+            raise Unreachable("a partition has no leader") from None
+        return {tp.partition: range(firsts[tp], ends[tp]) for tp in partitions}
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
         consumer = self._ensure_consumer()
@@ -103,32 +152,66 @@ class _Thread(driver.AIOKafkaConsumerThread):
             return None
         for tp, offset in offsets.items():
             consumer.seek(tp, offset)
-        self._gathered = {}
+        self._gathered, self._interrupted = {}, False
         return self.next_number
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
         consumer = self._ensure_consumer()
-        with suppress(KafkaError):
-            if ours := {tp: offsets[tp] for tp in consumer.assignment() if tp in offsets}:
-                await consumer.commit(ours)
+        if not offsets.keys() <= consumer.assignment():
+            raise CommitFailedError("the partitions have gone to another worker")
+        if offsets:
+            await consumer.commit(offsets)
+
+    async def check(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure:
+            raise failure
+        coordinator = self._consumer._coordinator
+        try:
+            coordinator.check_errors()
+        except KafkaError as error:
+            if coordinator._coordination_task.done():
+                raise RoamcastError(
+                    f"the worker has lost its group ({error}): restart it"
+                ) from None
+            coordinator.request_rejoin()  # This also replaces a heartbeat that has failed.
+            raise
 
     def verify_event_path(self, now: float, tp: TP) -> None:
         """Faust would warn of commits that it no longer makes."""
 
 
 class Consumer(driver.Consumer):
+    _thread: _Thread
+
     def want_more(self) -> None:
         """The agent is free."""
         self._thread.wanted = True
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
         """The number of the first poll from there, or None if the assignment has changed."""
-        number: int | None = await self._thread.call_thread(self._thread.seek_all, offsets)
-        return number
+        return await self._on_thread(self._thread.seek_all(offsets))
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
         """Commit offsets to the group. They never decide where a worker resumes."""
-        await self._thread.call_thread(self._thread.report, offsets)
+        await self._on_thread(self._thread.report(offsets))
+
+    async def held(self, partitions: Collection[TopicPartition]) -> dict[int, range]:
+        """Return the offsets that each partition holds now."""
+        return await self._on_thread(self._thread.held(partitions))
+
+    async def check(self) -> None:
+        """Raise the error that fetching or the group's membership has met, if there is one.
+
+        Faust never asks, and aiokafka does not rejoin the group until its error has been taken.
+        """
+        if getattr(self._thread._consumer, "_coordinator", None):
+            await self._on_thread(self._thread.check())
+
+    async def _on_thread(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run it on the consumer's thread. Faust's queue for that runs only two calls at once."""
+        running = asyncio.run_coroutine_threadsafe(work, self._thread.thread_loop)
+        return await asyncio.wrap_future(running)
 
     def lag(self, offsets: Mapping[TopicPartition, int]) -> int:
         """How many records lay beyond these offsets at the last fetch."""

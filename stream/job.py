@@ -5,16 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from roamcast.state.redis_store import RedisStore
-from roamcast.stream.claim import Claim, Record
+from roamcast.stream.claim import Claim
 from roamcast.stream.monitor import Monitor
-from roamcast.stream.outbox import Topic
+from roamcast.stream.outbox import Record, Topic
 
 log = logging.getLogger("roamcast.worker")
 
 
 class Job(ABC):
     store: RedisStore  # where its partitions are
-    topic: Topic
+    topic: Topic  # that it reads
+    writes: tuple[Topic, ...]
     group_suffix = ""
     gather = 1, 0.0  # wait for this many records, but no longer than this many seconds
     commit_bytes = 1 << 20  # of a partition's records at a time, which bounds the outbox

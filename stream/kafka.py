@@ -1,43 +1,45 @@
-"""A namespace's topics, and sending to them in batches."""
+"""A namespace's topics on a Kafka cluster: reaching them, creating them and asking about them."""
 
 import asyncio
 import re
-from collections import defaultdict
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+import ssl
+import time
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import Any, get_args
+from functools import cached_property
+from typing import Any, TypeVar, get_args
 
-from aiokafka import AIOKafkaProducer, TopicPartition, errors
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.partitioner import murmur2
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.protocol.metadata import MetadataRequest
 
 from roamcast.models.settings import RoamcastError, check_namespace
 from roamcast.models.units import DAY_MS
 from roamcast.stream import security
-from roamcast.stream.outbox import Outgoing, Topic
+from roamcast.stream.kafka_errors import Unreachable, needing
+from roamcast.stream.kafka_internals import forbid_topic_creation
+from roamcast.stream.outbox import Topic
 
+TOPICS: tuple[Topic, ...] = get_args(Topic)
 RETENTION_MS = 7 * DAY_MS
 MAX_REPLICAS = 3
-FETCH_WAIT_MS = 20  # some brokers do not answer a waiting fetch early when records arrive
+# A consumer has one fetch under way at a broker, so a partition that was left out of an idle
+# fetch, or that has just been sought, waits this long.
+FETCH_WAIT_MS = 20
 METADATA_MS = 5000  # how soon partitions that an operator adds are noticed
-BATCH_BYTES = 256 << 10
-# No number of retries would get past these.
-_REFUSALS = (
-    errors.MessageSizeTooLargeError,
-    errors.RecordListTooLargeError,
-    errors.InvalidTimestampError,
-    errors.TopicAuthorizationFailedError,
-)
+ADMIN_REQUEST_MS = 10_000
+FAILOVER_S = 30.0  # A cluster should have replaced a dead broker by then.
+RETRY_S = 0.2
 
-
-class Unreachable(RoamcastError):
-    """No broker answers."""
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where the brokers are, and which of their topics are this deployment's."""
+
     brokers: str  # HOST:PORT, or several with commas between
     namespace: str = "roamcast"
     partitions: int = 8  # of the topics that do not exist yet
@@ -50,7 +52,7 @@ class Cluster:
             raise RoamcastError(f"--kafka must be HOST:PORT, not {self.brokers!r}")
         check_namespace(self.namespace)
         for feed in self.feeds:
-            if feed in map(self.topic, get_args(Topic)) or not re.fullmatch(r"[\w.-]+", feed, re.A):
+            if feed in map(self.topic, TOPICS) or not re.fullmatch(r"[\w.-]+", feed, re.A):
                 raise RoamcastError(f"--feed must name a topic that trackers write to, not {feed}")
 
     @property
@@ -58,140 +60,170 @@ class Cluster:
         return [server.strip() for server in self.brokers.split(",")]
 
     @cached_property
+    def security(self) -> dict[str, Any]:
+        """The TLS and SASL options of aiokafka's clients."""
+        return security.from_environment()
+
+    @property
     def options(self) -> dict[str, Any]:
-        """For any of aiokafka's clients."""
+        """The options that all of aiokafka's clients share."""
         shared = {"bootstrap_servers": self.servers, "metadata_max_age_ms": METADATA_MS}
-        return shared | security.from_environment()
+        return shared | self.security
 
     def topic(self, topic: Topic) -> str:
         return f"{self.namespace}.{topic}"
 
-    async def topics(self) -> set[str]:
-        async with self._admin() as admin:
-            return set(await admin.list_topics())
+    def consumer(self, *topics: str, **options: Any) -> AIOKafkaConsumer:
+        """Return a consumer, not yet started, that sees nothing of aborted transactions.
 
-    async def create_topics(self) -> None:
-        """Create those that are missing, and leave the others as the operator set them."""
-        async with self._admin() as admin:
-            missing = set(map(self.topic, get_args(Topic))) - set(await admin.list_topics())
-            if not missing:
-                return
-            replicas = min(MAX_REPLICAS, len((await admin.describe_cluster())["brokers"]))
-            # Kafka deletes whole segments, which by default span another week.
-            configs = {"retention.ms": str(RETENTION_MS), "segment.ms": str(DAY_MS)}
-            topics = [NewTopic(name, self.partitions, replicas, None, configs) for name in missing]
-            for name, code, *_ in (await admin.create_topics(topics)).topic_errors:
-                if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
-                    raise RoamcastError(
-                        f"the broker refused to create {name} ({errors.for_code(code).__name__}): "
-                        "have its operator create it"
-                    )
+        Where it has no offset, or retention has overtaken it, it reads from the oldest record.
+        """
+        consumer = AIOKafkaConsumer(
+            *topics,
+            **self.options,
+            **options,
+            auto_offset_reset="earliest",
+            enable_auto_commit=False,
+            isolation_level="read_committed",
+            fetch_max_wait_ms=FETCH_WAIT_MS,
+        )
+        forbid_topic_creation(consumer)
+        return consumer
+
+    async def missing(self, names: Collection[str]) -> list[str]:
+        """Return those of the topics that do not exist, or that this client has no right on."""
+        return sorted(set(names) - set(await self._ask(AIOKafkaAdminClient.list_topics)))
+
+    async def create_topics(
+        self, reads: Collection[Topic] = (), writes: Collection[Topic] = TOPICS
+    ) -> None:
+        """Make sure of the topics that the caller reads and writes.
+
+        If one is missing, all of the namespace's missing topics are created together, so that they
+        have the same number of partitions. Those that exist stay as the operator set them.
+        """
+        rights = {self.topic(topic): "Write" for topic in writes}
+        for topic in reads:
+            rights[self.topic(topic)] = "Read and Write" if topic in writes else "Read"
+        if not await self.missing(rights):
+            return
+        for name, refusal in sorted((await self._ask(self._create_missing)).items()):
+            if name in rights and refusal is errors.TopicAuthorizationFailedError:
+                raise RoamcastError(
+                    f"topic {name} does not exist, or Kafka denies this client the right "
+                    f"{rights[name]} on it: have its operator create it and grant that"
+                )
+            if name in rights:
+                raise RoamcastError(
+                    f"the broker refused to create {name} ({refusal.__name__}): "
+                    "have its operator create it"
+                )
+
+    async def _create_missing(self, admin: AIOKafkaAdminClient) -> dict[str, type[Exception]]:
+        """Create the namespace's missing topics, and return the error of each that is refused."""
+        existing = await admin.describe_topics()
+        missing = set(map(self.topic, TOPICS)) - {topic["topic"] for topic in existing}
+        # Metadata lists only the brokers that are up, but Kafka also places replicas on those
+        # that are down. So ask for the most, and take fewer only from a cluster that is smaller.
+        in_use = {node for t in existing for p in t["partitions"] for node in p["replicas"]}
+        for replicas in range(MAX_REPLICAS, min(MAX_REPLICAS, len(in_use) or 1) - 1, -1):
+            topics = [
+                NewTopic(name, self.partitions, replicas, None, _topic_settings(replicas))
+                for name in missing
+            ]
+            refusals = {
+                name: errors.for_code(code)
+                for name, code, *_ in (await admin.create_topics(topics)).topic_errors
+                if code not in (0, errors.TopicAlreadyExistsError.errno)
+            }
+            for refusal in refusals.values():
+                if refusal.retriable:
+                    raise refusal()
+            if errors.InvalidReplicationFactorError not in refusals.values():
+                return refusals
+        raise Unreachable(f"too few brokers are up to give {min(missing)} its replicas")
 
     async def published(self, topic: Topic, group_suffix: str) -> dict[int, int]:
         """By partition, the offset before which a group has published all that came of a topic."""
-        name = self.topic(topic)
-        async with self._admin() as admin:
-            if name not in await admin.list_topics():
+        name, group = self.topic(topic), self.namespace + group_suffix
+
+        async def read(admin: AIOKafkaAdminClient) -> dict[int, int]:
+            partitions = [
+                TopicPartition(name, partition["partition"])
+                for described in await admin.describe_topics()  # Naming it could create it.
+                if described["topic"] == name
+                for partition in described["partitions"]
+            ]
+            if not partitions:
                 return {}
-            (described,) = await admin.describe_topics([name])
-            partitions = [TopicPartition(name, p["partition"]) for p in described["partitions"]]
-            group = self.namespace + group_suffix
             offsets = await admin.list_consumer_group_offsets(group, partitions=partitions)
-        # aiokafka passes over a coordinator that says it is still loading, and gives nothing.
-        if len(offsets) < len(partitions) or not partitions:
-            raise Unreachable(f"the broker cannot yet tell the offsets of group {group}")
-        return {tp.partition: max(at.offset, 0) for tp, at in offsets.items()}
+            # aiokafka passes over a coordinator that says it is still loading, and gives nothing.
+            if len(offsets) < len(partitions):
+                raise errors.CoordinatorLoadInProgressError
+            return {tp.partition: max(at.offset, 0) for tp, at in offsets.items()}
 
-    @asynccontextmanager
-    async def _admin(self) -> AsyncIterator[AIOKafkaAdminClient]:
-        admin = AIOKafkaAdminClient(**self.options)
-        try:
-            await admin.start()
-            yield admin
-        except errors.KafkaConnectionError:
-            # aiokafka does not tell a broker that is down from one that refuses a password.
-            also = (
-                f" and the TLS and SASL in {security.PREFIX}*"
-                if "security_protocol" in self.options
-                else ""
-            )
-            raise Unreachable(
-                f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka{also}"
-            ) from None
-        finally:
-            await admin.close()
+        with needing("Read", name, group):
+            return await self._ask(read)
 
-
-class Sender:
-    def __init__(self, cluster: Cluster, producer: AIOKafkaProducer) -> None:
-        self._cluster, self._producer = cluster, producer
-
-    async def partitions(self, topic: Topic) -> int:
-        return len(await self._producer.partitions_for(self._cluster.topic(topic)))
-
-    async def refresh(self) -> None:
-        if not await self._producer.client.force_metadata_update():
-            raise Unreachable(f"no Kafka broker answers at {self._cluster.brokers}")
-
-    async def require(self, topic: Topic, partitions: int) -> None:
-        if await self.partitions(topic) >= partitions:
-            return
-        await self.refresh()  # some may just have been added
-        if (found := await self.partitions(topic)) < partitions:
-            raise RoamcastError(
-                f"{self._cluster.topic(topic)} has {found} partitions, and the state in Redis has "
-                f"{partitions}: add partitions to the topic"
-            )
-
-    async def send(self, records: Iterable[Outgoing]) -> None:
-        """Return once the broker has them all. Those of one key keep their order."""
-        counts: dict[Topic, int] = {}
-        queues: defaultdict[tuple[Topic, int], list[Outgoing]] = defaultdict(list)
-        for record in records:
-            partition = record.partition
-            if partition is None:
-                if record.topic not in counts:
-                    counts[record.topic] = await self.partitions(record.topic)
-                partition = partition_of(record.key or b"", counts[record.topic])
-            queues[record.topic, partition].append(record)
-        sends = (self._send_queue(*target, queue) for target, queue in queues.items())
-        for failure in await asyncio.gather(*sends, return_exceptions=True):
-            if failure:
-                raise failure
-
-    async def _send_queue(self, topic: Topic, partition: int, queue: list[Outgoing]) -> None:
-        await self.require(topic, partition + 1)
-        # Filling batches costs a tenth of the producer's own `send`.
-        sent = 0
-        while sent < len(queue):
-            batch = self._producer.create_batch()
-            while sent < len(queue):
-                r = queue[sent]
-                if not batch.append(
-                    timestamp=r.timestamp_ms, key=r.key, value=r.value, headers=list(r.headers)
-                ):
-                    break
-                sent += 1
-            name = self._cluster.topic(topic)
+    async def _ask(self, request: Callable[[AIOKafkaAdminClient], Awaitable[Result]]) -> Result:
+        """Make an administrative request, and repeat it while the cluster replaces a broker."""
+        deadline = time.monotonic() + FAILOVER_S
+        while True:
+            admin = AIOKafkaAdminClient(**self.options, request_timeout_ms=ADMIN_REQUEST_MS)
             try:
-                await (await self._producer.send_batch(batch, name, partition=partition))
-            except _REFUSALS as refusal:
-                raise RoamcastError(
-                    f"the broker refuses records for {name} ({type(refusal).__name__}): "
-                    "correct the topic's limits or permissions, and run again"
-                ) from None
+                await admin.start()
+            except errors.KafkaConnectionError:
+                raise await self.unreachable() from None
+            try:
+                return await request(admin)
+            except (errors.KafkaError, TimeoutError) as failure:
+                if isinstance(failure, errors.KafkaError) and not failure.retriable:
+                    raise
+                if time.monotonic() > deadline:
+                    raise Unreachable(
+                        f"the cluster at {self.brokers} is not ready ({type(failure).__name__}): "
+                        "check its brokers, and the addresses that they advertise"
+                    ) from None
+            finally:
+                await admin.close()
+            await asyncio.sleep(RETRY_S)
+
+    async def unreachable(self) -> Unreachable:
+        """Find out why no broker takes a connection, which aiokafka's clients only log."""
+        variables = security.PREFIX
+        for host, port, _ in collect_hosts(self.servers):
+            broker = f"the broker at {host}:{port}"
+            try:
+                connection = await create_conn(
+                    host, port, request_timeout_ms=ADMIN_REQUEST_MS, **self.security
+                )
+                with closing(connection):  # A broker that wants SASL hangs up only now.
+                    await connection.send(MetadataRequest([]))
+            except ssl.SSLCertVerificationError as failure:
+                return Unreachable(
+                    f"{broker} has a certificate that is not trusted ({failure.verify_message}): "
+                    f"correct {variables}CA_FILE or --kafka"
+                )
+            except errors.SaslAuthenticationFailed:
+                return Unreachable(f"{broker} refuses {variables}USERNAME and {variables}PASSWORD")
+            except errors.UnsupportedSaslMechanismError:
+                return Unreachable(f"{broker} wants another {variables}SASL_MECHANISM")
+            except (errors.KafkaError, ssl.SSLError, ConnectionResetError, BrokenPipeError):
+                return Unreachable(
+                    f"{broker} closes the connection: it may be starting, or want other TLS, "
+                    f"another client certificate or SASL than {variables}* give"
+                )
+            except OSError:
+                continue
+        return Unreachable(
+            f"no Kafka broker answers at {self.brokers}: start one, or correct --kafka"
+        )
 
 
-@asynccontextmanager
-async def sender(cluster: Cluster) -> AsyncIterator[Sender]:
-    await cluster.create_topics()
-    async with AIOKafkaProducer(
-        **cluster.options, acks="all", max_batch_size=BATCH_BYTES
-    ) as producer:
-        yield Sender(cluster, producer)
-
-
-@lru_cache(maxsize=1 << 17)
-def partition_of(key: bytes, partitions: int) -> int:
-    """Where Java's producer would send a key."""
-    return (int(murmur2(key)) & 0x7FFFFFFF) % partitions
+def _topic_settings(replicas: int) -> dict[str, str]:
+    # Kafka deletes whole segments, which by default span another week.
+    settings = {"retention.ms": str(RETENTION_MS), "segment.ms": str(DAY_MS)}
+    if replicas == MAX_REPLICAS:
+        return settings | {"min.insync.replicas": "2"}
+    # A record may be acknowledged with only one copy, so that copy has to survive a power cut.
+    return settings | {"flush.messages": "1"}

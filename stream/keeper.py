@@ -72,10 +72,10 @@ class Keeper:
         histories.update((user, codec.decode_history(data)) for user, data in stored.items())
         return histories
 
-    def changes(self, next_offset: int = 0) -> Commit:
+    def changes(self) -> Commit:
         """Since it was last asked. Unless they are then stored, the keeper must be dropped."""
         changed = {user: codec.encode_history(self._histories[user]) for user in self._movers}
-        commit = Commit(next_offset, histories=changed, tally=self._tally)
+        commit = Commit(histories=changed, tally=self._tally)
         if self._tally.counts and isinstance(self._model, Adaptive):
             commit.weights = codec.encode_weights(self._model.weights)
         if self._slots:

@@ -10,10 +10,10 @@ from roamcast.models.settings import Settings
 from roamcast.models.units import SECOND_MS
 from roamcast.state.partition_store import Fenced
 from roamcast.state.redis_store import RedisStore
-from roamcast.stream import erasure
-from roamcast.stream.claim import Record
+from roamcast.stream import erasure, receipt
 from roamcast.stream.job import Job
 from roamcast.stream.monitor import Monitor
+from roamcast.stream.outbox import Record
 from roamcast.stream.partition import Partition
 from roamcast.stream.shares import Shares
 from roamcast.stream.warmth import warm_up
@@ -23,6 +23,7 @@ SWEEP_S = 3600  # between searches for idle users, or half their time if that is
 
 class Locations(Job):
     topic = "locations"
+    writes = "locations", "predictions", "visits", "rejected"
 
     def __init__(
         self,
@@ -61,7 +62,7 @@ class Locations(Job):
             with self.lock:
                 output = self._partitions[number].apply(fetched)
             monitor.note(output.summary, (json for _, json in output.forecasts))
-            self._reading_ms[number] = fetched[-1].timestamp
+            self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
     def do_chores(self) -> None:
         """Read what other workers have added to the crowd, and now and then expire users."""

@@ -1,6 +1,7 @@
 """Records on their way out, in the form that is committed until the broker has them."""
 
-from typing import Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Literal, Protocol, TypeAlias
 
 import msgspec
 
@@ -11,7 +12,18 @@ Topic: TypeAlias = Literal["locations", "predictions", "visits", "rejected"]
 # Headers of the records that roamcast itself puts on the locations topic.
 FORWARDED = "roamcast-forwarded"  # a stray, now on the partition that owns its user
 FORGOTTEN = "roamcast-forgotten-ms"  # an empty array, whose key is the digest of a user
+RECEIVED = "roamcast-received-ms"  # see receipt.py
 NO_EVENTS = b"[]"  # a null would be a tombstone, which compaction removes
+
+
+class Record(Protocol):
+    """A record as it was read from a topic."""
+
+    offset: int
+    timestamp: int
+    key: bytes | None
+    value: bytes | None
+    headers: Sequence[tuple[str, bytes | None]]
 
 
 class Outgoing(msgspec.Struct, array_like=True, gc=False):
@@ -19,11 +31,17 @@ class Outgoing(msgspec.Struct, array_like=True, gc=False):
     key: bytes | None
     value: bytes
     partition: int | None = None  # by default, the key decides
-    timestamp_ms: int | None = None  # by default, the time of sending
+    received_ms: int | None = None  # by default, the time of sending
     headers: tuple[tuple[str, bytes], ...] = ()
 
 
 _decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
+
+
+def time_in_header(record: Record, name: str) -> int:
+    """Return the epoch milliseconds in a record's header, or 0 if it holds none."""
+    digits = dict(record.headers).get(name) or b""
+    return int(digits) if digits.isdigit() and len(digits) < 15 else 0
 
 
 def encode(records: list[Outgoing]) -> bytes:

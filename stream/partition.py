@@ -6,13 +6,13 @@ import numpy as np
 
 from roamcast.models.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.state.redis_store import RedisStore
-from roamcast.stream import clock, messages
-from roamcast.stream.claim import Claim, Record
+from roamcast.state.redis_store import RedisStore, digest
+from roamcast.stream import clock, erasure, messages, receipt
+from roamcast.stream.claim import Claim
 from roamcast.stream.decoding import Decoded, decode
 from roamcast.stream.engine import Output
 from roamcast.stream.keeper import Keeper
-from roamcast.stream.outbox import FORWARDED, Outgoing
+from roamcast.stream.outbox import FORWARDED, Outgoing, Record
 
 MAX_KEY_BYTES = 512  # a key can be as large as a record, and would then block the outbox
 
@@ -34,12 +34,14 @@ class Partition(Claim):
 
     def apply(self, records: Sequence[Record]) -> Output:
         """Commit what the records change, leaving what they produce in `unsent`."""
-        received_ms = np.array([record.timestamp for record in records], np.int64)
+        received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
         received_ms[received_ms < 0] = clock.now_ms()  # a producer may leave it out
         decoded = decode([record.value for record in records], received_ms)
         users, received_ms = decoded.events.users, decoded.events.columns.received_ms
         ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
+        markers = []
         if ignored.any():
+            markers = self._renewed_markers(decoded.take(np.flatnonzero(ignored).tolist()), records)
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
         decoded, forwards = self._ours(decoded)
         output = self.keeper.process(decoded.events)
@@ -48,9 +50,24 @@ class Partition(Claim):
         if ignored.any():
             output.summary.reject_unread("forgotten", int(ignored.sum()))
 
-        commit = self.keeper.changes(records[-1].offset + 1)
-        self.commit(commit, forwards + self._outgoing(output, decoded, records))
+        outgoing = markers + forwards + self._outgoing(output, decoded, records)
+        self.commit_through(records[-1], self.keeper.changes(), outgoing)
         return output
+
+    def _renewed_markers(self, ignored: Decoded, records: Sequence[Record]) -> list[Outgoing]:
+        """Note again that users were forgotten, if their old events have been copied here since.
+
+        Retention would delete the first note before such copies, and a rebuild would apply them.
+        """
+        sent_ms = dict(
+            zip(ignored.events.users, (records[i].timestamp for i in ignored.records), strict=True)
+        )
+        forgotten_ms = self._store.forgotten_ms(list(map(digest, sent_ms)))
+        return [
+            erasure.marker(user, time_ms, self.number)
+            for user, time_ms in zip(sent_ms, forgotten_ms, strict=True)
+            if sent_ms[user] > time_ms
+        ]
 
     def _ours(self, decoded: Decoded) -> tuple[Decoded, list[Outgoing]]:
         """Read the trackers that are not cached, and send on the events of others' users."""

@@ -7,7 +7,7 @@ import numpy as np
 
 from roamcast.models.settings import RoamcastError, Settings
 from roamcast.state.redis_store import Lost, RedisStore
-from roamcast.stream import clients, erasure
+from roamcast.stream import clients, erasure, receipt
 from roamcast.stream.decoding import decode
 from roamcast.stream.kafka import Cluster
 from roamcast.stream.outbox import FORWARDED
@@ -35,7 +35,7 @@ async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> in
         for record in records:
             if FORWARDED in dict(record.headers):
                 for user in decode([record.value]).events.users:
-                    owned[partition][user] = record.timestamp
+                    owned[partition][user] = receipt.received_ms(record)
     for partition, received_ms in owned.items():
         users, times_ms = list(received_ms), np.array(list(received_ms.values()))
         ignored = store.is_ignored(users, times_ms, store.last_forgetting_ms())

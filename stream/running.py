@@ -4,36 +4,67 @@ import asyncio
 import gc
 import logging
 import signal
-from collections.abc import AsyncIterable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterable, Coroutine
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import faust
+from aiokafka.errors import InvalidSessionTimeoutError
 
+from roamcast.models.settings import RoamcastError
 from roamcast.stream import fetches, kafka
 from roamcast.stream.fetches import Poll
 from roamcast.stream.job import Job, log
+from roamcast.stream.kafka_errors import Unreachable, needing
 from roamcast.stream.monitor import Monitor
+from roamcast.stream.sending import Sender
 from roamcast.stream.worker import FAILURES, Worker
 
 WATCH_S = 2.0
+RECREATE_S = 10.0  # An operator who deletes a topic has this long to make it their own way.
 STOP_S = 20.0  # for the batch in hand; after that, its outbox is left to the next start
 
 
-async def _watch(sender: kafka.Sender, monitor: Monitor, app: faust.App) -> None:
-    """aiokafka retries for as long as it takes, and in silence."""
+async def _watch(
+    job: Job, cluster: kafka.Cluster, sender: Sender, monitor: Monitor, app: faust.App
+) -> None:
+    """Say what is wrong with the brokers or topics, since aiokafka retries in silence.
+
+    It raises an error that no waiting would mend.
+    """
+    topic, group = cluster.topic(job.topic), cluster.namespace + job.group_suffix
+    gone_for_s = 0.0
     while True:
         await asyncio.sleep(WATCH_S)
         try:
-            await sender.refresh()
-        except kafka.Unreachable as failure:
+            with needing("Read", topic, group):
+                await app.consumer.check()
+            if missing := await sender.missing([*job.writes, job.topic]):
+                if (gone_for_s := gone_for_s + WATCH_S) > RECREATE_S:
+                    await _create_topics(job, cluster)
+                raise Unreachable(f"topic {missing[0]} is gone")
+        except InvalidSessionTimeoutError:
+            raise RoamcastError(
+                "the broker refuses this --session-timeout-s: by default it takes 6 to 1800"
+            ) from None
+        except FAILURES as failure:
             log.warning("waiting: %s", failure)
-            monitor.troubles["broker"] = "no Kafka broker answers"
+            monitor.troubles["broker"] = "Kafka is not ready: see the log"
         else:
+            gone_for_s = 0.0
             monitor.troubles.pop("broker", None)
             if app.consumer.is_spare():  # it gets no polls, and so does no chores
                 monitor.beat()
+
+
+async def _create_topics(job: Job, cluster: kafka.Cluster) -> int:
+    """Create the job's missing topics, and return how many partitions its state has."""
+    # A backfill may have given users to partitions that the topic has yet to get.
+    stored = max(job.store.partitions(), default=-1) + 1
+    cluster = replace(cluster, partitions=max(cluster.partitions, stored))
+    await cluster.create_topics([job.topic], job.writes)
+    return stored
 
 
 class _App(faust.App):
@@ -57,30 +88,27 @@ async def run(
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
 
-    async with AsyncExitStack() as stack:
+    async with aclosing(Sender(cluster)) as sender:
         while not stopping.is_set():
             try:
                 published = await cluster.published(job.topic, job.group_suffix)
                 job.check(has_run=any(published.values()))
-                # A backfill may have given users to partitions that the topic has yet to get.
-                needed = max(job.store.partitions(), default=-1) + 1
-                cluster = replace(cluster, partitions=max(cluster.partitions, needed))
-                sender = await stack.enter_async_context(kafka.sender(cluster))
-                if job.topic == "locations":
-                    await sender.require(job.topic, needed)
+                stored = await _create_topics(job, cluster)
+                if job.topic in job.writes:  # Strays are forwarded to their users' partitions.
+                    await sender.partitions(job.topic, at_least=stored)
             except FAILURES as failure:
                 log.warning("waiting: %s", failure)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), WATCH_S)
             else:
                 app = _app(job, cluster, session_timeout_s)
-                stack.callback(asyncio.create_task(_watch(sender, monitor, app)).cancel)
-                await _serve(Worker(job, cluster, sender, monitor, heartbeat), app, stopping)
+                worker = Worker(job, cluster, sender, monitor, heartbeat)
+                await _serve(worker, app, _watch(job, cluster, sender, monitor, app), stopping)
                 return
 
 
 def _app(job: Job, cluster: kafka.Cluster, session_timeout_s: float) -> faust.App:
-    security = cluster.options
+    security = cluster.security
     credentials = None
     if "sasl_mechanism" in security:
         credentials = faust.SASLCredentials(
@@ -106,7 +134,9 @@ def _app(job: Job, cluster: kafka.Cluster, session_timeout_s: float) -> faust.Ap
     )
 
 
-async def _serve(worker: Worker, app: faust.App, stopping: asyncio.Event) -> None:
+async def _serve(
+    worker: Worker, app: faust.App, watch: Coroutine[None, None, None], stopping: asyncio.Event
+) -> None:
     busy = asyncio.Lock()
     faults: list[BaseException] = []
 
@@ -122,9 +152,12 @@ async def _serve(worker: Worker, app: faust.App, stopping: asyncio.Event) -> Non
                     stopping.set()
             app.consumer.want_more()
 
-    running = asyncio.create_task(_run_app(app))
-    running.add_done_callback(lambda _: stopping.set())
+    running, watching = asyncio.create_task(_run_app(app)), asyncio.create_task(watch)
+    for task in running, watching:
+        task.add_done_callback(lambda _: stopping.set())
     await stopping.wait()
+    if not watching.cancel() and (unmendable := watching.exception()):
+        faults.append(unmendable)
     with suppress(TimeoutError):
         async with asyncio.timeout(STOP_S), busy:
             if not (faults or running.done()):

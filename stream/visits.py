@@ -14,12 +14,12 @@ from roamcast.models.settings import RoamcastError, Settings
 from roamcast.state import codec, memory
 from roamcast.state.redis_store import RedisStore
 from roamcast.state.store import Commit
-from roamcast.stream import hgarn, messages
-from roamcast.stream.claim import Claim, Record
+from roamcast.stream import hgarn, messages, receipt
+from roamcast.stream.claim import Claim
 from roamcast.stream.job import Job, log
 from roamcast.stream.messages import Arrival
 from roamcast.stream.monitor import Monitor
-from roamcast.stream.outbox import Outgoing
+from roamcast.stream.outbox import Outgoing, Record
 from roamcast.stream.summary import Summary
 
 VISIT_BYTES = 256  # about
@@ -27,6 +27,7 @@ VISIT_BYTES = 256  # about
 
 class Visits(Job):
     topic = "visits"
+    writes = ("predictions",)
     group_suffix = ".hgarn"
 
     def __init__(
@@ -69,8 +70,9 @@ class Visits(Job):
                 for a, answer in answered
             ]
             changed = {user: memory.encode(memories[user]) for user in users[number]}
-            self._claims[number].commit(
-                Commit(fetched[-1].offset + 1, histories=changed),
+            self._claims[number].commit_through(
+                fetched[-1],
+                Commit(histories=changed),
                 [Outgoing("predictions", user.encode(), json) for user, json in sent],
             )
             done = Summary(len(arrivals[number]), len(sent), len(sent))
@@ -113,7 +115,7 @@ class Visits(Job):
         for record in records:
             try:
                 arrivals.append(messages.parse_visit(record.value or b""))
-                times_ms.append(record.timestamp)
+                times_ms.append(receipt.received_ms(record))
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 summary.reject_unread("not_a_visit")
         users, last_ms = [arrival.user for arrival in arrivals], self._main.last_forgetting_ms()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import accumulate, zip_longest
 from operator import attrgetter
 from pathlib import Path
+from typing import NoReturn
 
 from aiokafka import TopicPartition
 from aiokafka.errors import KafkaError
@@ -15,15 +16,19 @@ from aiokafka.errors import KafkaError
 from roamcast.models.units import SECOND_MS
 from roamcast.state import connection
 from roamcast.state.partition_store import Fenced
+from roamcast.state.store import Commit
 from roamcast.stream import fetches, kafka
-from roamcast.stream.claim import Claim, Record
+from roamcast.stream.claim import Claim
 from roamcast.stream.fetches import Poll
 from roamcast.stream.job import Job, log
+from roamcast.stream.kafka_errors import Unreachable, needing
 from roamcast.stream.monitor import Monitor
+from roamcast.stream.outbox import Record
+from roamcast.stream.sending import Sender
 
 RETRY_S = 1.0
 CHORES_S = 1.0
-FAILURES = (Fenced, KafkaError, kafka.Unreachable, *connection.FAILURES)
+FAILURES = (Fenced, KafkaError, Unreachable, *connection.FAILURES)
 
 
 class Worker:
@@ -31,7 +36,7 @@ class Worker:
         self,
         job: Job,
         cluster: kafka.Cluster,
-        sender: kafka.Sender,
+        sender: Sender,
         monitor: Monitor,
         heartbeat: Path | None,
     ) -> None:
@@ -41,6 +46,8 @@ class Worker:
         self._claims: Mapping[int, Claim] = {}
         self._reporting: asyncio.Task[None] | None = None
         self._next_poll: int | None = None  # None until the consumer is where Redis says
+        self._unchecked: set[int] = set()  # partitions whose next record should be the bookmark
+        self._read_to: Mapping[int, int] = {}
         self._chores_at = 0.0
 
     async def handle(self, poll: Poll, consumer: fetches.Consumer) -> None:
@@ -50,13 +57,13 @@ class Worker:
                 await self._resume(poll.assigned, consumer)
             elif poll.number == self._next_poll:
                 self._next_poll += 1
-                await self._notice_truncation(poll, consumer)
-                for records in self._commits(poll.records):
+                for records in self._commits(await self._new_records(poll, consumer)):
                     self.job.apply(records, self.monitor)
                     await self._flush(consumer)
                     oldest_ms = min(run[0].timestamp for run in records.values())
                     self.monitor.latency_s.observe(max(0, time.time() - oldest_ms / SECOND_MS))
                     self._do_chores(consumer)
+                self._read_to = poll.read_to
                 self._do_chores(consumer)
         except FAILURES as failure:
             if isinstance(failure, Fenced):
@@ -65,7 +72,8 @@ class Worker:
                 log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
                 self.monitor.troubles["work"] = f"{type(failure).__name__}: see the log"
             self._next_poll = None
-            await consumer.report(self._marks())
+            with suppress(KafkaError):
+                await consumer.report(self._marks())
             self._claims = {}
             await asyncio.sleep(RETRY_S)
 
@@ -73,14 +81,8 @@ class Worker:
         with suppress(*FAILURES):
             for claim in self._claims.values():
                 claim.stored.release()
-        await consumer.report(self._marks())
-
-    async def _notice_truncation(self, poll: Poll, consumer: fetches.Consumer) -> None:
-        for number, records in poll.records.items():
-            if records[0].offset < self._claims[number].stored.offset:
-                log.warning("partition %d has lost records or been made anew", number)
-                self._claims[number].published = 0
-                await consumer.report(self._marks())
+        with suppress(KafkaError):
+            await consumer.report(self._marks())
 
     def _commits(
         self, polled: Mapping[int, Sequence[Record]]
@@ -102,12 +104,16 @@ class Worker:
             self.job.do_chores()
             self._report(consumer)
             self.monitor.beat()
-            self.monitor.lag_records.set(consumer.lag(self._marks()))
+            done = {
+                tp: max(published, self._read_to.get(tp.partition, 0))
+                for tp, published in self._marks().items()
+            }
+            self.monitor.lag_records.set(consumer.lag(done))
             if self._heartbeat:
                 self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], consumer: fetches.Consumer) -> None:
-        self._next_poll, self._claims = None, {}
+        self._next_poll, self._claims, self._read_to = None, {}, {}
         published = await self._cluster.published(self.job.topic, self.job.group_suffix)
         self.job.check(has_run=any(published.values()))
         claims = self.job.claim(sorted(assigned))
@@ -118,9 +124,48 @@ class Worker:
                 log.warning("partition %d is behind what it has published: catching up", number)
         self._claims = claims
         await self._flush(consumer)
-        offsets = {TopicPartition(self.topic, n): c.stored.offset for n, c in self._claims.items()}
-        self._next_poll = await consumer.seek_all(offsets)
+        self._next_poll = await consumer.seek_all(await self._starts(consumer))
         log.info("working on partitions %s", sorted(assigned))
+
+    async def _starts(self, consumer: fetches.Consumer) -> dict[TopicPartition, int]:
+        """Find where to read each partition from: its last applied record, if that is known."""
+        with needing("Read", self.topic):
+            held = await consumer.held(list(self._marks()))
+        starts, self._unchecked = {}, set()
+        for number, claim in self._claims.items():
+            if claim.published > held[number].stop:
+                await self._start_over(claim, consumer)
+            offset, oldest = claim.stored.offset, held[number].start
+            if 0 < offset < oldest:
+                log.warning(
+                    "partition %d: retention has deleted %d unread records", number, oldest - offset
+                )
+            if claim.has_bookmark and offset > oldest:
+                self._unchecked.add(number)
+                offset -= 1
+            starts[TopicPartition(self.topic, number)] = max(offset, oldest)
+        return starts
+
+    async def _new_records(self, poll: Poll, consumer: fetches.Consumer) -> dict[int, list[Record]]:
+        """Check and drop the records that were read again to show that the log is the same."""
+        polled = dict(poll.records)
+        for number in self._unchecked & polled.keys():
+            first, *polled[number] = polled[number]
+            self._unchecked.remove(number)
+            if not self._claims[number].ended_with(first):
+                await self._start_over(self._claims[number], consumer)
+        return polled
+
+    async def _start_over(self, claim: Claim, consumer: fetches.Consumer) -> NoReturn:
+        """Have a partition read again from its oldest record, since its offsets mean others now."""
+        log.warning("partition %d has lost records or been made anew", claim.number)
+        claim.published = 0
+        if self._reporting:
+            await self._reporting
+        # The group has to hear of it first, or a successor would take new records for published.
+        await consumer.report(self._marks())
+        claim.commit(Commit(next_offset=0), [])
+        raise Fenced(f"partition {claim.number} is to be read from its start")
 
     async def _flush(self, consumer: fetches.Consumer) -> None:
         waiting = [claim for claim in self._claims.values() if claim.unsent]
@@ -138,8 +183,9 @@ class Worker:
 
         async def until_current() -> None:
             reported = None
-            while reported != (reported := self._marks()):
-                await consumer.report(reported)
+            with suppress(KafkaError):  # The next chores report again.
+                while reported != (reported := self._marks()):
+                    await consumer.report(reported)
 
         if self._reporting is None or self._reporting.done():
             self._reporting = asyncio.create_task(until_current())

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from roamcast.state.redis_store import RedisStore
-from tests import servers
+from tests import brokers, servers
 from tests.deployment import Deployment
 from tests.helpers import roamcast
 
@@ -27,6 +27,12 @@ def pytest_configure():
     for name in list(os.environ):
         if name.startswith("ROAMCAST_") and name not in ("ROAMCAST_DATA", "ROAMCAST_TEST_KAFKA"):
             del os.environ[name]
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
+            item.add_marker(pytest.mark.skip(reason="It is slow, and runs with --exhaustive."))
 
 
 def pytest_generate_tests(metafunc):
@@ -78,7 +84,7 @@ def state():
 
 @pytest.fixture(scope="session")
 def kafka():
-    with servers.broker() as address:
+    with brokers.broker() as address:
         yield address
 
 
@@ -115,5 +121,5 @@ def pytest_addoption(parser):
     parser.addoption(
         "--exhaustive",
         action="store_true",
-        help="every trace with every model and worker count, and real installs",
+        help="every trace with every model and worker count, real installs, and slow Kafka cases",
     )

@@ -9,7 +9,7 @@ from importlib import import_module
 from roamcast import cli
 from roamcast.models.settings import Settings
 from roamcast.state.partition_store import PartitionStore
-from roamcast.stream.kafka import Sender
+from roamcast.stream.sending import Sender
 from roamcast.stream.warmth import warm_up
 from tests.servers import STEPS
 

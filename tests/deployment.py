@@ -2,9 +2,12 @@
 
 import asyncio
 from dataclasses import replace
+from functools import cached_property
 from types import SimpleNamespace
 
+import orjson
 import pytest
+from confluent_kafka import Producer
 
 from roamcast.models.tally import Tally
 from roamcast.state import codec
@@ -14,6 +17,7 @@ from roamcast.stream.clients import all_records
 from roamcast.stream.kafka import Cluster
 from tests import servers
 from tests.helpers import roamcast
+from tests.kafka_admin import Admin
 from tests.servers import applied, wait_until
 
 
@@ -49,8 +53,36 @@ class Deployment:
     def wait_for(self, n, job=""):
         wait_until(lambda: applied(self.state, self.namespace + job) >= n, f"{n} records")
 
+    def wait_for_forecasts(self, n):
+        wait_until(lambda: len({r.value for r in self.raw("predictions")}) >= n, f"{n} forecasts")
+
     def read(self, *options):
         return self.command("subscribe", "--from-start", "--idle-s", 1, *options).lines
+
+    def forecasts(self):
+        return list(map(orjson.loads, self.read()))
+
+    def topic(self, name):
+        return f"{self.namespace}.{name}"
+
+    @cached_property
+    def admin(self):
+        return Admin(self.kafka)
+
+    def produce(self, events, partition=0, topic=None, **fields):
+        """Write a record for each event with a producer that is not roamcast's."""
+        if topic is None:
+            asyncio.run(Cluster(self.kafka, self.namespace).create_topics())
+        producer, failures = Producer({"bootstrap.servers": self.kafka, "log_level": 0}), []
+        for event in events:
+            producer.produce(
+                topic or self.topic("locations"),
+                event and orjson.dumps(event),
+                partition=partition,
+                on_delivery=lambda failure, _: failure and failures.append(failure),
+                **fields,
+            )
+        assert not producer.flush(60) and not failures
 
     def raw(self, topic):
         return records_on(Cluster(self.kafka, self.namespace), topic)
@@ -69,7 +101,7 @@ def records_on(cluster, topic):
             for record in records
         ]
 
-    fields = "key", "value", "headers", "timestamp"
+    fields = "key", "value", "headers", "timestamp", "offset"
     return asyncio.run(read())
 
 

@@ -12,16 +12,15 @@ import signal
 import tempfile
 import time
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
-from urllib.parse import urlsplit
 
 import orjson
 import polars as pl
 import redis
-from aiokafka import AIOKafkaProducer
+from confluent_kafka import Producer
 
 from roamcast.models.crowd import Crowd
 from roamcast.models.hgarn import folder
@@ -32,11 +31,11 @@ from roamcast.state.redis_store import RedisStore
 from roamcast.stream import messages
 from roamcast.stream.engine import Engine
 from roamcast.stream.hgarn import Forecaster
-from roamcast.stream.kafka import Cluster, partition_of
+from roamcast.stream.kafka import Cluster
+from roamcast.stream.sending import partition_of
 from roamcast.traces import simulate, table
-from tests import servers
+from tests import brokers, servers
 from tests.deployment import assert_alike, assert_same_state, records_on
-from tests.gateway import Gateway
 from tests.helpers import roamcast
 from tests.servers import STEPS
 
@@ -55,33 +54,25 @@ def _work(*arguments):
 
 
 class Harness:
-    """Two workers of each role, which reach Redis and the broker through gateways."""
+    """Two workers of each role, a broker and a Redis."""
 
     def __init__(self, stack, model, hgarn, days, seed):
         self._stack, self._model, self._hgarn = stack, model, hgarn
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._random, self._logs = random.Random(seed), 0
         self._rows, self._sent, self._ends = _trace(days, seed), 0, [0] * PARTITIONS
-        self._redis_port, kafka_port, state_port = (servers.free_port() for _ in range(3))
-        self._start_redis()
+        self._redis_port = servers.free_port()
         self._redis = redis.Redis(port=self._redis_port, host="127.0.0.1")
-        broker = stack.enter_context(servers.tansu(advertised_port=kafka_port))
-        self._gateways = {
-            "Kafka": stack.enter_context(Gateway(kafka_port, urlsplit(f"//{broker}").port)),
-            "Redis": stack.enter_context(Gateway(state_port, self._redis_port)),
-        }
-        self._cluster = Cluster(f"127.0.0.1:{kafka_port}", NAMESPACE, PARTITIONS)
-        self._state = f"redis://127.0.0.1:{state_port}"
-        self._loop = stack.enter_context(asyncio.Runner())
-        self._producer = self._loop.run(self._connect())
-        stack.callback(lambda: self._loop.run(self._producer.stop()))
+        self._state = f"redis://127.0.0.1:{self._redis_port}"
+        (self._broker,) = stack.enter_context(brokers.cluster())
+        self._cluster = Cluster(self._broker.address, NAMESPACE, PARTITIONS)
+        asyncio.run(self._cluster.create_topics())
 
-        for gateway in self._gateways.values():  # neither is up yet when the workers start
-            gateway.cut()
+        self._broker.kill()  # Neither server is up when the workers start.
         self._workers = {role: [self._start(role), self._start(role)] for role in ROLES}
         servers.wait_until(lambda: all("waiting" in w.said() for w in self._everyone()), "a word")
-        for gateway in self._gateways.values():
-            gateway.mend()
+        self._start_broker()
+        self._start_redis()
         self.recover()
 
     def kill(self, role, step):
@@ -98,9 +89,6 @@ class Harness:
     def join_and_leave(self, role):
         self._workers[role].append(newcomer := self._start(role))
         self._until(newcomer.has_partitions, "a rebalance")
-        self._stop_one(role)
-
-    def _stop_one(self, role):
         leaver = self._pick(role)
         leaver.terminate()
         self._until(lambda: not leaver.is_alive(), "a clean stop")
@@ -112,15 +100,34 @@ class Harness:
         self.recover()
         os.kill(frozen.pid, signal.SIGCONT)
 
-    def cut_off(self, server):
+    def kill_the_broker(self):
+        with self._outage():
+            self._broker.kill()
+        self._start_broker()
+
+    def restart_the_broker(self):
+        with self._outage():
+            self._broker.stop()
+        self._start_broker()
+
+    def restart_redis(self):
+        with self._outage():
+            self._redis.shutdown(save=True)
+            self._redis_process.wait()
+        self._start_redis()
+
+    @contextmanager
+    def _outage(self):
+        """Give the workers a batch, stop a server under them, and wait until they all say so."""
+
         def complaints():
             return [worker.said().count("WARNING") for worker in self._everyone()]
 
         before = complaints()
         self._feed(20 * EVENTS_A_TICK)
-        self._gateways[server].cut()
+        time.sleep(self._random.uniform(0, 0.2))
+        yield
         servers.wait_until(lambda: all(map(int.__gt__, complaints(), before)), "a word", 60)
-        self._gateways[server].mend()
 
     def lose_the_last_second(self):
         self._redis.save()
@@ -139,9 +146,6 @@ class Harness:
         self._redis.config_set("maxmemory", 0)
 
     def set_redis_to_evict(self):
-        for role in ROLES:  # Tansu loses a group whose members leave together
-            self._stop_one(role)
-        self.recover()
         self._feed_for(1.5)
         self._redis.config_set("maxmemory-policy", "allkeys-lru")
         stopped, self._workers = self._everyone(), {}
@@ -150,8 +154,13 @@ class Harness:
         self._redis.config_set("maxmemory-policy", "noeviction")
         self._workers = {role: [self._start(role), self._start(role)] for role in ROLES}
 
-    def leave_gaps(self):
-        self._feed(20 * EVENTS_A_TICK, gaps=True)
+    def abort_a_transaction(self):
+        """Its events would make the true ones late, and it leaves a gap in the offsets."""
+        producer = self._connect({"transactional.id": "aborted"})
+        producer.init_transactions(60)
+        producer.begin_transaction()
+        self._produce(producer, self._rows[self._sent + 500 : self._sent + 600])
+        producer.abort_transaction(60)
 
     def recover(self):
         """Keep up the load until every partition of both roles has got past where it is now."""
@@ -201,6 +210,10 @@ class Harness:
         server = servers.redis_server("--dir", self._folder, port=self._redis_port)
         _, self._redis_process = self._stack.enter_context(server)
 
+    def _start_broker(self):
+        self._broker.start()
+        self._producer = self._connect({"enable.idempotence": True})
+
     def _start(self, role):
         arguments = ["worker", "--model", self._model]
         if role == "hgarn":
@@ -235,28 +248,27 @@ class Harness:
         end = time.monotonic() + seconds
         self._until(lambda: time.monotonic() > end, "time to pass")
 
-    async def _connect(self):
-        await self._cluster.create_topics()
-        await (producer := AIOKafkaProducer(**self._cluster.options)).start()
-        return producer
+    def _connect(self, settings):
+        return Producer({"bootstrap.servers": self._broker.address, "log_level": 0} | settings)
 
-    def _feed(self, n, gaps=False):
-        async def send(records):
-            batches = {}
-            for record in records:
-                partition = partition_of(record.key, PARTITIONS)
-                batch = batches.setdefault(partition, self._producer.create_batch())
-                if gaps:  # as compaction leaves them
-                    batch._relative_offset += self._random.randrange(4)
-                assert batch.append(timestamp=None, key=record.key, value=record.value)
-            for partition, batch in batches.items():
-                topic = self._cluster.topic("locations")
-                sent = await (await self._producer.send_batch(batch, topic, partition=partition))
-                self._ends[partition] = sent.offset + batch._relative_offset
-
+    def _feed(self, n):
         assert self._sent + n <= len(self._rows), "the trace is used up"
-        self._loop.run(send(as_records(self._rows[self._sent : self._sent + n])))
+        for delivered in self._produce(self._producer, self._rows[self._sent : self._sent + n]):
+            self._ends[delivered.partition()] = delivered.offset() + 1
         self._sent += n
+
+    def _produce(self, producer, rows):
+        delivered = []
+        for record in as_records(rows):
+            producer.produce(
+                self._cluster.topic("locations"),
+                record.value,
+                record.key,
+                partition_of(record.key, PARTITIONS),
+                on_delivery=lambda _, message: delivered.append(message),
+            )
+        assert not producer.flush(60) and not any(message.error() for message in delivered)
+        return delivered
 
 
 class _Worker:
@@ -279,9 +291,9 @@ class _Worker:
 KILLS = [partial(Harness.kill, role=role, step=step) for role in ROLES for step in STEPS]
 OTHERS = [
     *(partial(f, role=role) for f in (Harness.join_and_leave, Harness.freeze) for role in ROLES),
-    *(partial(Harness.cut_off, server=server) for server in ("Kafka", "Redis")),
+    *map(partial, (Harness.kill_the_broker, Harness.restart_the_broker, Harness.restart_redis)),
     *map(partial, (Harness.lose_the_last_second, Harness.fill_redis, Harness.set_redis_to_evict)),
-    partial(Harness.leave_gaps),
+    partial(Harness.abort_a_transaction),
 ]
 
 

@@ -35,6 +35,9 @@ def event(minute, east_m=0.0, north_m=0.0, *, user="u", origin=LYON, **more):
     }
 
 
+CHECK_INS = [event(60 * i, place="abc"[i % 3]) for i in range(10)]
+
+
 def stay(start, end, east_m=0.0, north_m=0.0, *, every=1.0, **more):
     return [event(minute, east_m, north_m, **more) for minute in np.arange(start, end, every)]
 

@@ -7,7 +7,6 @@ import socket
 import sqlite3
 import stat
 import time
-from contextlib import ExitStack
 from itertools import islice
 from unittest.mock import Mock
 from urllib.parse import quote
@@ -27,7 +26,7 @@ from roamcast.stream.scores import Scores
 from roamcast.web import specs
 from roamcast.web.alone import Alone
 from roamcast.web.service import Unavailable
-from tests import servers, writers
+from tests import brokers, servers, writers
 from tests.helpers import START_S, event, roamcast, run, stay
 from tests.servers import serving, wait_until
 from tests.test_readers import FEEDS, FIXES
@@ -304,17 +303,18 @@ def test_a_worker_without_redis_is_not_healthy(kafka, namespace, tmp_path):
 
 
 def test_a_worker_without_a_broker_is_not_healthy(state, namespace, tmp_path):
-    with ExitStack() as stack, ExitStack() as broker:
-        kafka = broker.enter_context(servers.tansu())
-        http = stack.enter_context(
-            servers.Worker(kafka, state, namespace, log=tmp_path / "log")
-        ).http()
+    with (
+        brokers.cluster() as (node,),
+        servers.Worker(node.address, state, namespace, log=tmp_path / "log") as worker,
+    ):
+        http = worker.http()
         wait_until(lambda: http.ask("GET", "/healthz")[0] == 200, "health")
-        broker.close()
+        node.kill()
         wait_until(lambda: http.ask("GET", "/healthz")[0] == 503, "the failure to show")
         for _ in range(10):
             time.sleep(0.3)
             assert http.ask("GET", "/healthz")[0] == 503
+        assert worker.stop() == 0
 
 
 def test_a_silent_worker_is_stuck():

@@ -107,7 +107,7 @@ def test_a_stray_goes_to_the_partition_that_first_saw_its_user(store):
     stray, local = event(1, place="b"), event(1, user="v", place="b")
     other.apply(records([[stray, local]]))
     forward, forecast, _ = other.unsent
-    assert (forward.topic, forward.partition, forward.timestamp_ms) == ("locations", 0, NOW_MS)
+    assert (forward.topic, forward.partition, forward.received_ms) == ("locations", 0, NOW_MS)
     assert orjson.loads(forecast.value)["user"] == "v"
     (second,) = take(home, [forward.value, forward.value])  # delivery is at least once
     assert orjson.loads(second.value)["visit"] == 2

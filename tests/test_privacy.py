@@ -15,11 +15,12 @@ from roamcast.state.redis_store import RedisStore
 from roamcast.state.store import Commit
 from roamcast.stream import erasure
 from roamcast.stream.export import export
-from roamcast.stream.kafka import Cluster, sender
+from roamcast.stream.kafka import Cluster
 from roamcast.stream.locations import Locations
 from roamcast.stream.monitor import Monitor
 from roamcast.stream.outbox import FORWARDED, Outgoing
 from roamcast.stream.rebuild import rebuild
+from roamcast.stream.sending import sender
 from tests import servers
 from tests.deployment import Deployment, contents
 from tests.helpers import NOW_MS, event, records, roamcast, stay

@@ -6,6 +6,7 @@ import numpy as np
 import orjson
 import polars as pl
 import pytest
+from confluent_kafka import Producer
 
 from roamcast.models.settings import RoamcastError, Settings
 from roamcast.replay import through
@@ -82,12 +83,8 @@ def test_a_trackers_messages_are_its_fixes_and_the_rest_is_skipped(feed):
 
 
 def test_a_worker_reads_a_feed_once_across_a_restart(live):
-    from confluent_kafka import Producer
-    from confluent_kafka.admin import AdminClient, NewTopic
-
-    topic, config = f"{live.namespace}-positions", {"bootstrap.servers": live.kafka}
-    (admin := AdminClient(config)).create_topics([NewTopic(topic, 2, 1)])[topic].result(30)
-    producer, sent = Producer(config), 0
+    live.admin.create(topic := f"{live.namespace}-positions", partitions=2)
+    producer, sent = Producer({"bootstrap.servers": live.kafka}), 0
     for messages in FEEDS["traccar"][:700], FEEDS["traccar"][700:]:
         for message in messages:
             producer.produce(topic, orjson.dumps(message), b"3")
@@ -95,7 +92,6 @@ def test_a_worker_reads_a_feed_once_across_a_restart(live):
         worker = live.worker("--feed", topic, "--model", "markov")
         live.wait_for((sent := sent + len(messages)) - 1)
         worker.stop()
-    del admin
     expected = run([writers.plain(fix) for fix in FIXES], model="markov")
     assert list(map(orjson.loads, live.read())) == expected.forecasts
     assert len(live.raw("locations")) == len(FIXES)

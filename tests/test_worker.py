@@ -10,10 +10,7 @@ import polars as pl
 import psutil
 import pytest
 from aiokafka import AIOKafkaProducer
-from aiokafka.admin import AIOKafkaAdminClient
-from aiokafka.admin.config_resource import ConfigResource, ConfigResourceType
 
-from tests import servers
 from tests.deployment import Deployment, by_user
 from tests.helpers import event, roamcast, run, stay
 from tests.servers import wait_until
@@ -62,15 +59,6 @@ def test_adaptive_is_as_accurate_on_sixteen_partitions(live, long_trace):
     assert top_one(sent) == pytest.approx(top_one(expected), abs=0.01)
 
 
-def test_the_same_on_another_broker(state, namespace, tmp_path, simulated):
-    with servers.mock_broker(namespace) as kafka, ExitStack() as stack:
-        trace = tmp_path / "short.parquet"
-        pl.read_parquet(simulated).head(30_000).write_parquet(trace)
-        assert_equals_replay(
-            Deployment(kafka, state, namespace, tmp_path, stack), trace, "markov", 1
-        )
-
-
 def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulated):
     rows = pl.read_parquet(simulated)
     for start, end in (0, 50_001), (50_001, len(rows)):
@@ -116,16 +104,8 @@ def test_bad_events_are_rejected_and_strays_find_their_way(live):
 
 
 def test_topics_have_a_retention_and_replayed_records_are_not_old(live, simulated):
-    async def retention():
-        admin = AIOKafkaAdminClient(bootstrap_servers=live.kafka)
-        await admin.start()
-        topic = ConfigResource(ConfigResourceType.TOPIC, f"{live.namespace}.locations")
-        (response,) = await admin.describe_configs([topic])
-        await admin.close()
-        return {name: value for name, value, *_ in response.resources[0][4]}["retention.ms"]
-
     live.send(pl.read_parquet(simulated).head(10))
-    assert asyncio.run(retention()) == str(7 * 86_400_000)
+    assert live.admin.settings(live.topic("locations"))["retention.ms"] == str(7 * 86_400_000)
     assert min(r.timestamp for r in live.raw("locations")) > 1000 * psutil.Process().create_time()
 
 

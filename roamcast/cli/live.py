@@ -25,7 +25,8 @@ def publish(
     """Send JSON lines from standard input to the locations topic."""
     from roamcast.stream import clients
     from roamcast.stream.decoding import decode
-    from roamcast.stream.kafka import Cluster, sender
+    from roamcast.stream.kafka import Cluster
+    from roamcast.stream.sending import sender
 
     cluster = Cluster(kafka, namespace, partitions)
     faults: Counter[str] = Counter()

@@ -151,7 +151,7 @@ def _to_kafka(
 async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append: bool) -> None:
     from roamcast.replay import onto
     from roamcast.stream.clients import holds_events
-    from roamcast.stream.kafka import sender
+    from roamcast.stream.sending import sender
 
     if not append and await holds_events(cluster):
         raise RoamcastError(

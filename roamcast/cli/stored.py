@@ -144,7 +144,7 @@ def _require_state(store: "RedisStore") -> None:
 
 async def _mark(cluster: "Cluster", user: str, time_ms: int) -> None:
     from roamcast.stream.erasure import marker
-    from roamcast.stream.kafka import sender
+    from roamcast.stream.sending import sender
 
     async with sender(cluster) as sending:
         partitions = range(await sending.partitions("locations"))

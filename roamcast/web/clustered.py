@@ -20,10 +20,11 @@ from roamcast.models.settings import RoamcastError
 from roamcast.state import codec, connection
 from roamcast.state.partition_store import Fenced
 from roamcast.state.positions import Positions, Sighted
-from roamcast.stream import clients, erasure, kafka
+from roamcast.stream import clients, erasure, kafka, sending
 from roamcast.stream.decoding import Decoded
 from roamcast.stream.engine import Engine, make_model
 from roamcast.stream.export import export
+from roamcast.stream.job import log
 from roamcast.stream.locations import Locations
 from roamcast.stream.messages import Message
 from roamcast.stream.monitor import Monitor
@@ -44,7 +45,7 @@ class Clustered(Service):
         self.monitor, self.board = monitor, Board(Scores())
         self._job, self._store, self._cluster = job, job.store, cluster
         self._stack, self._connecting = AsyncExitStack(), asyncio.Lock()
-        self._sender: kafka.Sender | None = None
+        self._sender: sending.Sender | None = None
         self._spare: Shares | None = None
         self._positions: dict[int, Positions] = {}
         self._watching: asyncio.Task[None] | None = None
@@ -57,7 +58,7 @@ class Clustered(Service):
             async with self._connecting:
                 if self._sender is None:
                     self._sender = await self._stack.enter_async_context(
-                        kafka.sender(self._cluster)
+                        sending.sender(self._cluster)
                     )
             await clients.publish(self._sender, decoded)
         return ()
@@ -127,7 +128,8 @@ class Clustered(Service):
                         self._positions, self._spare, forgetting_ms = {}, None, last_ms
                     forecasts = [Message(orjson.loads(json)["user"], json) for json in batch]
                     self.board.show(forecasts, self.board.scores.see(batch))
-        except (KafkaError, RoamcastError, Unavailable):
+        except (KafkaError, RoamcastError, Unavailable) as failure:
+            log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
             for listener in self.board.listeners:  # or they would miss forecasts, and not know it
                 listener.cut_off()
         finally:
