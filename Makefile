@@ -55,7 +55,7 @@ java:
 
 kafka: $(TOOLS)/kafka/.fetched
 
-$(TOOLS)/kafka/.fetched: tests/kafka/pom.xml | java
+$(TOOLS)/kafka/.fetched: tests/support/kafka/pom.xml | java
 	rm -rf $(@D)
 	mvn -B -q -f $< dependency:copy-dependencies -DoutputDirectory="$(CURDIR)/$(@D)"
 	@touch $@

@@ -6,7 +6,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from tests.servers import ROAMCAST
+from tests.support.servers import ROAMCAST
 
 # A child's peak memory starts from its parent's, so a small process starts it.
 _METER = """import resource, subprocess, sys, time

@@ -19,10 +19,11 @@ from benchmarks.costs import Cost, of_call, of_command, of_process, show
 from benchmarks.worker import PERSISTENCE, draining
 from roamcast import Forecaster, Publisher, frames
 from roamcast.models.units import DAY_MS
-from roamcast.stream.keeper import CACHED_TRACKERS
-from roamcast.traces import simulate, table
-from tests import brokers, servers, writers
-from tests.test_readers import saved
+from roamcast.simulation import simulate
+from roamcast.stream.engine.stateful import CACHED_TRACKERS
+from roamcast.traces import table
+from tests.support import brokers, servers, writers
+from tests.support.samples import saved
 
 ONE_BY_ONE, POSTED, FORMAT_ROWS = 20_000, 200_000, 100_000
 LIBRARIES = "import dateutil.parser, ijson, msgspec, numba, polars, rich.progress, typer, tzfpy; "

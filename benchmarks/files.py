@@ -13,7 +13,8 @@ from pathlib import Path
 import polars as pl
 
 from benchmarks.costs import of_command, of_process, show
-from roamcast.traces import simulate, table
+from roamcast.simulation import simulate
+from roamcast.traces import table
 from roamcast.traces.read import read
 
 USERS, DAYS, INTERVAL_S = 182, 47, 30

@@ -13,11 +13,11 @@ from statistics import median
 
 import torch
 
-from benchmarks.dense import Dense
 from roamcast.models.hgarn import training
 from roamcast.models.hgarn.config import PAPER, Config
 from roamcast.models.hgarn.scorer import Scorer
-from tests import networks
+from tests.support import networks
+from tests.support.hgarn_paper import Dense
 
 USERS, LOCATIONS, ACTIVITIES, NEIGHBOURS = 1065, 4635, 308, 135
 TRAINING_VISITS, WEEK = 108_787, 7  # which gives NYC's 14,600 samples of about 80 visits

@@ -14,14 +14,14 @@ import psutil
 from benchmarks.hgarn import ACTIVITIES, LOCATIONS, SIZES, USERS, nyc
 from benchmarks.worker import PERSISTENCE, draining
 from roamcast.models.hgarn import folder
-from roamcast.models.history import Visit, place_key
+from roamcast.models.history.history import Visit, place_key
 from roamcast.models.units import HOUR_MS
-from roamcast.stream import messages
-from roamcast.stream.kafka import Cluster
-from roamcast.stream.outbox import Outgoing
-from roamcast.stream.sending import sender
-from roamcast.traces.simulate import START_MS
-from tests import brokers, servers
+from roamcast.simulation.simulate import START_MS
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.records import Outgoing
+from roamcast.stream.kafka.sending import sender
+from roamcast.stream.messages import encoding
+from tests.support import brokers, servers
 
 LIVE_USERS, VISITS_EACH = 10_000, 10
 SPOTS = [(f"place-{i}", 40.7 + i / 1e5, -74.0) for i in range(LOCATIONS)]
@@ -48,7 +48,7 @@ def visits():
     for (turn, user), place in np.ndenumerate(drawn):
         spot, time_ms = SPOTS[place], START_MS + turn * HOUR_MS
         visit = Visit(*spot, None, time_ms, time_ms, 0, True, 0)
-        message = messages.visit(messages.Arrival(str(user), turn + 1, "scouter", visit))
+        message = encoding.visit(encoding.Arrival(str(user), turn + 1, "scouter", visit))
         yield Outgoing("visits", message.user.encode(), message.json)
 
 

@@ -7,8 +7,9 @@ from functools import cache
 
 import polars as pl
 
-from roamcast.traces import simulate, table
-from roamcast.traces.city import DAY_S, HOUR_S
+from roamcast.simulation import simulate
+from roamcast.simulation.city import DAY_S, HOUR_S
+from roamcast.traces import table
 
 SEED, CITY = 23, 1000
 EARLIER_MS = 530 * 7 * DAY_S * 1000  # or most of ten years would be rejected as `future`

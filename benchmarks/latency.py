@@ -11,9 +11,9 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from benchmarks.workloads import PARTITIONS
 from roamcast.replay import as_records
-from roamcast.stream.events import parse_time
-from roamcast.stream.kafka import FETCH_WAIT_MS
-from roamcast.stream.sending import BATCH_BYTES, partition_of
+from roamcast.stream.kafka.cluster import FETCH_WAIT_MS
+from roamcast.stream.kafka.sending import BATCH_BYTES, partition_of
+from roamcast.stream.messages.events import parse_time
 
 TICK_S = 0.01
 WARM_UP = 0.2  # this share of the run is not scored

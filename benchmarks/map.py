@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 from playwright.sync_api import sync_playwright
 
-from tests import servers
-from tests.test_browser import chromium
+from tests.support import servers
+from tests.support.browser import chromium
 
 USERS, SECONDS = 5000, 15
 COUNT_FRAMES = """() => {

@@ -11,8 +11,8 @@ import polars as pl
 import psutil
 
 from benchmarks.workloads import publish
-from roamcast.traces.simulate import START_MS
-from tests import brokers, servers
+from roamcast.simulation.simulate import START_MS
+from tests.support import brokers, servers
 
 STAGES = 10
 

@@ -52,10 +52,10 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
     import redis.asyncio
 
     from roamcast.models.settings import Settings
-    from roamcast.models.tracking import Columns
+    from roamcast.models.tracking.loop import Columns
     from roamcast.state import codec
-    from roamcast.stream.engine import Engine
-    from roamcast.stream.events import Events
+    from roamcast.stream.engine.core import Engine
+    from roamcast.stream.messages.events import Events
 
     class Fix(faust.Record):
         user: str
@@ -109,7 +109,7 @@ def echo(kafka: str, namespace: str, state: str, records: int) -> None:
     import uvloop
     from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
-    from roamcast.stream.kafka import FETCH_WAIT_MS
+    from roamcast.stream.kafka.cluster import FETCH_WAIT_MS
 
     async def main() -> None:
         options = {"fetch_max_wait_ms": FETCH_WAIT_MS, "auto_offset_reset": "earliest"}

@@ -14,11 +14,12 @@ import polars as pl
 
 from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
-from roamcast.models.stays import ARRIVED
+from roamcast.models.tracking.stays import ARRIVED
 from roamcast.replay import through
-from roamcast.stream.engine import Engine
-from roamcast.traces import simulate, table
-from roamcast.traces.city import HOUR_S
+from roamcast.simulation import simulate
+from roamcast.simulation.city import HOUR_S
+from roamcast.stream.engine.core import Engine
+from roamcast.traces import table
 
 REPEATS = 5
 

@@ -19,9 +19,10 @@ import uvloop
 from aiohttp import web
 
 from roamcast import Forecaster
-from roamcast.traces import simulate, table
-from roamcast.traces.city import DAY_S, HOUR_S
-from tests import servers
+from roamcast.simulation import simulate
+from roamcast.simulation.city import DAY_S, HOUR_S
+from roamcast.traces import table
+from tests.support import servers
 
 USERS, DAYS, TURNS = 1000, 15, 20
 CONNECTIONS = 1, 8

@@ -15,7 +15,7 @@ import uvloop
 
 from benchmarks import workloads
 from benchmarks.latency import latencies_ms
-from tests import brokers, servers
+from tests.support import brokers, servers
 
 TEXTBOOK_RECORDS = 20_000
 PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]  # as in compose

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from roamcast.models.crowd import Crowd
+from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.replay import onto, through
+from roamcast.simulation import simulate
+from roamcast.simulation.city import DAY_S, HOUR_S
 from roamcast.state import codec
-from roamcast.state.redis_store import RedisStore
+from roamcast.state.redis.namespace import RedisStore
 from roamcast.state.store import Commit
-from roamcast.stream.engine import Engine
-from roamcast.stream.kafka import Cluster
-from roamcast.stream.sending import partition_of, sender
-from roamcast.traces import simulate, table
-from roamcast.traces.city import DAY_S, HOUR_S
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.sending import partition_of, sender
+from roamcast.traces import table
 
 PARTITIONS = Cluster("localhost:1").partitions
 NOW_S = 30 * DAY_S + 8 * HOUR_S  # a Wednesday, as people leave for work

@@ -4,16 +4,14 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 
+from roamcast.models.errors import RoamcastError
+
 if TYPE_CHECKING:
-    from roamcast.models.places import Places
+    from roamcast.models.geo.places import Places
 
 ModelName: TypeAlias = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
 VisitRule: TypeAlias = Literal["stays", "cells"]
 ZONE_SIDES_M = (800, 1000, 2000, 4000)
-
-
-class RoamcastError(Exception):
-    """Something the user can put right. The message is one line, and says how."""
 
 
 @dataclass(frozen=True)

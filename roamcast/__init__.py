@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from roamcast.clients import Publisher, subscribe
     from roamcast.forecaster import Forecaster
-    from roamcast.models.settings import RoamcastError
-    from roamcast.stream.schema import Event, Forecast
+    from roamcast.models.errors import RoamcastError
+    from roamcast.stream.messages.schema import Event, Forecast
 
 __all__ = ["Event", "Forecast", "Forecaster", "Publisher", "RoamcastError", "subscribe"]
 
 _MODULES = {
-    "Event": "stream.schema",
-    "Forecast": "stream.schema",
+    "Event": "stream.messages.schema",
+    "Forecast": "stream.messages.schema",
     "Forecaster": "forecaster",
     "Publisher": "clients",
-    "RoamcastError": "models.settings",
+    "RoamcastError": "models.errors",
     "subscribe": "clients",
 }
 

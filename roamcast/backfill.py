@@ -5,17 +5,18 @@ from collections import defaultdict
 import polars as pl
 
 from roamcast.models.adaptive.model import Adaptive
-from roamcast.models.crowd import Crowd
-from roamcast.models.settings import RoamcastError, Settings
-from roamcast.models.tally import Tally
+from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
 from roamcast.state import codec
-from roamcast.state.partition_store import Fenced
-from roamcast.state.redis_store import RedisStore, digest
+from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.state.redis.partition import Fenced
 from roamcast.state.store import Commit
-from roamcast.state.trackers import Trackers
-from roamcast.stream.engine import Engine, Output, make_model
-from roamcast.stream.sending import partition_of
-from roamcast.traces.account import Account
+from roamcast.state.tracker_cache import Trackers
+from roamcast.stream.engine.core import Engine, Output, make_model
+from roamcast.stream.kafka.sending import partition_of
+from roamcast.traces.rejections import Account
 
 USERS_A_COMMIT = 2000
 

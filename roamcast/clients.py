@@ -5,17 +5,18 @@ from contextlib import ExitStack, aclosing
 from typing import Self
 
 from roamcast.background import Background
-from roamcast.stream import clients, kafka
-from roamcast.stream.decoding import EventLike, decode_objects
-from roamcast.stream.schema import Forecast, decode_forecast
-from roamcast.stream.sending import sender
+from roamcast.stream.kafka import clients
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.sending import sender
+from roamcast.stream.messages.decoding import EventLike, decode_objects
+from roamcast.stream.messages.schema import Forecast, decode_forecast
 
 
 class Publisher:
     """Sends events to the workers. Use it in a `with` block, or `close` it."""
 
     def __init__(self, brokers: str, namespace: str = "roamcast", partitions: int = 8) -> None:
-        cluster = kafka.Cluster(brokers, namespace, partitions)
+        cluster = Cluster(brokers, namespace, partitions)
         with ExitStack() as stack:
             self._background = stack.enter_context(Background())
             self._sender = stack.enter_context(self._background.entered(sender(cluster)))
@@ -47,7 +48,7 @@ def subscribe(
     idle_s: float | None = None,
 ) -> Iterator[Forecast]:
     """Forecasts as they come, each once, until there has been none for `idle_s`."""
-    cluster = kafka.Cluster(brokers, namespace)
+    cluster = Cluster(brokers, namespace)
     batches = clients.subscribe(cluster, from_start=from_start, user=user, idle_s=idle_s)
     with Background() as background, background.entered(aclosing(batches)):
         while (batch := background.wait_for(anext(batches, None))) is not None:

@@ -12,21 +12,23 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 import polars as pl
 
 from roamcast import frames
-from roamcast.models.settings import ModelName, RoamcastError, Settings, VisitRule
-from roamcast.state.sqlite_store import SqliteStore
-from roamcast.stream import clock, messages
-from roamcast.stream.decoding import EventLike, decode_objects
-from roamcast.stream.embedded import Embedded
-from roamcast.stream.engine import Output
-from roamcast.stream.events import Events, parse_time
-from roamcast.stream.schema import Forecast, decode_forecast
-from roamcast.stream.summary import Summary
-from roamcast.traces import layouts, table
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import ModelName, Settings, VisitRule
+from roamcast.state.sqlite import SqliteStore
+from roamcast.stream import clock
+from roamcast.stream.engine.core import Output
+from roamcast.stream.engine.embedded import Embedded
+from roamcast.stream.engine.summary import Summary
+from roamcast.stream.messages import encoding
+from roamcast.stream.messages.decoding import EventLike, decode_objects
+from roamcast.stream.messages.events import Events, parse_time
+from roamcast.stream.messages.schema import Forecast, decode_forecast
+from roamcast.traces import output_schemas, table
 from roamcast.traces.hints import DateOrder, Hints
 from roamcast.traces.read import read_frame
 
 if TYPE_CHECKING:
-    from roamcast.models.places import Places
+    from roamcast.models.geo.places import Places
 
 Frame = TypeVar("Frame")  # of pandas or of Polars
 File: TypeAlias = str | PathLike[str]
@@ -55,7 +57,7 @@ class Forecaster:
         self._settings = replace(settings, places=_places(places))
         self._hgarn = None
         if hgarn:
-            from roamcast.hgarn.loading import forecaster
+            from roamcast.training.loading import forecaster
 
             self._hgarn = forecaster(Path(hgarn), settings)
         self.summary = Summary()
@@ -86,8 +88,8 @@ class Forecaster:
             self.summary.reject_unread(reason, n)
         now_ms = clock.now_ms()
         outputs = (self._process(table.to_events(batch, now_ms)) for batch in table.batches(rows))
-        lines = b"".join(messages.lines(output.forecasts) for output in outputs)
-        forecasts = layouts.FORECASTS.scan(lines).collect()
+        lines = b"".join(encoding.lines(output.forecasts) for output in outputs)
+        forecasts = output_schemas.FORECASTS.scan(lines).collect()
         return cast(Frame, forecasts if is_polars else frames.to_pandas(forecasts))
 
     def predict_one(self, user: str, at: date | str | float | None = None) -> Forecast | None:

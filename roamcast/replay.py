@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from roamcast.models.units import SECOND_MS
-from roamcast.state.memory import Memory
+from roamcast.state.hgarn import Memory
 from roamcast.stream import clock
-from roamcast.stream.engine import Engine, Output
-from roamcast.stream.outbox import Outgoing
+from roamcast.stream.engine.core import Engine, Output
+from roamcast.stream.kafka.records import Outgoing
 from roamcast.traces import table
-from roamcast.traces.trace import ahead
+from roamcast.traces.external_sort import ahead
 
 if TYPE_CHECKING:
-    from roamcast.stream.hgarn import Forecaster
-    from roamcast.stream.sending import Sender
-    from roamcast.traces.account import Account
+    from roamcast.stream.hgarn.engine import Forecaster
+    from roamcast.stream.kafka.sending import Sender
+    from roamcast.traces.rejections import Account
 
 SEND_ROWS = 50_000
 

@@ -10,15 +10,16 @@ from itertools import cycle
 import numpy as np
 import polars as pl
 
-from roamcast.models.adaptive.choices import Networks
+from roamcast.models.adaptive.inference import Networks
 from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive, Weights
 from roamcast.models.adaptive.network import AVERAGE, LATEST
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS, HOUR_MS
 from roamcast.replay import through
-from roamcast.stream.engine import Engine
-from roamcast.traces import simulate, table
-from roamcast.traces.city import DAY_S, Spot, Stay
+from roamcast.simulation import simulate
+from roamcast.simulation.city import DAY_S, Spot, Stay
+from roamcast.stream.engine.core import Engine
+from roamcast.traces import table
 
 SEED = 1_000_000  # far from any that a demo, test or benchmark would use
 DAYS = 120

@@ -12,18 +12,18 @@ import msgspec
 import numpy as np
 from river import stats
 
-from roamcast.models.adaptive.choices import LAYOUT, Networks
+from roamcast.models.adaptive.inference import LAYOUT, Networks
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.arrays import Array, Table
-from roamcast.models.history import PLACE, VISIT, History, Step
-from roamcast.models.markov import TRANSITION
-from roamcast.models.purpose import Ieip, Stmp
-from roamcast.models.seen import Seen
-from roamcast.models.settings import RoamcastError
-from roamcast.models.stays import TRACKER
-from roamcast.models.tally import ARRIVALS, VISITORS, Counted, Landmark, Tally
-from roamcast.models.tracking import BEFORE_LEAP, NOW
-from roamcast.state.seal import Damaged, seal, unseal
+from roamcast.models.crowd.counts import ARRIVALS, VISITORS, Counted, Landmark, Tally
+from roamcast.models.errors import RoamcastError
+from roamcast.models.history.bloom import Seen
+from roamcast.models.history.history import PLACE, VISIT, History, Step
+from roamcast.models.history.purpose import Ieip, Stmp
+from roamcast.models.history.transitions import TRANSITION
+from roamcast.models.tables import Array, Table
+from roamcast.models.tracking.loop import BEFORE_LEAP, NOW
+from roamcast.models.tracking.stays import TRACKER
+from roamcast.state.checksum import Damaged, seal, unseal
 from roamcast.state.users import Users
 
 FORMAT = 1

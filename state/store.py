@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.grid import PLACE_M
-from roamcast.models.settings import RoamcastError
-from roamcast.models.tally import Counted, Landmark, Tally
+from roamcast.models.crowd.counts import Counted, Landmark, Tally
+from roamcast.models.errors import RoamcastError
+from roamcast.models.geo.grid import PLACE_M
 from roamcast.state import codec
 
 SCAN = 5000

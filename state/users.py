@@ -5,9 +5,9 @@ from itertools import count, repeat
 
 import numpy as np
 
-from roamcast.models.arrays import Array, Table
-from roamcast.models.history import History
-from roamcast.models.stays import TRACKER
+from roamcast.models.history.history import History
+from roamcast.models.tables import Array, Table
+from roamcast.models.tracking.stays import TRACKER
 
 UNKNOWN = -1
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from roamcast.state.redis_store import RedisStore
-from tests import brokers, servers
-from tests.deployment import Deployment
-from tests.helpers import roamcast
+from roamcast.state.redis.namespace import RedisStore
+from tests.support import brokers, servers
+from tests.support.deployment import Deployment
+from tests.support.helpers import roamcast
 
 # Seeded, so that a failure comes back; and with no deadline, since a first call may compile.
 settings.register_profile(

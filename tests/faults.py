@@ -22,33 +22,34 @@ import polars as pl
 import redis
 from confluent_kafka import Producer
 
-from roamcast.models.crowd import Crowd
+from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.hgarn import folder
 from roamcast.models.settings import Settings
-from roamcast.models.tally import Tally
 from roamcast.replay import as_records, through
-from roamcast.state.redis_store import RedisStore
-from roamcast.stream import messages
-from roamcast.stream.engine import Engine
-from roamcast.stream.hgarn import Forecaster
-from roamcast.stream.kafka import Cluster
-from roamcast.stream.sending import partition_of
-from roamcast.traces import simulate, table
-from tests import brokers, servers
-from tests.deployment import assert_alike, assert_same_state, records_on
-from tests.helpers import roamcast
-from tests.servers import STEPS
+from roamcast.simulation import simulate
+from roamcast.state.redis.namespace import RedisStore
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.hgarn.engine import Forecaster
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.sending import partition_of
+from roamcast.stream.messages import encoding
+from roamcast.traces import table
+from tests.support import brokers, servers
+from tests.support.deployment import assert_alike, assert_same_state, records_on
+from tests.support.helpers import roamcast
+from tests.support.servers import STEPS
 
 NAMESPACE, PARTITIONS, ROLES = "faults", 4, ("main", "hgarn")
 EVENTS_A_TICK, TICK_S = 10, 0.05
 PERSONAL = ("markov", "stmp-psp", "ieip-psp")
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["__main__", "tests.crashing"])
+_forks.set_forkserver_preload(["__main__", "tests.support.crashing"])
 
 
 def _work(*arguments):
-    from tests import crashing
+    from tests.support import crashing
 
     crashing.work(*arguments)
 
@@ -178,7 +179,7 @@ class Harness:
         for output in through(engine, self._rows[: self._sent], hgarn):
             tally.add(output.tally)
             expected["predictions"] += [message.json for message in output.forecasts]
-            expected["visits"] += [messages.visit(arrival).json for arrival in output.visits]
+            expected["visits"] += [encoding.visit(arrival).json for arrival in output.visits]
         servers.wait_until(lambda: self._offsets() == self._ends, "the last events")
         visits = Counter(r.partition for r in records_on(self._cluster, "visits"))
         ends = [visits[partition] for partition in range(PARTITIONS)]

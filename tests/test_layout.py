@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LAYERS = "models", "state", "stream", "roamcast"  # each imports only itself and those before it
-HGARN = "models/hgarn/", "stream/hgarn.py", "stream/visits.py", "roamcast/hgarn/"
+HGARN = "models/hgarn/", "stream/hgarn/", "roamcast/training/"
 SOURCES = [
     path.relative_to(ROOT).as_posix()
     for layer in LAYERS

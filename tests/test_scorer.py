@@ -14,7 +14,7 @@ from roamcast.models.hgarn import training
 from roamcast.models.hgarn.config import PAPER, WITHOUT
 from roamcast.models.hgarn.model import PLACE, UNKNOWN
 from roamcast.models.hgarn.scorer import Scorer
-from tests import networks
+from tests.support import networks
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 USERS, VISITS = 5, 20

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from roamcast.models import grid
 from roamcast.models.adaptive.network import evidence
 from roamcast.models.adaptive.situation import (
     STEADILY,
@@ -15,18 +14,7 @@ from roamcast.models.adaptive.situation import (
     tell_moment,
     timeliness,
 )
-from roamcast.models.arrays import (
-    Array,
-    compiled,
-    find,
-    inlined,
-    merged,
-    single,
-    spread,
-    top,
-    vectorised,
-)
-from roamcast.models.crowd import (
+from roamcast.models.crowd.crowd import (
     LANES,
     MOST_VISITED,
     NEWEST,
@@ -35,6 +23,9 @@ from roamcast.models.crowd import (
     View,
     tile_key,
 )
+from roamcast.models.geo import grid
+from roamcast.models.jit import compiled, inlined, merged, single, vectorised
+from roamcast.models.tables import Array, find, spread, top
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OPTIONS = 48

@@ -4,7 +4,8 @@ import numpy as np
 
 from roamcast.models.adaptive.network import evidence
 from roamcast.models.adaptive.situation import QUICKLY, STEADILY, Situation, share
-from roamcast.models.arrays import Array, Record, inlined, single, vectorised
+from roamcast.models.jit import inlined, single, vectorised
+from roamcast.models.tables import Array, Record
 from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
 QUANTILES = (0.1, 0.5, 0.9)

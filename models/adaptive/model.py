@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from river import linear_model, optim, stats
 
-from roamcast.models.adaptive import choices
-from roamcast.models.adaptive.choices import Move, Networks
+from roamcast.models.adaptive import inference
+from roamcast.models.adaptive.inference import Move, Networks
 from roamcast.models.adaptive.situation import ARRIVED, DEPARTED, GIVEN
-from roamcast.models.arrays import Array
-from roamcast.models.crowd import Crowd
-from roamcast.models.history import History, Visit
-from roamcast.models.prediction import Candidate, Model, Prediction, Question, published
+from roamcast.models.base import Candidate, Model, Prediction, Question, published
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.history.history import History, Visit
 from roamcast.models.settings import Settings
+from roamcast.models.tables import Array
 from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # explorations are the rarer kind, and waiting for even odds misses most
@@ -61,7 +61,7 @@ class Adaptive(Model):
     def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
         moment = GIVEN if question.start_ms else DEPARTED if history.left_ms else ARRIVED
         side_m = self._settings.zone_m
-        log_odds, options, chances, (lat, lon, p_zone), left_ms = choices.forecast(
+        log_odds, options, chances, (lat, lon, p_zone), left_ms = inference.forecast(
             self._networks,
             history.places.rows,
             history.visits.rows,
@@ -75,7 +75,9 @@ class Adaptive(Model):
         hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
         if not hard_to_predict:
             options, chances = options[options >= 0], chances[options >= 0]
-        places = _named(*choices.rank(options, chances, p_explore, question.places), history, crowd)
+        places = _named(
+            *inference.rank(options, chances, p_explore, question.places), history, crowd
+        )
 
         leave_ms = None
         if moment == ARRIVED:
@@ -95,7 +97,7 @@ class Adaptive(Model):
         if history.n_visits > FLOOD_VISITS and _floods(history, visit):
             return
         row = history.rows.get(visit.place, -1)
-        log_odds = choices.learn(
+        log_odds = inference.learn(
             self._networks,
             history.places.rows,
             history.visits.rows,

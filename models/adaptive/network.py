@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.arrays import Array, inlined, merged, single, vectorised
+from roamcast.models.jit import inlined, merged, single, vectorised
+from roamcast.models.tables import Array
 
 HIDDEN = 24
 RATE = 0.04

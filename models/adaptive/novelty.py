@@ -13,9 +13,10 @@ from roamcast.models.adaptive.situation import (
     share,
     tell_moment,
 )
-from roamcast.models.arrays import Array, find, single, spread, vectorised
-from roamcast.models.crowd import View
-from roamcast.models.localtime import SATURDAY
+from roamcast.models.crowd.crowd import View
+from roamcast.models.geo.localtime import SATURDAY
+from roamcast.models.jit import single, vectorised
+from roamcast.models.tables import Array, find, spread
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OTHER, NEW = 0, 1

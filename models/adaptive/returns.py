@@ -14,9 +14,10 @@ from roamcast.models.adaptive.situation import (
     tell_moment,
     timeliness,
 )
-from roamcast.models.arrays import Array, find, single, top, vectorised
-from roamcast.models.crowd import View
-from roamcast.models.localtime import SATURDAY
+from roamcast.models.crowd.crowd import View
+from roamcast.models.geo.localtime import SATURDAY
+from roamcast.models.jit import single, vectorised
+from roamcast.models.tables import Array, find, top
 from roamcast.models.units import DAY_MIN, DAY_MS, HOUR_MS
 
 OPTIONS = 24

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roamcast.models import grid
-from roamcast.models.arrays import Array, Record, inlined, single, spread, vectorised, whole
-from roamcast.models.crowd import View, sequel
-from roamcast.models.history import KEPT_VISITS, SPARE_VISITS
-from roamcast.models.localtime import DAYPARTS, SATURDAY, day_and_minute
+from roamcast.models.crowd.crowd import View, sequel
+from roamcast.models.geo import grid
+from roamcast.models.geo.localtime import DAYPARTS, SATURDAY, day_and_minute
+from roamcast.models.history.history import KEPT_VISITS, SPARE_VISITS
+from roamcast.models.jit import inlined, single, vectorised, whole
+from roamcast.models.tables import Array, Record, spread
 from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
 
 # What is known of the time of the move. A past move is compared by the same moment of its own.

@@ -11,8 +11,9 @@ from roamcast.models.adaptive.situation import (
     share,
     tell_moment,
 )
-from roamcast.models.arrays import Array, inlined, single, vectorised, whole
-from roamcast.models.crowd import View
+from roamcast.models.crowd.crowd import View
+from roamcast.models.jit import inlined, single, vectorised, whole
+from roamcast.models.tables import Array
 
 STARTS = 4
 # The weights that points carry, one row each.

@@ -15,10 +15,10 @@ import safetensors
 import safetensors.torch
 from torch import Tensor
 
+from roamcast.models.errors import RoamcastError
 from roamcast.models.hgarn.attention import Edges
 from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.model import HGARN, Graph
-from roamcast.models.settings import RoamcastError
 
 FORMAT = 1
 MODEL_FILE = "model.safetensors"

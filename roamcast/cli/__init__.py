@@ -5,9 +5,9 @@ import sys
 
 import typer
 
-from roamcast.cli import city, hgarn, live, replaying, scoring, serving, stored, working
+from roamcast.cli import admin, demo, evaluate, hgarn, pubsub, replay, serve, worker
 from roamcast.cli.groups import ungrouped
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 app = typer.Typer(
     help="Location events in; for every move, a forecast of whether, where and when.",
@@ -16,17 +16,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print users' coordinates among the locals
 )
 for command in (
-    city.demo,
-    city.simulate,
-    replaying.replay,
-    scoring.evaluate,
-    serving.serve,
-    live.publish,
-    live.subscribe,
-    working.worker,
-    stored.rebuild,
-    stored.export,
-    stored.forget,
+    demo.demo,
+    demo.simulate,
+    replay.replay,
+    evaluate.evaluate,
+    serve.serve,
+    pubsub.publish,
+    pubsub.subscribe,
+    worker.worker,
+    admin.rebuild,
+    admin.export,
+    admin.forget,
 ):
     app.command()(ungrouped(command))
 hgarn_app = typer.Typer(help="HGARN, the second paper's neural network.", no_args_is_help=True)

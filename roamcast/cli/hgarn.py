@@ -9,10 +9,11 @@ import typer
 from roamcast.cli import options as o
 from roamcast.cli.inputs import Input
 from roamcast.cli.terminal import progress, say
-from roamcast.cli.working import Working
-from roamcast.hgarn.loading import load, require_torch
+from roamcast.cli.worker import Working
+from roamcast.models.errors import RoamcastError
 from roamcast.models.hgarn.config import PAPER, WITHOUT, Config
-from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.settings import Settings
+from roamcast.training.loading import load, require_torch
 
 Folder = Annotated[Path, typer.Argument(help="What `roamcast hgarn train` wrote.", metavar="DIR")]
 
@@ -47,9 +48,9 @@ def train(
         config = replace(config, **WITHOUT[part])
     require_torch()
 
-    from roamcast.hgarn import dataset
-    from roamcast.hgarn.fit import CHECKPOINT_FILE, Fit
     from roamcast.traces.places import read_points
+    from roamcast.training import dataset
+    from roamcast.training.fit import CHECKPOINT_FILE, Fit
 
     interests = read_points(points) if points else None
     events, _ = traces.whole(settings)
@@ -98,7 +99,7 @@ def worker(
     settings = Settings(zone_m=zone_m)
     require_torch()
 
-    from roamcast.stream.visits import Visits
+    from roamcast.stream.hgarn.job import Visits
 
     working.run(lambda store: Visits(model, settings, store, batch, deadline_ms / 1000))
 
@@ -110,8 +111,8 @@ def attention(
     """Export how much each activity attends to each other: the paper's Figure 8."""
     trained = load(model)
 
-    from roamcast.hgarn.inspection import attention_between_activities
     from roamcast.traces.write import Files
+    from roamcast.training.inspection import attention_between_activities
 
     with Files().table(out) as write:
         rows = attention_between_activities(trained)

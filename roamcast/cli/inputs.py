@@ -11,14 +11,15 @@ import typer
 
 from roamcast.cli.groups import Group
 from roamcast.cli.terminal import progress, say
-from roamcast.models.settings import RoamcastError, Settings
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
 from roamcast.traces.hints import DateOrder, Hints
 
 if TYPE_CHECKING:
     import polars as pl
 
-    from roamcast.traces.account import Account
-    from roamcast.traces.trace import Trace
+    from roamcast.traces.external_sort import Trace
+    from roamcast.traces.rejections import Account
     from roamcast.traces.write import Files
 
 
@@ -43,8 +44,8 @@ class Traces:
     @contextmanager
     def read(self, settings: Settings) -> Iterator[tuple["Trace", "Account"]]:
         """On leaving, what was assumed and skipped is said, and the rejected rows are written."""
-        from roamcast.traces.account import REJECTED, Account
         from roamcast.traces.read import read
+        from roamcast.traces.rejections import REJECTED, Account
         from roamcast.traces.write import Layout
 
         with ExitStack() as stack:
@@ -70,7 +71,7 @@ class Traces:
     def whole(self, settings: Settings) -> tuple["pl.DataFrame", "Account"]:
         """As one table, in memory."""
         from roamcast.replay import through
-        from roamcast.stream.engine import Engine
+        from roamcast.stream.engine.core import Engine
 
         with self.read(settings) as (trace, account):
             if self.rejected:

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypedDict
 import numpy as np
 import polars as pl
 
-from roamcast.models.arrays import Array
+from roamcast.models.tables import Array
 from roamcast.models.units import HOUR_MS
 
 CUTOFFS = (1, 5, 10, 20)

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 
 import polars as pl
 
-from roamcast.evaluation import amichi, metrics
-from roamcast.evaluation.baselines import Decayed, Frequent
-from roamcast.evaluation.judge import judge
+from roamcast.evaluation import amichi_protocol, metrics
 from roamcast.evaluation.metrics import Figures, Sample
-from roamcast.evaluation.trial import Trial
-from roamcast.models.prediction import Model
-from roamcast.models.settings import ModelName, RoamcastError, Settings
-from roamcast.stream.engine import make_model
+from roamcast.evaluation.protocol import Trial
+from roamcast.evaluation.runner import judge
+from roamcast.models.base import Model
+from roamcast.models.baselines import Decayed, Frequent
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import ModelName, Settings
+from roamcast.stream.engine.core import make_model
 
 if TYPE_CHECKING:
     from roamcast.models.hgarn.folder import Trained
@@ -35,7 +36,7 @@ def evaluate(
 ) -> Results:
     models, hgarn = [_model(name, trial.settings) for name in names], None
     if trained:
-        from roamcast.stream.hgarn import Forecaster
+        from roamcast.stream.hgarn.engine import Forecaster
 
         trial = _unseen_by(trained, trial, protocol)
         hgarn = Forecaster(trained, trial.settings, min_visitors=trial.min_visitors)
@@ -45,7 +46,7 @@ def evaluate(
         counts = ", ".join(f"{n:,} {what}" for what, n in trial.counts.items())
         needs = "five weeks at places with 11 visits" if protocol == "hgarn" else "three visits"
         raise RoamcastError(f"no move to score: {protocol} needs a user with {needs} ({counts})")
-    extras = amichi.variants() if protocol == "amichi" else []
+    extras = amichi_protocol.variants() if protocol == "amichi" else []
     rows = judge(trial, models + extras, hgarn, advance)
     throughout, rows = (
         rows.filter("sampled"),
@@ -72,7 +73,7 @@ def evaluate(
         },
     }
     if extras:
-        figures["paper"] = amichi.tables(rows.filter(~pl.col("model").is_in(names)))
+        figures["paper"] = amichi_protocol.tables(rows.filter(~pl.col("model").is_in(names)))
     return Results(
         figures, rows.filter(pl.col("model").is_in(names)), throughout, trial.repeats_apart
     )

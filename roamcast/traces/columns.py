@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 # Best first, and as `tidy` leaves them.
 NAMES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeAlias, get_args
 from zoneinfo import ZoneInfo
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
 

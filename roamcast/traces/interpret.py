@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 from roamcast.models.units import DAY_MS
-from roamcast.traces import columns, owners, positions, table, times
-from roamcast.traces.account import Account
+from roamcast.traces import columns, positions, table, times, user_column
 from roamcast.traces.formats.raw import CRS
 from roamcast.traces.hints import OPTIONAL, REQUIRED, Hints
+from roamcast.traces.rejections import Account
 from roamcast.traces.sources import NotATrace
 
 _ONLY_A_CLOCK = r"(?i)^\s*(\d\d?[:.]\d\d[\d:.,]*|\d{6})\s*([ap]m)?\s*(z|[+-][\d:]+)?\s*$"
@@ -33,7 +33,7 @@ class Interpreter:
         self._origin, self._name, self._hints, self._account = origin, origin.name, hints, account
         self._chosen = dict(hints.columns)
         self._clock = times.Clock(hints.timezone, hints.date_order)
-        self._owners = owners.Owners()
+        self._owners = user_column.Owners()
         self._is_first, self._has_users = True, False
 
     def usable(self, raw: pl.DataFrame) -> pl.DataFrame:
@@ -59,7 +59,7 @@ class Interpreter:
         if self._is_first and self._origin.is_checked:
             self._check_positions(rows, given, found, is_settled=bool(crs))
             if is_doubtful and not self._has_users:
-                self._refuse_one_user(owners.parting(rows, _others(raw, found)))
+                self._refuse_one_user(user_column.parting(rows, _others(raw, found)))
         self._is_first = False
         return self._account.screen(raw, given, rows)
 

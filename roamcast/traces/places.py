@@ -8,10 +8,10 @@ from typing import Any
 import polars as pl
 import shapely
 
-from roamcast.models.places import Area, Places, circle
-from roamcast.models.settings import RoamcastError
-from roamcast.stream.events import MAX_ID_LENGTH
-from roamcast.stream.feeds import at
+from roamcast.models.errors import RoamcastError
+from roamcast.models.geo.places import Area, Places, circle
+from roamcast.stream.messages.device_formats import at
+from roamcast.stream.messages.events import MAX_ID_LENGTH
 from roamcast.traces import columns, positions
 from roamcast.traces.formats import documents, format_of
 from roamcast.traces.formats.raw import LINE

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import tzfpy
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 SAMPLE = 50
 _POINT = r"^(?:SRID=\d+;)?\s*(?:MULTI)?POINT\s*Z?M?[\s(]+([^\s,]+)\s+([^\s,)]+)[^,]*$"

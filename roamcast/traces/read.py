@@ -10,15 +10,15 @@ from pathlib import Path
 
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 from roamcast.traces import table
-from roamcast.traces.account import SHOWN, Account, origins
+from roamcast.traces.external_sort import Trace, ahead
 from roamcast.traces.formats import Format, format_of
 from roamcast.traces.formats.raw import TABLE_ROWS, numbered
 from roamcast.traces.hints import Hints
 from roamcast.traces.interpret import Interpreter, Origin
+from roamcast.traces.rejections import SHOWN, Account, origins
 from roamcast.traces.sources import NotATrace, Source, reading, sources_in
-from roamcast.traces.trace import Trace, ahead
 
 
 def read(

@@ -21,7 +21,7 @@ from typing import IO, cast
 import charset_normalizer
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 BLOCK_CHARACTERS = 8 << 20
 MAX_LINE_CHARACTERS = 64 << 20

@@ -11,10 +11,10 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
-from roamcast.models.arrays import Array
-from roamcast.models.tracking import Columns
-from roamcast.stream.events import END_OF_TIME_MS, MAX_ID_LENGTH, MAX_OFFSET_MIN, Events
-from roamcast.traces.distinct import factorise
+from roamcast.models.tables import Array
+from roamcast.models.tracking.loop import Columns
+from roamcast.stream.messages.events import END_OF_TIME_MS, MAX_ID_LENGTH, MAX_OFFSET_MIN, Events
+from roamcast.traces.factorise import factorise
 from roamcast.traces.hints import OPTIONAL
 from roamcast.traces.positions import degrees
 from roamcast.traces.times import Clock

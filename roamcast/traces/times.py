@@ -14,10 +14,11 @@ import numpy as np
 import polars as pl
 from dateutil import parser
 
-from roamcast.models.arrays import Array, compiled
+from roamcast.models.jit import compiled
+from roamcast.models.tables import Array
 from roamcast.models.units import MINUTE_MS, SECOND_MS
-from roamcast.stream.events import EPOCH_MS_TO, UNREADABLE, epoch_ms
-from roamcast.traces.distinct import factorise
+from roamcast.stream.messages.events import EPOCH_MS_TO, UNREADABLE, epoch_ms
+from roamcast.traces.factorise import factorise
 from roamcast.traces.hints import DateOrder
 
 HINT = "write times in ISO 8601, such as 2024-05-01T08:00:00+02:00, or as epoch seconds or ms"

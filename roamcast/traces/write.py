@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 TABLES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".geojson")
 _TIME = "%Y-%m-%dT%H:%M:%S%.fZ"

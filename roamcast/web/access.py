@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 
 PORT = 6066
 SPARE_PORTS = 100

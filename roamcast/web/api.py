@@ -7,12 +7,12 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from roamcast.models.settings import RoamcastError
-from roamcast.stream.events import END_OF_TIME_MS, parse_time
+from roamcast.models.errors import RoamcastError
+from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
 from roamcast.web.access import Access
-from roamcast.web.board import Listener
-from roamcast.web.guard import Refusal, may_read
-from roamcast.web.posts import Post, with_plus
+from roamcast.web.auth import Refusal, may_read
+from roamcast.web.broadcast import Listener
+from roamcast.web.ingest import Post, with_plus
 from roamcast.web.service import Service
 
 MAX_LISTENERS = 200

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 import polars as pl
 
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
+from roamcast.simulation import simulate
+from roamcast.simulation.city import DAY_S
 from roamcast.stream import clock
-from roamcast.stream.engine import Output
-from roamcast.traces import simulate, table
-from roamcast.traces.city import DAY_S
-from roamcast.web.alone import Alone
+from roamcast.stream.engine.core import Output
+from roamcast.traces import table
+from roamcast.web.embedded_service import Alone
 
 MORE_DAYS = 30
 TICK_S, TICK_MS = 0.5, 30 * SECOND_MS  # a minute a second

@@ -9,11 +9,11 @@ import numpy as np
 import orjson
 from aiohttp import web
 
-from roamcast.models.purpose import profile
-from roamcast.models.stays import TRACKER
+from roamcast.models.history.purpose import profile
+from roamcast.models.tracking.stays import TRACKER
 from roamcast.models.units import SECOND_MS
 from roamcast.web.api import json_reply
-from roamcast.web.guard import Refusal
+from roamcast.web.auth import Refusal
 from roamcast.web.service import Service
 
 FRESH_S = 0.5  # however many pages are open

@@ -10,15 +10,15 @@ from urllib.parse import urlsplit
 import prometheus_client
 from aiohttp import web
 
-from roamcast.models.settings import RoamcastError
-from roamcast.stream.decoding import MAX_RECORD_BYTES
-from roamcast.stream.monitor import Monitor
-from roamcast.web import guard, specs
+from roamcast.models.errors import RoamcastError
+from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.web import auth, specs
 from roamcast.web.access import PORT, SPARE_PORTS, Access
 from roamcast.web.api import Api, json_reply
-from roamcast.web.guard import Refusal, Right
+from roamcast.web.auth import Refusal, Right
+from roamcast.web.ingest import is_a_fix
 from roamcast.web.live_map import LiveMap
-from roamcast.web.posts import is_a_fix
 from roamcast.web.service import Service, Unavailable
 
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -30,7 +30,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
 
     def guarded(right: Right, handler: Handler) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
-            guard.check(request, right, access)
+            auth.check(request, right, access)
             return await handler(request)
 
         return handle

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from roamcast.models.history import History
-from roamcast.state.positions import Sighted
-from roamcast.stream.decoding import Decoded
-from roamcast.stream.monitor import Monitor
-from roamcast.web.board import Board
+from roamcast.models.history.history import History
+from roamcast.state.position_reader import Sighted
+from roamcast.stream.messages.decoding import Decoded
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.web.broadcast import Board
 
 MAPPED_USERS = 10_000
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from roamcast.models.tracking import Reason
-from roamcast.stream.decoding import MAX_RECORD_BYTES
-from roamcast.stream.schema import Event, Forecast, Visit
+from roamcast.models.tracking.loop import Reason
+from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
+from roamcast.stream.messages.schema import Event, Forecast, Visit
 
 
 class Rejection(msgspec.Struct):

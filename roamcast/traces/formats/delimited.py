@@ -7,7 +7,7 @@ from itertools import product
 
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 from roamcast.traces import columns
 from roamcast.traces.formats.raw import DETAIL, LINE, REASON, numbered
 from roamcast.traces.hints import Hints

@@ -8,7 +8,7 @@ from typing import Any
 
 import ijson
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 from roamcast.traces.columns import count_known
 from roamcast.traces.sources import Source
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import polars as pl
 
-from roamcast.stream.events import parse_time
-from roamcast.stream.feeds import at
+from roamcast.stream.messages.device_formats import at
+from roamcast.stream.messages.events import parse_time
 from roamcast.traces.formats import documents
 from roamcast.traces.formats.raw import LINE, Record, tables_of
 from roamcast.traces.hints import Hints

@@ -5,7 +5,7 @@ from xml.parsers import expat
 
 import polars as pl
 
-from roamcast.models.settings import RoamcastError
+from roamcast.models.errors import RoamcastError
 from roamcast.traces.formats.raw import LINE, Record, tables_of
 from roamcast.traces.hints import Hints
 from roamcast.traces.sources import Source

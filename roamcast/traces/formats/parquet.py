@@ -8,7 +8,7 @@ from urllib.parse import unquote
 import orjson
 import polars as pl
 
-from roamcast.stream.feeds import at
+from roamcast.stream.messages.device_formats import at
 from roamcast.traces.columns import tidy
 from roamcast.traces.formats.raw import CRS, numbered
 from roamcast.traces.hints import Hints

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 import polars as pl
 
-from roamcast.stream import feeds
+from roamcast.stream.messages import device_formats
 from roamcast.traces.formats import documents
 from roamcast.traces.formats.raw import CRS, LINE, Record, tables_of, unreadable
 from roamcast.traces.hints import Hints
@@ -69,7 +69,7 @@ def _records(line: int, item: Any, user: str) -> list[Record]:
     if type(item) is not dict:
         text = str(item)[:10_000]
         return [] if item is None else [unreadable(line, "bad_field", "not an object", text)]
-    records = feeds.events_in(item, user)
+    records = device_formats.events_in(item, user)
     if records is None:
         records = _of_feature(item) if item.get("type") == "Feature" else [item]
     for record in records:

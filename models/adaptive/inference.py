@@ -1,0 +1,189 @@
+"""One forecast, or one lesson, through all five networks."""
+
+import zlib
+from typing import NamedTuple
+
+import numpy as np
+
+from roamcast.models.adaptive import discoveries, leave, novelty, returns, zone
+from roamcast.models.adaptive.network import (
+    AVERAGE,
+    HIDDEN,
+    LATEST,
+    Pass,
+    choose,
+    correct,
+    score,
+    softmax,
+    untrained,
+)
+from roamcast.models.adaptive.situation import (
+    ARRIVED,
+    DEPARTED,
+    GIVEN,
+    Situation,
+    offset_m,
+    situate,
+)
+from roamcast.models.base import published
+from roamcast.models.crowd.crowd import View
+from roamcast.models.geo import grid
+from roamcast.models.jit import compiled, inlined, merged, whole
+from roamcast.models.tables import Array, find, top
+
+_OPTIONS = returns.RETURN, novelty.NOVELTY, discoveries.DISCOVERY, zone.ZONE, leave.SPAN
+# Weights mean nothing under any other evidence, so this is stored with them.
+LAYOUT = zlib.crc32(repr((HIDDEN, [option.names for option in _OPTIONS])).encode())
+
+
+class Networks(NamedTuple):
+    returns: Array
+    novelty: Array
+    discoveries: Array
+    zone: Array
+    leave: Array
+
+    @classmethod
+    def untrained(cls, seed: int) -> "Networks":
+        rng = np.random.default_rng(seed)
+        return cls(*(untrained(kind, rng) for kind in _OPTIONS))
+
+
+class Move(NamedTuple):
+    """What came true."""
+
+    row: int  # among the user's places, or -1
+    key: int
+    explored: bool
+    lat: float
+    lon: float
+    since_ms: int
+
+
+@compiled
+def forecast(
+    networks: Networks,
+    places: Array,
+    visits: Array,
+    crowd: View,
+    moment: int,
+    start_ms: int,
+    side_m: int,
+) -> tuple[float, Array, Array, tuple[float, float, float], tuple[int, int, int]]:
+    """The log-odds of exploring, the options, their probabilities, a zone, and the time left.
+
+    An option is a row of the user's places, or the complement (~) of a row of the crowd's. Its
+    probability is given a return or given an exploration.
+    """
+    now = situate(places, visits, moment, start_ms)
+    own, _, _, p = _own(networks, whole(AVERAGE), places, visits, crowd, now)
+    new, _, p_new = _new(networks, whole(AVERAGE), places, visits, crowd, now, own)
+    centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
+    scores = score(networks.zone[AVERAGE], squares).scores
+    best = scores.argmax()
+    lat = min(max(now.lat + centres[best, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
+    lon = (now.lon + centres[best, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
+    square = round(lat, 6), round(lon, 6), published(1 / (1 + np.exp(-scores[best])))
+    left_ms = 0, 0, 0
+    if moment == ARRIVED:
+        p_span = softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
+        left_ms = leave.quantiles_ms(p_span, visits, now)
+    p_return = p[:-1].sum()
+    chances = np.concatenate((p[: len(own)] / p_return, p_new[:-1]))
+    return np.log(p[-1] / p_return), np.concatenate((own, ~new)), chances, square, left_ms
+
+
+@compiled
+def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Array, Array]:
+    """The `k` likeliest options, and their probabilities."""
+    p = np.empty(len(options))
+    for i in range(len(p)):
+        p[i] = chances[i] * (p_explore if options[i] < 0 else 1 - p_explore) * (1 - 1e-6)
+    best = top(p, k)
+    return options[best], np.array([published(p[i]) for i in best])
+
+
+@compiled
+def learn(
+    networks: Networks, places: Array, visits: Array, crowd: View, move: Move, side_m: int
+) -> float:
+    """Forecast again at each moment, and correct. Returns the latest live log-odds of exploring."""
+    log_odds, live = 0.0, ARRIVED if visits[-1].stay_s < 0 else DEPARTED
+    for moment in (ARRIVED, DEPARTED, GIVEN):
+        if moment == DEPARTED and live == ARRIVED:
+            continue
+        now = situate(places, visits, moment, move.since_ms)
+        if moment == ARRIVED:
+            spans = score(networks.leave[LATEST], leave.options(visits, now))
+            choose(
+                networks.leave, spans, leave.span_of(leave.remaining_ms(visits[-1], move.since_ms))
+            )
+        own, listed, unlisted, errors = _own(networks, whole(LATEST), places, visits, crowd, now)
+        if moment == live:
+            log_odds = np.log(errors[-1] / errors[:-1].sum())
+        errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
+        correct(networks.returns, listed, errors[: len(own)])
+        correct(networks.novelty, unlisted, errors[len(own) :])
+        # The costliest lesson is taken at one of the moments only, in turn.
+        if move.explored and moment == (ARRIVED, live, GIVEN)[places[now.here].last % 3]:
+            _learn_exploration(networks, places, visits, crowd, now, own, move, side_m)
+    return log_odds
+
+
+@merged
+def _learn_exploration(
+    networks: Networks,
+    places: Array,
+    visits: Array,
+    crowd: View,
+    now: Situation,
+    own: Array,
+    move: Move,
+    side_m: int,
+) -> None:
+    new, scored, p_new = _new(networks, whole(LATEST), places, visits, crowd, now, own)
+    if len(new):
+        choose(networks.discoveries, scored, _position(new, find(crowd.place_slots, move.key)))
+    centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
+    scored = score(networks.zone[LATEST], squares)
+    east_m, north_m = offset_m(now, move.lat, move.lon)
+    errors = np.empty(len(centres), np.float32)
+    for i in range(len(centres)):
+        hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
+        errors[i] = 1 / (1 + np.exp(-scored.scores[i])) - hit
+    correct(networks.zone, scored, errors)
+
+
+@merged
+def _own(
+    networks: Networks, which: int, places: Array, visits: Array, crowd: View, now: Situation
+) -> tuple[Array, Pass, Pass, Array]:
+    """The user's likeliest places, under one softmax with "another of theirs" and "a new one"."""
+    rows, options = returns.options(places, visits, crowd, now)
+    listed = score(networks.returns[which], options)
+    unlisted = score(networks.novelty[which], novelty.options(places, visits, crowd, now, rows))
+    return rows, listed, unlisted, softmax(np.concatenate((listed.scores, unlisted.scores)))
+
+
+@merged
+def _new(
+    networks: Networks,
+    which: int,
+    places: Array,
+    visits: Array,
+    crowd: View,
+    now: Situation,
+    own: Array,
+) -> tuple[Array, Pass, Array]:
+    rows, options = discoveries.options(places, visits, crowd, now, own)
+    scored = score(networks.discoveries[which], options)
+    return rows, scored, softmax(scored.scores)
+
+
+@inlined
+def _position(rows: Array, row: int) -> int:
+    """Where a row stands among the options; if nowhere, the option after them takes it."""
+    at = 0
+    while at < len(rows) and rows[at] != row:
+        at += 1
+    return at

@@ -1,0 +1,1 @@
+"""The predictors of Amichi et al. (2021)."""

@@ -1,0 +1,45 @@
+"""The first-order Markov chain over a user's places (the paper's MC Location-Predictor)."""
+
+import numpy as np
+
+from roamcast.models.base import published
+from roamcast.models.jit import compiled
+from roamcast.models.tables import Array, top
+
+_COUNT_UNIT = 2.0**26  # a count and a visit number fit side by side in a float
+
+
+@compiled
+def by_count_then_recency(count: int, last: int) -> float:
+    return count * _COUNT_UNIT + last
+
+
+@compiled
+def rank(places: Array, chain: Array, here: int, k: int) -> tuple[Array, Array]:
+    """The `k` likeliest next places and their probabilities.
+
+    The successors of `here` come first, and the user's other places follow by their visits.
+    Those have a probability only if `here` has never been left. Ties go to the most recent.
+    """
+    scores = np.empty(len(places))
+    counts = np.zeros(len(places))
+    for i in range(len(places)):
+        scores[i] = by_count_then_recency(places[i].visits, places[i].last)
+    scores[here] = -np.inf
+    total = 0
+    for transition in chain:
+        if transition.origin == here:
+            score = by_count_then_recency(transition.count, transition.last)
+            scores[transition.target] = _COUNT_UNIT**2 + score
+            counts[transition.target] = transition.count
+            total += transition.count
+    if not total:
+        for i in range(len(places)):
+            if i != here:
+                counts[i] = places[i].visits
+                total += places[i].visits
+    best = top(scores, k)
+    p = np.empty(len(best))
+    for i in range(len(best)):
+        p[i] = published(counts[best[i]] / total)
+    return best, p

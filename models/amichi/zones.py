@@ -1,0 +1,91 @@
+"""Where will an exploration be? The paper's two zone predictors (section 4.2.1).
+
+A count between zones is the sum of the counts between the places in them. So one table of
+moves serves every zone size, and the size can change without touching what is stored.
+"""
+
+import numpy as np
+
+from roamcast.models.amichi.markov import by_count_then_recency
+from roamcast.models.base import Zone, published
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.geo import grid
+from roamcast.models.history.history import History
+from roamcast.models.jit import compiled
+from roamcast.models.tables import Array
+
+
+def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
+    """The zone that most often followed the current one; with no count, the current one."""
+    cell, p = _personal(history.places.rows, history.chain.rows, history.here, side_m)
+    return _zone(cell, side_m, p or None)
+
+
+def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
+    """The zone where everyone most often explored from here; with no count, the personal zone."""
+    moves = crowd.moves_from(history.key)
+    cells, counts = _explored_zones(crowd.places.rows, moves, side_m)
+    for count, cell in sorted(zip((-counts).tolist(), cells.tolist(), strict=True)):
+        if crowd.may_name_zone(side_m, cell) or _holds_any(history.places.rows, side_m, cell):
+            return _zone(cell, side_m, -count / int(counts.sum()))
+    return personal_zone(history, crowd, side_m)
+
+
+def _zone(cell: int, side_m: int, p: float | None) -> Zone:
+    lat, lon = grid.centre_of(cell, side_m)
+    return {"lat": lat, "lon": lon, "side_m": side_m, "p": p and published(p)}
+
+
+@compiled
+def _holds_any(places: Array, side_m: int, cell: int) -> bool:
+    for place in places:  # noqa: SIM110 (Numba has no generators)
+        if grid.cell_of(place.lat, place.lon, side_m) == cell:
+            return True
+    return False
+
+
+@compiled
+def _slot(cells: Array, n: int, cell: int) -> int:
+    """Where `cell` stands among the first `n`; it is put after them if it is not there."""
+    cells[n] = cell
+    slot = 0
+    while cells[slot] != cell:
+        slot += 1
+    return slot
+
+
+@compiled
+def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int, float]:
+    zone_of = np.empty(len(places), np.int64)
+    for i in range(len(places)):
+        zone_of[i] = grid.cell_of(places[i].lat, places[i].lon, side_m)
+    cells = np.empty(len(places) + 1, np.int64)
+    counts = np.zeros(len(places), np.int64)
+    lasts = np.zeros(len(places), np.int64)
+    n = total = 0
+    best, best_count, best_score = zone_of[here], 0, 0.0
+    for transition in chain:
+        if zone_of[transition.origin] == zone_of[here]:
+            slot = _slot(cells, n, zone_of[transition.target])
+            n = max(n, slot + 1)
+            total += transition.count
+            counts[slot] += transition.count
+            lasts[slot] = max(lasts[slot], transition.last)
+            score = by_count_then_recency(counts[slot], lasts[slot])
+            if score > best_score:
+                best, best_count, best_score = cells[slot], counts[slot], score
+    return best, best_count / max(total, 1)
+
+
+@compiled
+def _explored_zones(places: Array, moves: Array, side_m: int) -> tuple[Array, Array]:
+    cells = np.empty(len(moves) + 1, np.int64)
+    counts = np.zeros(len(moves), np.int64)
+    n = 0
+    for move in moves:
+        if move.explorations:
+            place = places[move.target]
+            slot = _slot(cells, n, grid.cell_of(place.lat, place.lon, side_m))
+            n = max(n, slot + 1)
+            counts[slot] += move.explorations
+    return cells[:n], counts[:n]

@@ -1,0 +1,1 @@
+"""What is counted across all users."""

@@ -1,0 +1,302 @@
+"""What is learned across users, as a model reads it: the sum of all tallies, in bounded memory."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from roamcast.models.crowd.counts import (
+    ARRIVALS,
+    NOWHERE,
+    RETURNS,
+    VISITORS,
+    ZONE_VISITORS,
+    Counted,
+    Landmark,
+    Tally,
+    of_move,
+)
+from roamcast.models.geo import grid
+from roamcast.models.geo.localtime import DAYPARTS
+from roamcast.models.history.history import History, Visit, category_key
+from roamcast.models.jit import compiled, inlined
+from roamcast.models.tables import Array, Index, Table, find, spread
+
+MIN_VISITORS = 3  # what fewer have visited may be a home, and is never named to others
+MAX_PLACES = 200_000  # then the less visited half goes, and so for the next two
+MAX_ZONES = 200_000
+MAX_MOVES = 2_000_000
+
+LANES = 4  # a public place keeps the latest time in each, and a visit falls in one of them
+TILE_SIDES_M = (500, 2000, 8000, 64_000)
+TILE_PLACES = 12
+MOST_VISITED, NEWEST = 0, 1  # a tile's two lists of public places
+
+_USE = [("visitors", "i4"), ("visits", "i4"), ("arrivals", "i4", DAYPARTS)]
+PLACE = np.dtype(
+    [
+        ("key", "i8"),
+        ("lat", "f8"),
+        ("lon", "f8"),
+        ("latest_ms", "i8", LANES),
+        ("category", "i4"),
+        *_USE,
+    ],
+    align=True,
+)
+MOVE = np.dtype([("target", "i4"), ("returns", "i4"), ("explorations", "i4")])
+_NO_MOVES = np.empty(0, MOVE)
+
+
+class View(NamedTuple):
+    """The crowd as compiled code sees it from one place."""
+
+    places: Array
+    place_slots: Array
+    moves: Array  # from that place
+    tiles: Array
+    tile_slots: Array
+    categories: Array  # by `spread`, like `sequels`: two may share a row, which only blurs them
+    sequels: Array  # moves from one category to another
+    min_visitors: int
+
+
+class Crowd:
+    """The sum of all tallies, in whatever order they were counted.
+
+    Order matters only where two describe one place differently, and the first is believed; and
+    once it has been thinned, after which it may count too few, and never too many.
+    """
+
+    def __init__(self, min_visitors: int = MIN_VISITORS) -> None:
+        self.min_visitors = min_visitors
+        self._zone_visitors: Counter[tuple[int, int]] = Counter()
+        self._categories = np.zeros(1 << 13, _USE)
+        self._sequels = np.zeros(1 << 18, np.int32)
+        self._hold([], np.empty(0, PLACE), {})
+
+    def absorb(self, tally: Tally) -> None:
+        """Add what was counted elsewhere, or before a restart."""
+        for key, landmark in tally.landmarks.items():
+            self._describe(key, landmark)
+        for counted, n in tally.counts.items():
+            self._count(counted, n)
+        for (key, lane), time_ms in tally.latest_ms.items():
+            if key in self._rows:
+                self._note_visit(key, lane, time_ms)
+        self._thin()
+
+    def learn(self, history: History, visit: Visit, tally: Tally) -> None:
+        """Count the move that a history is about to learn, here and in `tally`."""
+        self._thin()
+        key, origin = visit.key, history.key if history.n_visits else NOWHERE
+        counts = of_move(origin, key, visit.explored, visit.since_ms, visit.utc_offset_min)
+        if visit.explored:
+            counts.append((VISITORS, key, 0))
+        if visit.place not in history.rows or key not in self._rows:
+            counts += [(ZONE_VISITORS, *zone) for zone in history.new_zones(visit.lat, visit.lon)]
+            self._describe(key, tally.landmarks.setdefault(key, _landmark(visit)))
+        for counted in counts:
+            tally.counts[counted] = tally.counts.get(counted, 0) + 1
+            self._count(counted, 1)
+        if visit.explored and self._rows[key] in self._tiles_of:
+            lane = history.n_visits % LANES
+            tally.latest_ms[key, lane] = max(tally.latest_ms.get((key, lane), 0), visit.since_ms)
+            self._note_visit(key, lane, visit.since_ms)
+
+    def moves_from(self, key: int) -> Array:
+        """Where anyone went next from a place: a row of the paper's EOD matrix, and returns."""
+        moves = self._moves.get(key)
+        return _NO_MOVES if moves is None else moves.rows
+
+    def view_from(self, key: int) -> View:
+        return View(
+            self.places.rows,
+            self._place_index.slots,
+            self.moves_from(key),
+            self._tiles.rows,
+            self._tile_index.slots,
+            self._categories,
+            self._sequels,
+            self.min_visitors,
+        )
+
+    def may_name_zone(self, side_m: int, cell: int) -> bool:
+        return self._zone_visitors[side_m, cell] >= self.min_visitors
+
+    def _describe(self, key: int, landmark: Landmark) -> None:
+        if key not in self._rows:
+            name, lat, lon, category = landmark
+            row = self._rows[key] = self.places.append((key, lat, lon, 0, category, 0, 0, 0))
+            self._place_index.add(key, row)
+            self.spots.append((name, lat, lon))
+
+    def _count(self, counted: Counted, n: int) -> None:
+        kind, a, b = counted
+        places = self.places.rows
+        if kind == ZONE_VISITORS:
+            self._zone_visitors[a, b] += n
+        elif (row := self._rows.get(a if kind in (ARRIVALS, VISITORS) else b)) is None:
+            return  # thinned out, or forgotten
+        elif kind == ARRIVALS:
+            _count_arrivals(places, self._categories, row, b, n)
+        elif kind == VISITORS:
+            if _count_visitors(places, self._categories, row, n) >= self.min_visitors:
+                self._list(row)
+        elif (origin := self._rows.get(a)) is not None:
+            moves = self._moves.get(a)
+            if moves is None:
+                moves = self._moves[a] = Table(_NO_MOVES)
+            move = (row, n, 0) if kind == RETURNS else (row, 0, n)
+            if not _recount(moves.rows, *move) and n > 0:
+                moves.append(move)
+                self._n_moves += 1
+            _count_sequel(places, self._sequels, origin, row, n)
+
+    def _thin(self) -> None:
+        if len(self._zone_visitors) > MAX_ZONES:
+            self._zone_visitors = Counter(dict(self._zone_visitors.most_common(MAX_ZONES // 2)))
+        if len(self.spots) <= MAX_PLACES and self._n_moves <= MAX_MOVES:
+            return
+        places = self.places.rows
+        order = np.lexsort((places["key"], places["visits"], places["visitors"]))
+        kept = order[-MAX_PLACES // 2 :]
+        moved_to = np.full(len(places), -1)
+        moved_to[kept] = np.arange(len(kept))
+        every = np.concatenate([_NO_MOVES, *(table.rows for table in self._moves.values())])
+        rare = np.median(_times(every)) if len(every) > MAX_MOVES // 2 else 0
+        moves = {}
+        for key in places["key"][kept].tolist():
+            rows = self.moves_from(key)
+            if len(rows := rows[(moved_to[rows["target"]] >= 0) & (_times(rows) > rare)]):
+                rows["target"] = moved_to[rows["target"]]
+                moves[key] = Table(rows)
+        self._hold([self.spots[row] for row in kept.tolist()], places[kept], moves)
+
+    def _hold(
+        self, spots: list[tuple[str, float, float]], places: Array, moves: dict[int, Table]
+    ) -> None:
+        self.spots = spots  # name, latitude and longitude, by row
+        self.places = Table(places)
+        self._moves, self._n_moves = moves, sum(map(len, moves.values()))
+        self._rows: dict[int, int] = {key: row for row, key in enumerate(places["key"].tolist())}
+        self._place_index, self._tile_index = Index(), Index()
+        self._tiles = Table(np.empty((0, 2, TILE_PLACES), np.int32))
+        self._tiles_of: dict[int, Array] = {}  # for each public place
+        for key, row in self._rows.items():
+            self._place_index.add(key, row)
+        for row in np.flatnonzero(places["visitors"] >= self.min_visitors).tolist():
+            self._list(row)
+
+    def _note_visit(self, key: int, lane: int, time_ms: int) -> None:
+        row = self._rows[key]
+        if _raise_latest(self.places.rows, row, lane, time_ms) >= self.min_visitors:
+            self._list(row)
+
+    def _list(self, row: int) -> None:
+        """Give a public place its rank in each tile that holds it."""
+        tiles = self._tiles_of.get(row)
+        if tiles is None:
+            _, lat, lon = self.spots[row]
+            keys = [tile_key(lat, lon, side_m) for side_m in TILE_SIDES_M]
+            for key in keys:
+                if find(self._tile_index.slots, key) < 0:
+                    self._tile_index.add(key, self._tiles.append(-1))
+            tiles = self._tiles_of[row] = np.array([find(self._tile_index.slots, k) for k in keys])
+        _promote(self.places.rows, self._tiles.rows, tiles, row)
+
+
+@inlined
+def tile_key(lat: float, lon: float, side_m: int) -> int:
+    return grid.cell_of(lat, lon, side_m) << 16 | side_m
+
+
+@inlined
+def sequel(sequels: Array, category: int, next_category: int) -> int:
+    """Where `sequels` counts the moves from one category to another."""
+    return spread(category * 0x1000003 + next_category, len(sequels))
+
+
+def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
+    """Others are shown the centre of a cell, not the door that its first visitor used."""
+    if place.startswith(grid.CELL_PREFIX):
+        return grid.centre_of(grid.cell_of(lat, lon, grid.PLACE_M), grid.PLACE_M)
+    return lat, lon
+
+
+def _landmark(visit: Visit) -> Landmark:
+    lat, lon = shown_at(visit.place, visit.lat, visit.lon)
+    return Landmark(visit.place, lat, lon, category_key(visit.category))
+
+
+def _times(moves: Array) -> Array:
+    return np.asarray(moves["returns"] + moves["explorations"])
+
+
+@inlined
+def _plus(count: int, n: int) -> int:
+    """A user who is forgotten may take back what thinning has already dropped."""
+    return max(count + n, 0)
+
+
+@compiled
+def _recount(moves: Array, target: int, returns: int, explorations: int) -> bool:
+    for move in moves:
+        if move.target == target:
+            move.returns = _plus(move.returns, returns)
+            move.explorations = _plus(move.explorations, explorations)
+            return True
+    return False
+
+
+@compiled
+def _count_arrivals(places: Array, categories: Array, row: int, daypart: int, n: int) -> None:
+    place = places[row]
+    category = categories[spread(place.category, len(categories))]
+    place.arrivals[daypart] = _plus(place.arrivals[daypart], n)
+    category.arrivals[daypart] = _plus(category.arrivals[daypart], n)
+    place.visits, category.visits = _plus(place.visits, n), _plus(category.visits, n)
+
+
+@compiled
+def _count_visitors(places: Array, categories: Array, row: int, n: int) -> int:
+    place = places[row]
+    category = categories[spread(place.category, len(categories))]
+    place.visitors, category.visitors = _plus(place.visitors, n), _plus(category.visitors, n)
+    return int(place.visitors)
+
+
+@compiled
+def _count_sequel(places: Array, sequels: Array, origin: int, target: int, n: int) -> None:
+    at = sequel(sequels, places[origin].category, places[target].category)
+    sequels[at] = _plus(sequels[at], n)
+
+
+@compiled
+def _raise_latest(places: Array, row: int, lane: int, time_ms: int) -> int:
+    places[row].latest_ms[lane] = max(places[row].latest_ms[lane], time_ms)
+    return int(places[row].visitors)
+
+
+@inlined
+def _standing(places: Array, row: int, by: int) -> tuple[int, int]:
+    place = places[row]
+    return (place.visitors if by == MOST_VISITED else place.latest_ms.max()), place.key
+
+
+@compiled
+def _promote(places: Array, tiles: Array, holding: Array, row: int) -> None:
+    """A standing only ever rises, so each list is the true top whatever came first."""
+    for by in (MOST_VISITED, NEWEST):
+        standing = _standing(places, row, by)
+        for tile in holding:
+            listed = tiles[tile, by]
+            at = 0
+            while at < TILE_PLACES - 1 and listed[at] not in (row, -1):
+                at += 1
+            if listed[at] not in (row, -1) and _standing(places, listed[at], by) > standing:
+                continue
+            while at and _standing(places, listed[at - 1], by) < standing:
+                listed[at] = listed[at - 1]
+                at -= 1
+            listed[at] = row

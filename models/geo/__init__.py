@@ -1,0 +1,1 @@
+"""Distances, grid cells, local time and named places."""

@@ -1,0 +1,74 @@
+"""Distances, and a grid whose cells are square in metres at every latitude.
+
+The globe is cut into rows one side high. Each row is cut into as many equal columns as fit
+around it, so no cell straddles the antimeridian and none is a sliver.
+"""
+
+import math
+
+from roamcast.models.jit import inlined
+
+EARTH_RADIUS_M = 6_371_000.0
+M_PER_DEGREE = math.radians(EARTH_RADIUS_M)
+PLACE_M = 200
+CELL_PREFIX = "cell-"
+_COLUMN_BITS = 20
+_DIAMETER_DEGREES = math.degrees(2.0)
+
+
+@inlined
+def wrap(lon: float) -> float:
+    """Bring a longitude, or a difference of two, back within ±180."""
+    if lon > 180.0:
+        return lon - 360.0
+    return lon + 360.0 if lon < -180.0 else lon
+
+
+@inlined
+def shrink_at(lat: float) -> float:
+    """How much shorter a degree of longitude is here than at the equator."""
+    return math.cos(math.radians(lat))
+
+
+@inlined
+def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: float) -> float:
+    """Distance on the plane where `shrink` was taken: exact across a city, rough across an ocean.
+
+    The caller passes `shrink` because one cosine can serve many distances.
+    """
+    north = to_lat - lat
+    # Near a pole the way across a parallel is shorter than the way around it.
+    east = min(abs(wrap(to_lon - lon)), _DIAMETER_DEGREES) * shrink
+    return M_PER_DEGREE * math.sqrt(north * north + east * east)
+
+
+@inlined
+def _row_lat(row: int, side_m: int) -> float:
+    return min((row + 0.5) * side_m / M_PER_DEGREE - 90.0, 90.0)
+
+
+@inlined
+def _columns(row: int, side_m: int) -> int:
+    return max(1, int(360.0 * M_PER_DEGREE * shrink_at(_row_lat(row, side_m)) / side_m + 0.5))
+
+
+@inlined
+def cell_of(lat: float, lon: float, side_m: int) -> int:
+    """The id of the cell that holds a point."""
+    row = int((lat + 90.0) * M_PER_DEGREE / side_m)
+    columns = _columns(row, side_m)
+    return row << _COLUMN_BITS | int((lon + 180.0) / 360.0 * columns) % columns
+
+
+@inlined
+def centre_of(cell: int, side_m: int) -> tuple[float, float]:
+    """A cell's latitude and longitude."""
+    row, column = divmod(cell, 1 << _COLUMN_BITS)
+    lon = (column + 0.5) / _columns(row, side_m) * 360.0 - 180.0
+    return round(_row_lat(row, side_m), 6), round(lon, 6)
+
+
+def name_of(cell: int) -> str:
+    """The place id of a 200 m cell, such as `cell-75480-71739`."""
+    row, column = divmod(cell, 1 << _COLUMN_BITS)
+    return f"{CELL_PREFIX}{row}-{column}"

@@ -1,0 +1,50 @@
+"""Places that a user has named, such as depots and shops. They come ahead of grid cells."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import shapely
+
+from roamcast.models.geo import grid
+
+
+class Place(NamedTuple):
+    name: str
+    category: str | None
+    lat: float  # one position for every visitor, so that they share the place
+    lon: float
+
+
+class Area(NamedTuple):
+    name: str
+    category: str | None
+    shape: Any  # a Shapely polygon, or several, in degrees
+
+
+class Places:
+    def __init__(self, areas: Sequence[Area], file: Path) -> None:
+        """Where areas overlap, the smallest counts. Those of one name are one place."""
+        by_name: dict[str, Place] = {}
+        for name, category, shape in areas:
+            point = shape.centroid if shape.covers(shape.centroid) else shape.point_on_surface()
+            lat, lon = round(point.y, 6), round(grid.wrap(point.x), 6)
+            by_name.setdefault(name, Place(name, category, lat, lon))
+        by_size = sorted(areas, key=lambda area: area.shape.area)
+        self.file, self.names = file, frozenset(by_name)
+        self._places = [by_name[area.name] for area in by_size]
+        self._tree = shapely.STRtree([area.shape for area in by_size])
+
+    def at(self, lat: float, lon: float) -> Place | None:
+        # An area may reach across the antimeridian.
+        points = shapely.points([lon, lon - 360, lon + 360], lat)
+        _, found = self._tree.query(points, "intersects")
+        return self._places[found.min()] if len(found) else None
+
+
+def circle(lat: float, lon: float, radius_m: float) -> Any:
+    turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
+    radius = radius_m / grid.M_PER_DEGREE
+    east = min(radius / grid.shrink_at(lat), 180)
+    return shapely.Polygon(np.c_[lon + east * np.cos(turns), lat + radius * np.sin(turns)])

@@ -1,0 +1,1 @@
+"""What is remembered of one user's visits."""

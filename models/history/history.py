@@ -1,0 +1,278 @@
+"""What is remembered of one user's visits. Every part of it is bounded."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from hashlib import blake2b
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from roamcast.models.geo import grid, localtime
+from roamcast.models.geo.grid import PLACE_M
+from roamcast.models.history.bloom import Seen
+from roamcast.models.history.purpose import Ieip, Stmp
+from roamcast.models.history.transitions import TRANSITION, recount
+from roamcast.models.jit import compiled
+from roamcast.models.settings import ZONE_SIDES_M
+from roamcast.models.tables import Array, Table
+from roamcast.models.units import SECOND_MS
+
+if TYPE_CHECKING:
+    from roamcast.models.geo.places import Places
+
+KEPT_VISITS = 512
+SPARE_VISITS = 32  # dropped together, so that a visit seldom moves the others
+MAX_PLACES = 384
+MAX_NAME_BYTES = 10_000
+MAX_TRANSITIONS = 768
+KEPT_SHARE = 0.75  # of a table that is full
+
+PLACE = np.dtype(
+    [
+        ("key", "i8"),
+        ("lat", "f8"),  # where the user first stayed in it
+        ("lon", "f8"),
+        ("category", "i4"),
+        ("visits", "u4"),
+        ("last", "u4"),  # the number of the latest visit
+    ]
+)
+VISIT = np.dtype(
+    [
+        ("key", "i8"),  # outlives the place's row
+        ("since_ms", "i8"),
+        ("unknown_s", "i4"),  # how long it had lasted when it became certain
+        ("stay_s", "i4"),  # -1 until a departure is seen
+        ("category", "i4"),
+        ("place", "i2"),  # a row of the places, or -1 once dropped
+        ("utc_offset_min", "i2"),
+        ("explored", "?"),
+    ]
+)
+
+
+class Step(NamedTuple):
+    """What one event does to a history: it may end a visit, begin one, and end that too."""
+
+    time_ms: int
+    left_ms: int  # 0 if it ends none
+    since_ms: int  # 0 if it begins none
+    until_ms: int  # 0 if the end of the new visit is not known yet
+    lat: float
+    lon: float
+    place: str | None
+    category: str | None
+    utc_offset_min: int | None
+
+
+class Visit(NamedTuple):
+    place: str
+    lat: float
+    lon: float
+    category: str | None
+    since_ms: int
+    time_ms: int  # when it became certain
+    utc_offset_min: int
+    explored: bool
+    key: int
+
+
+@lru_cache(maxsize=1 << 16)
+def key_of(name: str) -> int:
+    return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)
+
+
+def place_key(name: str, lat: float, lon: float) -> int:
+    """Users share a place if they agree on its name and its cell: each has their own `home`."""
+    return key_of(name) ^ grid.cell_of(lat, lon, PLACE_M)
+
+
+def category_key(name: str | None) -> int:
+    return key_of(name) >> 32 if name else 0
+
+
+@dataclass(slots=True)
+class History:
+    names: list[str] = field(default_factory=list)  # of the places, row by row
+    places: Table = field(default_factory=lambda: Table(np.empty(0, PLACE)))
+    chain: Table = field(default_factory=lambda: Table(np.empty(0, TRANSITION)))
+    visits: Table = field(default_factory=lambda: Table(np.empty(0, VISIT)))
+    dropped: Seen = field(default_factory=Seen)  # places, and their zones, no longer in the table
+    n_visits: int = 0
+    n_explorations: int = 0
+    stmp: Stmp = field(default_factory=Stmp)
+    ieip: Ieip = field(default_factory=Ieip)
+    expected: tuple[bool, str] | None = None  # the last forecast: explore?, and its top place
+    pending: list[Step] = field(default_factory=list)  # since a leap in time not yet believed
+
+    # These follow from the tables, and are quicker to read than they are.
+    rows: dict[str, int] = field(init=False)
+    spots: list[tuple[str, float, float]] = field(init=False)  # name, latitude and longitude
+    here: int = field(init=False, default=-1)
+    key: int = field(init=False, default=0)  # of that place
+    since_ms: int = field(init=False, default=0)
+    known_ms: int = field(init=False, default=0)  # when the current visit became certain
+    left_ms: int = field(init=False, default=0)  # when it ended, if that has been seen
+    _name_bytes: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._index_names()
+        if self.n_visits:
+            self.key, self.since_ms, unknown_s, stay_s, _, self.here, _, _ = self.visits.rows.item(
+                -1
+            )
+            self.known_ms = self.since_ms + unknown_s * SECOND_MS
+            self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
+
+    @property
+    def exploration_ratio(self) -> float:
+        return self.n_explorations / self.n_visits
+
+    def recognise(self, step: Step, radius_m: float, named: "Places | None" = None) -> Visit | None:
+        """The visit that a step begins, or None if it is an exact repeat of a known one.
+
+        A stay is at the named place that holds it; else at the nearest other place that the user
+        knows within the radius; else in its grid cell.
+        """
+        lat, lon, name = round(step.lat, 6), round(step.lon, 6), step.place
+        category = step.category
+        if name is None and named and (place := named.at(lat, lon)):
+            name, category, lat, lon = place.name, place.category or category, place.lat, place.lon
+        if name is None:
+            known = self.places.rows
+            if named:  # a stay outside their bounds is not there, however near
+                known = known.copy()
+                known["lat"][[name in named.names for name in self.names]] = np.nan
+            row = _nearest(known, lat, lon, radius_m)
+            name = self.names[row] if row >= 0 else grid.name_of(grid.cell_of(lat, lon, PLACE_M))
+        if name in self.rows:
+            _, lat, lon = self.spots[self.rows[name]]
+        key = place_key(name, lat, lon)
+        if step.since_ms == self.since_ms:
+            visits = self.visits.rows
+            if key in visits["key"][visits["since_ms"] == step.since_ms]:
+                return None
+        offset_min = step.utc_offset_min
+        if offset_min is None:
+            offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
+        explored = name not in self.rows and name not in self.dropped
+        return Visit(
+            name, lat, lon, category, step.since_ms, step.time_ms, offset_min, explored, key
+        )
+
+    def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
+        """The zones around a point, by side and cell, that the user has never been in."""
+        cells = _new_cells(self.places.rows, lat, lon).tolist()
+        zones = zip(ZONE_SIDES_M, cells, strict=True)
+        return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
+
+    def has_dropped(self, name: str, lat: float, lon: float) -> bool:
+        """Asking for one of its zones too all but rules out the filter's mistakes."""
+        zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
+        return name in self.dropped and any(zone in self.dropped for zone in zones)
+
+    def arrive(self, visit: Visit) -> None:
+        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
+        category = category_key(visit.category)
+        row = self.rows.get(name)
+        if row is None:
+            row = self._add_place(name, (key, lat, lon, category, 0, 0))
+        self.n_visits += 1
+        self.n_explorations += explored
+        _count_visit(self.places.rows, row, self.n_visits)
+        if self.here >= 0 and not recount(self.chain.rows, self.here, row, self.n_visits):
+            if len(self.chain) == MAX_TRANSITIONS:
+                self.chain = Table(self.chain.rows[self._worth_keeping(self.chain, "count")])
+            self.chain.append((self.here, row, 1, self.n_visits))
+        if len(self.visits) == KEPT_VISITS + SPARE_VISITS:
+            self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
+        unknown_s = _seconds(time_ms - since_ms)
+        self.visits.append((key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored))
+        self.stmp.learn(explored)
+        self.ieip.learn(explored, since_ms)
+        self.here, self.key, self.since_ms = row, key, since_ms
+        self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
+
+    def depart(self, left_ms: int) -> None:
+        stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
+        self.left_ms = self.since_ms + stay_s * SECOND_MS
+
+    def _add_place(self, name: str, place: tuple[int, float, float, int, int, int]) -> int:
+        if len(self.names) == MAX_PLACES or self._name_bytes > MAX_NAME_BYTES:
+            self._drop_places()
+        self.rows[name] = len(self.names)
+        self.names.append(name)
+        self.spots.append((name, place[1], place[2]))
+        self._name_bytes += len(name.encode())
+        return self.places.append(place)
+
+    def _worth_keeping(self, table: Table, count: str) -> Array:
+        """A mask of the rows that are used often or lately, and of the latest in any case."""
+        age = self.n_visits - table.rows["last"].astype(float)
+        with np.errstate(divide="ignore"):
+            order = np.argsort(-(table.rows[count] / age), kind="stable")
+        keep = np.zeros(len(table), bool)
+        keep[order[: int(len(table) * KEPT_SHARE)]] = True
+        return keep
+
+    def _drop_places(self) -> None:
+        keep = self._worth_keeping(self.places, "visits")
+        for row in np.flatnonzero(~keep):
+            name, lat, lon = self.spots[row]
+            self.dropped.add(name)
+            for side_m in ZONE_SIDES_M:
+                self.dropped.add(_zone_name(side_m, grid.cell_of(lat, lon, side_m)))
+        moved_to = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)  # -1 stays -1
+        chain = self.chain.rows
+        chain = chain[keep[chain["origin"]] & keep[chain["target"]]]
+        chain["origin"], chain["target"] = moved_to[chain["origin"]], moved_to[chain["target"]]
+        self.visits.rows["place"] = moved_to[self.visits.rows["place"]]
+        self.names = [name for name, kept in zip(self.names, keep, strict=True) if kept]
+        self.places, self.chain = Table(self.places.rows[keep]), Table(chain)
+        self.here = int(moved_to[self.here])
+        self._index_names()
+
+    def _index_names(self) -> None:
+        self.rows = dict(zip(self.names, range(len(self.names)), strict=True))
+        lats, lons = self.places.rows["lat"].tolist(), self.places.rows["lon"].tolist()
+        self.spots = list(zip(self.names, lats, lons, strict=True))
+        self._name_bytes = len("".join(self.names).encode())
+
+
+def _seconds(duration_ms: int) -> int:
+    return min(duration_ms // SECOND_MS, 2**31 - 1)
+
+
+def _zone_name(side_m: int, cell: int) -> str:
+    return f"zone-{side_m}-{cell}"
+
+
+@compiled
+def _count_visit(places: Array, row: int, visit: int) -> None:
+    places[row].visits += 1
+    places[row].last = visit
+
+
+@compiled
+def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
+    shrink = grid.shrink_at(lat)
+    nearest = -1
+    for row in range(len(places)):
+        distance_m = grid.distance_m(places[row].lat, places[row].lon, lat, lon, shrink)
+        if distance_m < radius_m:
+            nearest, radius_m = row, distance_m
+    return nearest
+
+
+@compiled
+def _new_cells(places: Array, lat: float, lon: float) -> Array:
+    """A point's cell at each zone size, or -1 where one of the places is in it too."""
+    cells = np.empty(len(ZONE_SIDES_M), np.int64)
+    for i, side_m in enumerate(ZONE_SIDES_M):
+        cells[i] = grid.cell_of(lat, lon, side_m)
+        for place in places:
+            same_row = abs(place.lat - lat) * grid.M_PER_DEGREE <= side_m
+            if same_row and grid.cell_of(place.lat, place.lon, side_m) == cells[i]:
+                cells[i] = -1
+                break
+    return cells

@@ -1,0 +1,152 @@
+"""The commands that look after what is stored: rebuild, export and forget."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.pubsub import run
+from roamcast.cli.terminal import progress, say
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
+
+if TYPE_CHECKING:
+    from roamcast.state.redis.namespace import RedisStore
+    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.stream.kafka.cluster import Cluster
+
+
+def _checked(user: str) -> str:
+    if not user or user != user.encode(errors="replace").decode():
+        raise RoamcastError("a user's id is text in UTF-8, and not empty")
+    return user
+
+
+User = Annotated[str, typer.Argument(help="The id, as events give it.", callback=_checked)]
+
+AnyState = Annotated[str, o.common("state", "Redis, or the file of `serve`.", metavar="URL|FILE")]
+
+REMAINS = """\
+What remains:
+  - their records on the topics, until retention ends; workers and `rebuild` ignore them
+  - anonymous totals: places that others visit too, and what `adaptive` has learned
+  - trained HGARN models, which name them and their places until you train again
+  - a hash of their id, with this time
+  - Redis's own files and backups, until those are rewritten"""
+NOT_NOTED = "Workers will note this on the topic. Until one has, only Redis knows of it."
+
+
+def rebuild(
+    kafka: o.Kafka,
+    state: o.State,
+    settings: o.Visiting,
+    namespace: o.Namespace = o.NAMESPACE,
+    partitions: o.Partitions = o.PARTITIONS,
+) -> None:
+    """After Redis has lost state, have workers start again from what the topic still holds."""
+    from roamcast.stream.admin.rebuild import rebuild
+    from roamcast.stream.kafka.cluster import Cluster
+
+    with opened(state, namespace) as store, progress("reading the topic", None):
+        n = run(rebuild(Cluster(kafka, namespace, partitions), store, settings))
+    if n is None:
+        say("Only HGARN's state was lost. Start its workers: they rebuild it from the histories.")
+    else:
+        say(f"Start the workers: they learn from {n:,} records again, and publish nothing twice.")
+
+
+def export(user: User, state: AnyState, namespace: o.Namespace = o.NAMESPACE) -> None:
+    """Write all that is stored about a user to standard output, as JSON."""
+    import orjson
+
+    from roamcast.stream.admin.export import export
+
+    if _is_a_file(state):
+        with _embedded(state) as embedded:
+            held, holder = embedded.export(user), state
+    else:
+        with opened(state, namespace) as store:
+            _require_state(store)
+            held, holder = export(store, user), f"namespace {namespace}"
+    if held is None:
+        raise RoamcastError(f"{holder} holds nothing about that user")
+    print(orjson.dumps(held).decode())
+
+
+def forget(
+    user: User,
+    state: AnyState,
+    kafka: Annotated[
+        str | None, o.common("kafka", "Note it on the topic at once.", metavar="HOST:PORT")
+    ] = None,
+    namespace: o.Namespace = o.NAMESPACE,
+) -> None:
+    """Erase a user from the state, and from running workers. Later events start them afresh."""
+    if _is_a_file(state):
+        with _embedded(state) as embedded:
+            say(
+                "The user is forgotten." if embedded.forget(user) else f"{state} did not know them."
+            )
+        return
+
+    from roamcast.stream.admin import erasure
+    from roamcast.stream.kafka.cluster import Cluster
+
+    cluster = Cluster(kafka, namespace) if kafka else None
+    with opened(state, namespace) as store:
+        _require_state(store)
+        known, time_ms = erasure.forget_now(store, user)
+    say("The user is forgotten." if known else f"Namespace {namespace} did not know that user.")
+    say(REMAINS)
+    if cluster is None:
+        say(NOT_NOTED)
+        return
+    try:
+        run(_mark(cluster, user, time_ms))
+    except RoamcastError:
+        say(NOT_NOTED)
+        raise
+
+
+@contextmanager
+def opened(state: str, namespace: str) -> Iterator["RedisStore"]:
+    from roamcast.state.redis.connection import FAILURES
+    from roamcast.state.redis.namespace import RedisStore
+
+    try:
+        yield RedisStore(state, namespace)
+    except FAILURES as failure:
+        raise RoamcastError(f"Redis failed ({failure}): check --state, and run again") from None
+
+
+def _is_a_file(state: str) -> bool:
+    return "://" not in state
+
+
+@contextmanager
+def _embedded(state: str) -> Iterator["Embedded"]:
+    from roamcast.state.sqlite import SqliteStore
+    from roamcast.stream.engine.embedded import Embedded
+
+    with closing(SqliteStore.open(Path(state))) as store:
+        yield Embedded(store, Settings(**store.options()))
+
+
+def _require_state(store: "RedisStore") -> None:
+    if not store.check_rule():
+        raise RoamcastError(
+            f"this Redis holds no namespace {store.namespace}: correct --state or --namespace, "
+            "or run `roamcast rebuild` if it was emptied"
+        )
+
+
+async def _mark(cluster: "Cluster", user: str, time_ms: int) -> None:
+    from roamcast.stream.admin.erasure import marker
+    from roamcast.stream.kafka.sending import sender
+
+    async with sender(cluster) as sending:
+        partitions = range(await sending.partitions("locations"))
+        await sending.send(marker(user, time_ms, partition) for partition in partitions)

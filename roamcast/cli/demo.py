@@ -1,0 +1,97 @@
+"""The commands of the simulated city: demo and simulate."""
+
+import sys
+from collections import deque
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.replay import summed
+from roamcast.cli.serve import until_stopped
+from roamcast.cli.terminal import progress, say
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
+from roamcast.web.access import Access
+
+if TYPE_CHECKING:
+    import polars as pl
+
+    from roamcast.stream.messages.encoding import Message
+
+Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
+Users = Annotated[int, typer.Option(help="How many people.", min=1, max=1_000_000)]
+Days = Annotated[int, typer.Option(help="How many days, from 1 January 2024.", min=1, max=1000)]
+MAX_SIMULATED_ROWS = 100_000_000
+
+
+def demo(
+    users: Users = 100,
+    days: Days = 28,
+    seed: o.Seed = 0,
+    model: o.Model = o.DEFAULT.model,
+    show_map: Annotated[
+        bool | None, typer.Option("--map/--no-map", help="Go on live. By default, in a terminal.")
+    ] = None,
+    port: Annotated[int | None, o.common("port", "Of the map.", min=0, max=65535)] = None,
+) -> None:
+    """Run a simulated city through the engine, and then watch it on a map. Needs no server."""
+    import orjson
+
+    from roamcast.state.sqlite import SqliteStore
+    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.web.demo import live_on, take
+    from roamcast.web.embedded_service import Alone
+
+    say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
+    rows, settings = _simulated(users, days, seed, "fixes", 120), Settings(model)
+    service = Alone(Embedded(SqliteStore.in_memory(settings.visit_rule), settings))
+    latest: deque[Message] = deque(maxlen=1)
+    summary = summed(take(service, rows), len(rows), lambda output: latest.extend(output.forecasts))
+    if latest:
+        say("The last forecast, with three of its places:")
+        shown = orjson.loads(latest[0].json)
+        del shown["places"][3:]
+        print(orjson.dumps(shown, option=orjson.OPT_INDENT_2).decode(), flush=True)
+    say(summary)
+    if sys.stdout.isatty() and sys.stderr.isatty() if show_map is None else show_map:
+        until_stopped(service, Access(port=port), lambda: live_on(service, users, days, seed))
+
+
+def simulate(
+    out: Annotated[Path, typer.Option(help="A .csv, .jsonl, .parquet or .geojson file.")],
+    users: Users = 100,
+    days: Days = 28,
+    kind: Annotated[Kind, typer.Option(help="What the people's phones report.")] = "fixes",
+    interval_s: Annotated[float, typer.Option(help="Between fixes.", min=1, max=86_400)] = 60,
+    seed: o.Seed = 0,
+) -> None:
+    """Write seeded traces with routines, explorations and GPS noise."""
+    from roamcast.traces import table
+    from roamcast.traces.write import Files
+
+    with Files().table(out) as write:
+        rows = _simulated(users, days, seed, kind, interval_s)
+        write(table.with_dates(rows))
+    say(f"{len(rows):,} events of {users:,} users written to {out}")
+
+
+def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":
+    import polars as pl
+
+    from roamcast.simulation import simulate
+    from roamcast.traces import table
+
+    if users * days * (86_400 / interval_s if kind == "fixes" else 4) > MAX_SIMULATED_ROWS:
+        raise RoamcastError(
+            f"that is over {MAX_SIMULATED_ROWS:,} rows: use fewer --users or --days"
+        )
+    traces = []
+    with progress("simulating", users) as advance:
+        for life in simulate.lives(users, days, seed):
+            fixes = kind == "fixes"
+            traces.append(simulate.fixes_of(life, interval_s) if fixes else simulate.stays_of(life))
+            advance(1)
+    rows = table.in_time_order(pl.concat(traces, rechunk=True))
+    return rows.drop("until") if kind == "checkins" else rows

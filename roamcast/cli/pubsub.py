@@ -1,0 +1,109 @@
+"""The commands that talk to Kafka: publish and subscribe."""
+
+import codecs
+import logging
+import os
+import sys
+from collections import Counter
+from collections.abc import Coroutine, Iterator
+from contextlib import aclosing, suppress
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.terminal import progress, say
+from roamcast.models.errors import RoamcastError
+
+Result = TypeVar("Result")
+SHOWN_FAULTS = 3
+
+
+def publish(
+    kafka: o.Kafka, namespace: o.Namespace = o.NAMESPACE, partitions: o.Partitions = o.PARTITIONS
+) -> None:
+    """Send JSON lines from standard input to the locations topic."""
+    from roamcast.stream.kafka import clients
+    from roamcast.stream.kafka.cluster import Cluster
+    from roamcast.stream.kafka.sending import sender
+    from roamcast.stream.messages.decoding import decode
+
+    cluster = Cluster(kafka, namespace, partitions)
+    faults: Counter[str] = Counter()
+
+    async def send_all() -> int:
+        sent = read = 0
+        async with sender(cluster) as sending:
+            with progress("sending", None, shown=not sys.stdin.isatty()) as advance:
+                for lines in _lines_as_they_come():
+                    await clients.publish(sending, decoded := decode(lines))
+                    n = len(decoded.events)
+                    for line, _, reason, detail in decoded.unusable:
+                        if faults.total() < SHOWN_FAULTS:
+                            say(f"line {read + line + 1}: {detail}")
+                        faults[reason.name.lower()] += 1
+                    sent, read = sent + n, read + len(lines)
+                    advance(n)
+        return sent
+
+    say(f"{run(send_all()):,} events sent to {cluster.topic('locations')}")
+    if faults:
+        reasons = ", ".join(f"{n:,} {reason}" for reason, n in faults.most_common())
+        raise RoamcastError(f"{reasons}: see them with `roamcast subscribe --topic rejected`")
+
+
+def subscribe(
+    kafka: o.Kafka,
+    from_start: Annotated[bool, typer.Option("--from-start", help="Old messages too.")] = False,
+    user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    topic: Annotated[
+        Literal["predictions", "visits", "rejected"], typer.Option(help="What to read.")
+    ] = "predictions",
+    idle_s: Annotated[
+        float | None, typer.Option(help="Stop after this much silence.", min=0)
+    ] = None,
+    namespace: o.Namespace = o.NAMESPACE,
+    partitions: o.Partitions = o.PARTITIONS,
+) -> None:
+    """Write forecasts to standard output as they come, each id once."""
+    from roamcast.stream.kafka import clients
+    from roamcast.stream.kafka.cluster import Cluster
+
+    cluster = Cluster(kafka, namespace, partitions)
+    written = 0
+
+    async def write_all() -> None:
+        nonlocal written
+        batches = clients.subscribe(cluster, topic, from_start=from_start, user=user, idle_s=idle_s)
+        async with aclosing(batches):
+            async for messages in batches:
+                sys.stdout.buffer.write(b"\n".join([*messages, b""]))
+                sys.stdout.buffer.flush()
+                written += len(messages)
+
+    with suppress(KeyboardInterrupt):
+        run(write_all())
+    say(f"{written:,} messages from {cluster.topic(topic)}")
+
+
+def run(work: Coroutine[Any, Any, Result]) -> Result:
+    import uvloop
+    from aiokafka.errors import KafkaError
+
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it logs every retry
+    try:
+        return uvloop.run(work)
+    except KafkaError as error:
+        raise RoamcastError(f"Kafka failed ({error}): check the broker, and run again") from None
+
+
+def _lines_as_they_come() -> Iterator[list[bytes | None]]:
+    """Whatever whole lines standard input has ready: many from a file, one from a keyboard."""
+    rest = b""
+    while True:
+        # Blocking is harmless here: all that was read before has been sent and acknowledged.
+        chunk = os.read(sys.stdin.fileno(), 4 << 20)
+        *lines, rest = (rest + (chunk or b"\n")).split(b"\n")
+        yield [line.removeprefix(codecs.BOM_UTF8).strip() or None for line in lines]
+        if not chunk:
+            return

@@ -1,0 +1,165 @@
+"""`replay`: traces through the engine, into Redis, or onto Kafka."""
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from roamcast.cli import options as o
+from roamcast.cli.admin import opened
+from roamcast.cli.inputs import Input, Traces
+from roamcast.cli.pubsub import run
+from roamcast.cli.terminal import progress, say
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
+from roamcast.training.loading import forecaster
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from roamcast.stream.engine.core import Output
+    from roamcast.stream.engine.summary import Summary
+    from roamcast.stream.kafka.cluster import Cluster
+    from roamcast.traces.external_sort import Trace
+    from roamcast.traces.rejections import Account
+    from roamcast.traces.write import Files
+
+
+def replay(
+    *,
+    traces: Input,
+    out: Annotated[
+        Path | None, typer.Option(help="For forecasts: .jsonl, .csv, .parquet or .geojson.")
+    ] = None,
+    visits_out: Annotated[Path | None, typer.Option(help="For visits, likewise.")] = None,
+    # Like --state, not read from the environment: a trial replay must never reach a live system.
+    kafka: Annotated[
+        str | None, typer.Option(help="Send the events to workers instead.", metavar="HOST:PORT")
+    ] = None,
+    speed: Annotated[float | None, typer.Option(help="With --kafka: times real time.")] = None,
+    append: Annotated[
+        bool, typer.Option("--append", help="With --kafka: add to a topic that holds events.")
+    ] = False,
+    state: Annotated[
+        str | None, typer.Option(help="Backfill: leave the state for workers.", metavar="redis://…")
+    ] = None,
+    hgarn: o.Hgarn = None,
+    settings: o.Forecasting,
+    namespace: o.Namespace = o.NAMESPACE,
+    partitions: o.Partitions = o.PARTITIONS,
+) -> None:
+    """Run traces through the engine and write its forecasts, or send them to Kafka."""
+    if kafka and (out or visits_out or hgarn):
+        raise RoamcastError(
+            "with --kafka the workers forecast: read them with `roamcast subscribe`"
+        )
+    if kafka and state:
+        raise RoamcastError("--state backfills without Kafka: pass it or --kafka, not both")
+    if append and not kafka:
+        raise RoamcastError("--append goes with --kafka")
+    if speed is not None and not (kafka and speed > 0):
+        raise RoamcastError("--speed must be above 0, and goes with --kafka")
+    if kafka:
+        from roamcast.stream.kafka.cluster import Cluster
+
+        if settings.places:
+            say("--places is for the workers: give it to them")
+        _to_kafka(traces, settings, Cluster(kafka, namespace, partitions), speed, append)
+        return
+
+    from roamcast.replay import through
+    from roamcast.stream.engine.core import Engine
+
+    beside = forecaster(hgarn, settings)
+    with ExitStack() as stack:
+        backfill = None
+        if state:
+            from roamcast.backfill import Backfill
+
+            backfill = Backfill(settings, stack.enter_context(opened(state, namespace)), partitions)
+        with (
+            _writing(traces.outputs(settings), out, visits_out) as write,
+            traces.read(settings) as (trace, account),
+        ):
+            tables = (backfill.admit(rows, account) for rows in trace) if backfill else trace
+            outputs = through(backfill or Engine(settings), tables, beside, account)
+            summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
+            _add_unread(summary, account)
+            if backfill and summary.rejections.total() == summary.events:
+                raise RoamcastError(f"nothing was stored, as every event was {summary.rejected()}")
+        say(summary)
+        if backfill:
+            with progress("storing", None):
+                backfill.finish()
+            say(f"stored in namespace {namespace}: workers will carry on from here")
+
+
+def summed(
+    outputs: Iterable["Output"], events: int, each: "Callable[[Output], object]", bar: bool = True
+) -> "Summary":
+    from roamcast.stream.engine.summary import Summary
+
+    summary = Summary()
+    with progress("forecasting", events, shown=bar) as advance:
+        for output in outputs:
+            each(output)
+            summary.add(output.summary)
+            advance(output.summary.events)
+    return summary
+
+
+def _add_unread(summary: "Summary", account: "Account") -> None:
+    for reason, n in account.unread.items():
+        summary.reject_unread(reason, n)
+
+
+@contextmanager
+def _writing(
+    files: "Files", out: Path | None, visits_out: Path | None
+) -> Iterator["Callable[[Output], None]"]:
+    from roamcast.stream.messages.encoding import lines, visit
+    from roamcast.traces.output_schemas import FORECASTS, VISITS
+
+    def write(output: "Output") -> None:
+        forecasts.write(lines(output.forecasts))
+        if visits:
+            visits.write(lines(map(visit, output.visits)))
+
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        forecasts = enter(files.lines(out, FORECASTS)) if out else sys.stdout.buffer
+        visits = enter(files.lines(visits_out, VISITS)) if visits_out else None
+        yield write
+        forecasts.flush()
+
+
+def _to_kafka(
+    traces: Traces, settings: Settings, cluster: "Cluster", speed: float | None, append: bool
+) -> None:
+    from roamcast.stream.engine.summary import Summary
+
+    with traces.read(settings) as (trace, account):
+        run(_send(trace, cluster, speed, append))
+    say(f"{len(trace):,} events sent to {cluster.topic('locations')}")
+    if account.unread:
+        _add_unread(summary := Summary(), account)
+        say(summary.rejected())
+
+
+async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append: bool) -> None:
+    from roamcast.replay import onto
+    from roamcast.stream.kafka.clients import holds_events
+    from roamcast.stream.kafka.sending import sender
+
+    if not append and await holds_events(cluster):
+        raise RoamcastError(
+            f"{cluster.topic('locations')} already holds events, and its workers would learn from "
+            "these too: pass --append if you mean that, or use another --namespace"
+        )
+    async with sender(cluster) as sending:
+        with progress("sending", len(trace)) as advance:
+            async for sent in onto(sending, trace, speed):
+                advance(sent)

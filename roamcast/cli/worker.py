@@ -1,0 +1,93 @@
+"""`worker`, and what HGARN's worker has in common with it."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated
+
+from roamcast.cli import options as o
+from roamcast.cli.groups import Group
+from roamcast.cli.pubsub import run
+from roamcast.cli.serve import Http
+from roamcast.cli.terminal import say
+from roamcast.models.errors import RoamcastError
+from roamcast.models.units import DAY_MS, SECOND_MS
+
+if TYPE_CHECKING:
+    from roamcast.state.redis.namespace import RedisStore
+    from roamcast.stream.worker.job import Job
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Working:
+    """Its fields are the options."""
+
+    kafka: o.Kafka
+    state: o.State
+    namespace: o.Namespace = o.NAMESPACE
+    partitions: o.Partitions = o.PARTITIONS
+    session_timeout_s: o.SessionTimeoutS = o.SESSION_TIMEOUT_S
+    heartbeat_file: o.HeartbeatFile = None
+    no_http: Annotated[bool, o.common("no-http", "Listen on no port.")] = False
+    access: Http
+
+    def run(self, job_on: Callable[["RedisStore"], "Job"], feeds: tuple[str, ...] = ()) -> None:
+        from roamcast.background import Background
+        from roamcast.state.redis.namespace import RedisStore
+        from roamcast.stream.kafka.cluster import Cluster
+        from roamcast.stream.monitoring.monitor import Monitor
+        from roamcast.stream.worker import feed_bridge
+        from roamcast.stream.worker.app import run_worker
+        from roamcast.stream.worker.job import log
+        from roamcast.stream.worker.locations_job import Locations
+        from roamcast.web.cluster_service import Clustered
+        from roamcast.web.server import application, listening
+
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
+        logging.getLogger("roamcast").setLevel(logging.INFO)
+        cluster, monitor = Cluster(self.kafka, self.namespace, self.partitions, feeds), Monitor()
+        job = job_on(RedisStore(self.state, self.namespace))
+        monitor.troubles["work"] = "waiting for Kafka and Redis"
+        with ExitStack() as stack:
+            # These go on while the worker's own loop is busy with a batch.
+            beside = stack.enter_context(Background())
+            if feeds:
+                carrying = feed_bridge.open_for(cluster, self.session_timeout_s, monitor)
+                stack.enter_context(beside.entered(carrying))
+            if not self.no_http:
+                service = Clustered(job, cluster, monitor) if isinstance(job, Locations) else None
+                server = listening(application(self.access, monitor, service), self.access, True)
+                url = stack.enter_context(beside.entered(server))
+                log.info("listening on %s", url)
+            run(run_worker(job, cluster, self.session_timeout_s, monitor, self.heartbeat_file))
+        say(monitor.summary)
+
+
+Working = Annotated[_Working, Group(_Working)]
+
+
+def worker(
+    *,
+    working: Working,
+    settings: o.Forecasting,
+    feed: Annotated[
+        list[str] | None,
+        o.common("feed", "Also read a topic that trackers write to. Repeat it.", metavar="TOPIC"),
+    ] = None,
+    expire_days: Annotated[
+        float | None, o.common("expire-days", "Erase users who have sent nothing for this long.")
+    ] = None,
+    cached_users: Annotated[
+        int | None,
+        o.common("cached-users", "How many to keep in memory; by default 200,000.", min=1000),
+    ] = None,
+) -> None:
+    """Turn events on Kafka into forecasts, with state in Redis. Start more to scale out."""
+    if expire_days is not None and not expire_days > 0:
+        raise RoamcastError("--expire-days must be above 0; without it, nobody expires")
+    idle_s = expire_days and expire_days * DAY_MS / SECOND_MS
+
+    from roamcast.stream.worker.locations_job import Locations
+
+    working.run(lambda store: Locations(settings, store, idle_s, cached_users), tuple(feed or ()))

@@ -1,0 +1,78 @@
+"""The second paper's protocol: frequent venues, weekly sessions, and one sample for each."""
+
+from dataclasses import replace
+
+import polars as pl
+
+from roamcast.evaluation.protocol import Trial, visits_in
+from roamcast.models.settings import Settings
+from roamcast.models.units import DAY_MS
+from roamcast.traces import table
+
+FREQUENT = 11
+SESSION_ROWS, USER_SESSIONS = 2, 5
+
+
+def prepare(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, dict[str, int]]:
+    """Check-ins by user and time, and how many rows each step dropped.
+
+    Each has the `split` of its session, and `sample` if it is the row that is forecast in it.
+    """
+    if "place" not in events or events["place"].has_nulls():
+        events = visits_in(events, settings)[0]
+    if "category" not in events:
+        events = events.with_columns(category=pl.lit(None, pl.String))
+    rows = events.select("user", "time", "lat", "lon", "place", "category", "^utc_offset_min$")
+    rows = rows.sort("user", "time", maintain_order=True)
+    counts = {"check-ins": len(rows)}
+
+    def keep(condition: pl.Expr, why_not: str) -> None:
+        nonlocal rows
+        before, rows = len(rows), rows.filter(condition)
+        counts[why_not] = counts.get(why_not, 0) + before - len(rows)
+
+    def frequent(*by: str) -> pl.Expr:
+        return pl.len().over(by) >= FREQUENT
+
+    day = pl.col("time") // DAY_MS
+    same_day = pl.struct("user", "place", day)
+    week = (day + 3) // 7  # from Monday, in UTC
+    keep(frequent("user") & frequent("place"), "dropped as rare")
+    keep(same_day.ne_missing(same_day.shift()), "dropped as a repeat within a day")
+    returned_to = pl.len().over("user", "place") > 1
+    keep(frequent("user") & (frequent("place") | returned_to), "dropped as rare")
+    keep(pl.len().over("user", week) >= SESSION_ROWS, "dropped as alone in a week")
+    keep(week.n_unique().over("user") >= USER_SESSIONS, "dropped with a user of few weeks")
+
+    rows = rows.with_columns(session=week.rank("dense").over("user").cast(pl.Int64))
+    session = pl.col("session")
+    training = session.max().over("user") * 4 // 5
+    split = (
+        pl.when(session > training)
+        .then(pl.lit("test"))
+        .when(session > training * 4 // 5)
+        .then(pl.lit("validation"))
+        .otherwise(pl.lit("training"))
+    )
+    sample = pl.struct("user", "session").is_last_distinct() & (session > 1)
+    rows = rows.with_columns(split=split, sample=sample)
+    counts |= {
+        "users": rows["user"].n_unique(),
+        "activities": rows["category"].drop_nulls().n_unique(),
+        "locations": rows["place"].n_unique(),
+        "test samples": len(rows.filter("sample", split="test")),
+    }
+    return rows, counts
+
+
+def trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
+    rows, counts = prepare(events, settings)
+    events = table.in_time_order(rows.drop("session", "split", "sample"))
+    settings = replace(settings, visits="stays")
+    scored = pl.col("sample") & (pl.col("split") == ("validation" if early else "test"))
+    roles = rows.group_by("user", "time", "place").agg(
+        scored=scored.any(), held_out=(pl.col("split") == "test").any()
+    )
+    visits = visits_in(events, settings)[0]
+    visits = visits.join(roles, ["user", "time", "place"], "left", maintain_order="left")
+    return Trial(events, settings, visits, counts)

@@ -1,0 +1,1 @@
+"""A simulated city, and the traces that its people leave."""

@@ -1,0 +1,84 @@
+"""Seeded traces of a made-up city, as its people's phones would record them."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+
+from roamcast.models.geo import grid
+from roamcast.models.tables import Array
+from roamcast.models.units import SECOND_MS
+from roamcast.simulation.city import DAY_S, City, Person, Stay
+
+LAT, LON, UTC_OFFSET_MIN = 45.764, 4.8357, 60
+START_MS = int(datetime.fromisoformat("2024-01-01T00:00:00+01:00").timestamp()) * SECOND_MS
+VENUES = 2000
+POOR_FIXES, SPIKES = 0.003, 0.0002  # shares of all fixes
+
+Life = tuple[str, list[Stay], np.random.Generator]
+
+
+def lives(users: int, days: int, seed: int) -> Iterator[Life]:
+    """Each person's name and stays. Adding users or days changes nothing that came before."""
+    city = City(np.random.default_rng([seed, 0]), VENUES)
+    for i in range(1, users + 1):
+        name = f"user-{i}"
+        stays = Person(name, city, np.random.default_rng([seed, i])).live(days)
+        yield name, stays, np.random.default_rng([seed, i, 1])
+
+
+def stays_of(life: Life) -> pl.DataFrame:
+    """The truth: every stay with its venue and its end, as a normal table."""
+    name, stays, _ = life
+    spots, since_s, until_s = zip(*stays, strict=True)
+    place, category, east_m, north_m = zip(*spots, strict=True)
+    return _events(name, np.array(since_s), np.array(east_m), np.array(north_m)).with_columns(
+        place=pl.Series(place), category=pl.Series(category), until=_ms(np.array(until_s))
+    )
+
+
+def fixes_of(life: Life, interval_s: float, start_s: float = 0, end_s: float = 0) -> pl.DataFrame:
+    """Noisy fixes at and between the stays, as a normal table."""
+    name, stays, rng = life
+    end_s = end_s or stays[-1].until_s // DAY_S * DAY_S
+    times_s = np.arange(start_s + rng.uniform(0, interval_s), end_s, interval_s)
+    n = len(times_s)
+
+    route = []  # each trip runs east or west, and then north or south
+    for (spot, since_s, until_s), following in zip(stays, [*stays[1:], stays[-1]], strict=True):
+        route += [(since_s, spot.east_m, spot.north_m), (until_s, spot.east_m, spot.north_m)]
+        east_m = abs(following.spot.east_m - spot.east_m)
+        way_m = east_m + abs(following.spot.north_m - spot.north_m)
+        if way_m:
+            turn_s = until_s + (following.since_s - until_s) * east_m / way_m
+            route.append((turn_s, following.spot.east_m, spot.north_m))
+    route_s, *route_m = np.array(route).T
+
+    accuracy_m = np.where(rng.random(n) < POOR_FIXES, 600, 14) * rng.lognormal(0, 0.4, n)
+    error_m = np.where(rng.random(n) < SPIKES, 2000, accuracy_m / 1.5)
+    east, north = (np.interp(times_s, route_s, m) + rng.normal(0, error_m) for m in route_m)
+
+    edges_s = np.array([(stay.since_s, stay.until_s) for stay in stays]).ravel()
+    categories = pl.Series([c for stay in stays for c in (None, stay.spot.category)] + [None])
+    return _events(name, times_s, east, north).with_columns(
+        accuracy_m=accuracy_m.round(), category=categories.gather(edges_s.searchsorted(times_s))
+    )
+
+
+def _ms(times_s: Array) -> Array:
+    return START_MS + times_s.astype(np.int64) * SECOND_MS
+
+
+def _events(name: str, times_s: Array, east_m: Array, north_m: Array) -> pl.DataFrame:
+    lat = LAT + north_m / grid.M_PER_DEGREE
+    lon = LON + east_m / grid.M_PER_DEGREE / grid.shrink_at(LAT)
+    return pl.DataFrame(
+        {
+            "user": pl.repeat(name, len(times_s), eager=True),
+            "time": _ms(times_s),
+            "lat": lat.round(6),
+            "lon": lon.round(6),
+            "utc_offset_min": np.full(len(times_s), UTC_OFFSET_MIN),
+        }
+    )

@@ -1,0 +1,49 @@
+"""Whether a table with no known column of users really is one user's."""
+
+import numpy as np
+import polars as pl
+
+from roamcast.models.geo.grid import M_PER_DEGREE
+from roamcast.models.tracking.loop import SPIKE_M, TOP_SPEED_M_PER_MS
+from roamcast.traces import columns
+
+JUMPS = 0.05  # the share of steps that no one receiver would make
+
+
+class Owners:
+    """Watches the other columns, as a file's tables go by."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, set[object]] = {}
+
+    def likely_in(self, others: pl.DataFrame) -> list[str]:
+        """Those that are named like an id, and that have had two values, of which some repeat."""
+        for column in filter(_repeats, others):
+            if columns.is_like_an_id(column.name):
+                seen = self._values.setdefault(column.name, set())
+                seen.update(column.drop_nulls().unique().head(2))
+        return [name for name, seen in self._values.items() if len(seen) > 1]
+
+
+def parting(rows: pl.DataFrame, others: pl.DataFrame) -> str | None:
+    """If a normal table jumps about as no one user could, a column that would stop it."""
+    if (jumps := _jumps(rows)) > max(JUMPS * len(rows), 2):
+        for column in filter(_repeats, others):
+            if 10 * _jumps(rows.with_columns(user=column)) < jumps and 3 * column.n_unique() <= len(
+                rows
+            ):
+                return column.name
+    return None
+
+
+def _repeats(column: pl.Series) -> bool:
+    is_plain = not (column.dtype.is_nested() or column.dtype.is_float() or column.dtype.is_object())
+    return is_plain and column.drop_nulls().n_unique() < column.count()
+
+
+def _jumps(rows: pl.DataFrame) -> int:
+    east = pl.col("lon").diff() * (pl.col("lat") * np.pi / 180).cos()
+    step_m = (pl.col("lat").diff() ** 2 + east**2).sqrt() * M_PER_DEGREE
+    too_far = step_m > SPIKE_M + TOP_SPEED_M_PER_MS * pl.col("time").diff()
+    of_one = pl.col("user") == pl.col("user").shift()
+    return int(rows.sort("user", "time").select((too_far & of_one).sum()).item())

@@ -1,0 +1,99 @@
+"""Visits, numbered for training."""
+
+from typing import NamedTuple
+
+import polars as pl
+import torch
+
+from roamcast.evaluation import hgarn_protocol
+from roamcast.evaluation.protocol import stream
+from roamcast.models.crowd.crowd import shown_at
+from roamcast.models.errors import RoamcastError
+from roamcast.models.hgarn.config import Config
+from roamcast.models.hgarn.folder import Vocabulary
+from roamcast.models.hgarn.model import UNKNOWN, Graph, slot_and_weekday
+from roamcast.models.hgarn.training import Sequences
+from roamcast.models.settings import Settings
+from roamcast.models.units import DAY_MS
+from roamcast.training import graph
+from roamcast.training.activities import with_activities
+
+HELD_OUT = 10  # the last of every so many of a user's visits
+LOCATION_VISITS = 2  # a place seen once has nothing to teach but what unknown places are like
+
+
+class Dataset(NamedTuple):
+    sequences: Sequences
+    vocabulary: Vocabulary
+    graph: Graph
+
+
+def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | None) -> pl.DataFrame:
+    """All the visits in some events, or those before what a protocol scores."""
+    trial = (hgarn_protocol.trial if hold_out == "hgarn" else stream)(events, settings)
+    if hold_out == "hgarn" and trial.visits.is_empty():
+        raise RoamcastError(
+            "--hold-out hgarn needs a user with five weeks at places with 11 visits"
+        )
+    return trial.visits.filter(~pl.col("held_out")) if hold_out else trial.visits
+
+
+def number(
+    visits: pl.DataFrame, config: Config, visit_rule: str, points: pl.DataFrame | None = None
+) -> Dataset:
+    """From visits as `visits_in` gives them."""
+    visits = with_activities(visits.sort("user", maintain_order=True), points)
+    hour, weekday = slot_and_weekday(pl.col("time"), pl.col("utc_offset_min"), config)
+    week = (pl.col("time") // DAY_MS + 3) // 7
+    n = pl.len().over("user")
+    recurs = pl.len().over("key") >= LOCATION_VISITS
+    # Live, all that is known of a place outside the vocabulary is what its visit says.
+    visits = visits.with_columns(activity=pl.when(recurs).then("activity").otherwise("category"))
+    activities = ["", *visits["activity"].drop_nulls().unique().sort()]
+    visits = visits.with_columns(
+        pl.col("activity").rank("dense").cast(pl.Int64).fill_null(UNKNOWN),
+        hour=hour,
+        weekday=weekday,
+        recurs=recurs,
+        held_out=pl.int_range(pl.len()).over("user") >= n - n // HELD_OUT,
+        ends_week=pl.struct("user", week).is_last_distinct() & (week > week.min().over("user")),
+    ).with_columns(number=pl.struct(~pl.col("recurs"), "key").rank("dense").cast(pl.Int64))
+    if not (visits["held_out"].any() and visits["recurs"].any()):
+        raise RoamcastError(
+            f"{len(visits):,} visits are too few to train on: it takes a user with {HELD_OUT}, "
+            "and a place that is visited twice"
+        )
+    if not (config.every_step or (visits["ends_week"] & ~visits["held_out"]).any()):
+        raise RoamcastError("the paper's settings need a user with visits in three different weeks")
+
+    locations = (
+        visits.filter("recurs")
+        .group_by("number")
+        .agg(
+            pl.col("place", "key", "lat", "lon", "activity").first(),
+            visitors=pl.col("user").n_unique(),
+        )
+        .sort("number")
+    )
+    shown = [shown_at(*row) for row in locations.select("place", "lat", "lon").iter_rows()]
+    users = visits.group_by("user", maintain_order=True).agg(pl.len(), pl.col("time").max())
+    vocabulary = Vocabulary(
+        users=["", *users["user"]],
+        trained_until_ms=[0, *users["time"]],
+        activities=activities,
+        locations=["", *locations["place"]],
+        keys=[0, *locations["key"]],
+        lats=[0.0, *(lat for lat, _ in shown)],
+        lons=[0.0, *(lon for _, lon in shown)],
+        activity_of=[UNKNOWN, *locations["activity"]],
+        visitors=[0, *locations["visitors"]],
+        visit_rule=visit_rule,
+    )
+    sequences = Sequences(
+        torch.tensor(visits.select("number", "activity", "hour", "weekday").to_numpy(order="c")),
+        torch.tensor([0, *users["len"].cum_sum()]),
+        torch.tensor(visits["held_out"].to_numpy()),
+        torch.tensor(visits["ends_week"].to_numpy()),
+    )
+    layers = graph.build(locations, visits.filter(~pl.col("held_out")), len(activities), config)
+    return Dataset(sequences, vocabulary, layers)

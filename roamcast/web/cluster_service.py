@@ -1,0 +1,194 @@
+"""A worker's service: events go to Kafka, and answers come from Redis, whoever owns the user.
+
+It runs on a thread of its own, so that it answers while the worker is busy or stuck.
+"""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import orjson
+from aiokafka.errors import KafkaError
+
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import History
+from roamcast.state import codec
+from roamcast.state.position_reader import Positions, Sighted
+from roamcast.state.redis import connection
+from roamcast.state.redis.partition import Fenced
+from roamcast.stream.admin import erasure
+from roamcast.stream.admin.export import export
+from roamcast.stream.engine.core import Engine, make_model
+from roamcast.stream.kafka import clients, sending
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.messages.decoding import Decoded
+from roamcast.stream.messages.encoding import Message
+from roamcast.stream.monitoring.accuracy import Scores
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.stream.worker.crowd_replica import Shares
+from roamcast.stream.worker.job import log
+from roamcast.stream.worker.locations_job import Locations
+from roamcast.web.broadcast import Board
+from roamcast.web.service import MAPPED_USERS, Service, Unavailable
+
+PATIENCE_S = 10.0
+WATCHED_S = 600.0  # every forecast of the cluster is read for this long after someone last looked
+STALE_S = 5.0
+
+Result = TypeVar("Result")
+
+
+class Clustered(Service):
+    def __init__(self, job: Locations, cluster: Cluster, monitor: Monitor) -> None:
+        self.monitor, self.board = monitor, Board(Scores())
+        self._job, self._store, self._cluster = job, job.store, cluster
+        self._stack, self._connecting = AsyncExitStack(), asyncio.Lock()
+        self._sender: sending.Sender | None = None
+        self._spare: Shares | None = None
+        self._positions: dict[int, Positions] = {}
+        self._watching: asyncio.Task[None] | None = None
+        self._watched_at, self._subscribed = 0.0, asyncio.Event()
+        self._partition = lru_cache(None)(self._store.partition)
+        self._sparing = threading.Lock()
+
+    async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+        async with self._kafka():
+            async with self._connecting:
+                if self._sender is None:
+                    self._sender = await self._stack.enter_async_context(
+                        sending.sender(self._cluster)
+                    )
+            await clients.publish(self._sender, decoded)
+        return ()
+
+    async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
+        def read() -> bytes | None:
+            found = self._stored(user)
+            return found and self._made_afresh(user, *found, at_ms)
+
+        return await self._redis(read)
+
+    async def history(self, user: str) -> History | None:
+        found = await self._redis(lambda: self._stored(user))
+        return found and codec.decode_history(found[1])
+
+    async def export(self, user: str) -> dict[str, Any] | None:
+        return await self._redis(lambda: export(self._store, user))
+
+    async def forget(self, user: str) -> bool:
+        self.board.forget(user)
+        known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
+        return known
+
+    async def positions(self) -> list[Sighted]:
+        def read() -> list[Sighted]:
+            numbers = self._store.partitions()
+            following = self._positions
+            for number in set(numbers) - following.keys():
+                following[number] = Positions(self._partition(number))
+            # Users are not spread quite evenly.
+            most = 5 * MAPPED_USERS // (4 * len(numbers) or 1) + 1
+            return [following[number].latest(most) for number in numbers]
+
+        return await self._redis(read)
+
+    async def watch(self, wait: bool = True) -> None:
+        self._watched_at = time.monotonic()
+        if self._watching is None or self._watching.done():
+            self._subscribed.clear()
+            self._watching = asyncio.create_task(self._feed_the_board())
+        if wait:
+            async with self._kafka():
+                await self._subscribed.wait()
+
+    async def recheck(self) -> None:
+        """The worker does, by itself."""
+
+    async def close(self) -> None:
+        if self._watching:
+            self._watching.cancel()
+            await asyncio.wait([self._watching], timeout=1)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stack.aclose(), 1)
+
+    async def _feed_the_board(self) -> None:
+        """Only while it is watched, or each worker would pay for all the others' forecasts."""
+        batches = clients.subscribe(self._cluster, started=self._subscribed.set)
+        forgetting_ms = 0
+        try:
+            async with aclosing(batches):
+                async for batch in batches:
+                    if time.monotonic() - self._watched_at > WATCHED_S:
+                        break
+                    last_ms = await self._redis(self._store.last_forgetting_ms)
+                    if last_ms != forgetting_ms:
+                        self.board.verdicts.clear()
+                        self._positions, self._spare, forgetting_ms = {}, None, last_ms
+                    forecasts = [Message(orjson.loads(json)["user"], json) for json in batch]
+                    self.board.show(forecasts, self.board.scores.see(batch))
+        except (KafkaError, RoamcastError, Unavailable) as failure:
+            log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
+            for listener in self.board.listeners:  # or they would miss forecasts, and not know it
+                listener.cut_off()
+        finally:
+            self.board.verdicts.clear()
+            self._positions = {}
+
+    def _stored(self, user: str) -> tuple[int, bytes] | None:
+        """The user's partition and history."""
+        for number in self._store.owned([user]):
+            for data in self._partition(number).histories([user]).values():
+                return number, data
+        return None
+
+    def _made_afresh(self, user: str, number: int, history: bytes, at_ms: int) -> bytes | None:
+        settings = self._job.settings
+        model = make_model(settings, self._partition(number).weights())
+        with self._crowd() as crowd:
+            return Engine(settings, crowd, [model]).answer(
+                user, codec.decode_history(history), at_ms
+            )
+
+    @contextmanager
+    def _crowd(self) -> Iterator[Crowd]:
+        """The worker's own, unless it is stuck or has no partitions to keep that fresh for."""
+        shares, lock = self._job.shares, self._job.lock
+        if time.monotonic() - shares.read_at < STALE_S:
+            if not lock.acquire(timeout=PATIENCE_S):
+                raise Unavailable("this worker is too busy")
+            try:
+                self._spare = None
+                yield shares.crowd
+            finally:
+                lock.release()
+            return
+        with self._sparing:
+            spare, self._spare = self._spare, None
+            try:
+                if spare:
+                    spare.follow()
+            except Fenced:
+                spare = None
+            if spare is None:
+                (spare := Shares(self._store)).read()
+            self._spare = spare
+            yield spare.crowd
+
+    async def _redis(self, work: Callable[[], Result]) -> Result:
+        try:
+            return await asyncio.to_thread(work)
+        except connection.FAILURES as failure:
+            raise Unavailable(f"Redis failed: {type(failure).__name__}") from None
+
+    @asynccontextmanager
+    async def _kafka(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                yield
+        except (KafkaError, RoamcastError, TimeoutError) as failure:
+            raise Unavailable(f"Kafka failed: {type(failure).__name__}") from None

@@ -1,0 +1,124 @@
+"""`serve`: one process, whose state is in SQLite."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import History
+from roamcast.state.position_reader import Positions, Sighted
+from roamcast.stream.engine.core import Output
+from roamcast.stream.engine.embedded import Embedded
+from roamcast.stream.messages.decoding import Decoded
+from roamcast.stream.messages.events import Events
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.web.broadcast import Board
+from roamcast.web.service import MAPPED_USERS, Service, Unavailable
+
+
+@dataclass
+class _Batch:
+    """What is committed together, with the time that each part was received."""
+
+    outputs: list[tuple[Output, float]] = field(default_factory=list)
+    is_lost: bool = False
+
+
+class Alone(Service):
+    def __init__(self, embedded: Embedded) -> None:
+        self.monitor = Monitor()
+        self.board = Board(self.monitor.scores)
+        self._embedded, self._positions = embedded, Positions(embedded.store)
+        self._batch = _Batch()
+
+    def take(self, events: Events) -> Output:
+        output, batch = self._process(events)
+        self._commit(batch)
+        return output
+
+    async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+        rejected: Sequence[tuple[int, str]] = ()
+        if decoded.sources:
+            output, batch = self._process(decoded.events)
+            await asyncio.sleep(0)  # the other posts that have arrived share one wait for the disk
+            self._commit(batch)
+            rejected = output.rejected
+        for unusable in decoded.unusable:
+            self.monitor.summary.reject_unread(unusable.reason.name.lower())
+        return rejected
+
+    async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
+        with self._state() as embedded:
+            return embedded.forecast(user, at_ms)
+
+    async def history(self, user: str) -> History | None:
+        with self._state() as embedded:
+            return embedded.history(user)
+
+    async def export(self, user: str) -> dict[str, Any] | None:
+        with self._state() as embedded:
+            return embedded.export(user)
+
+    async def forget(self, user: str) -> bool:
+        if not self._batch.is_lost:
+            self._commit(self._batch)
+        self.board.forget(user)
+        with self._state() as embedded:
+            return embedded.forget(user)
+
+    async def positions(self) -> list[Sighted]:
+        with self._state():
+            return [self._positions.latest(MAPPED_USERS)]
+
+    async def watch(self, wait: bool = True) -> None:
+        """Its board is always fed."""
+
+    async def recheck(self) -> None:
+        if self.monitor.troubles:
+            with suppress(Unavailable), self._state() as embedded:
+                embedded.store.set_meta("checked", str(time.time()))
+                self.monitor.troubles.clear()
+
+    async def close(self) -> None:
+        self._embedded.store.close()
+
+    def _process(self, events: Events) -> tuple[Output, _Batch]:
+        started_s = time.perf_counter()
+        with self._state() as embedded:
+            self._batch.outputs.append((output := embedded.process(events), started_s))
+        return output, self._batch
+
+    def _commit(self, batch: _Batch) -> None:
+        if batch.is_lost:
+            raise Unavailable("SQLite failed under another request")
+        if batch is not self._batch:
+            return
+        with self._state() as embedded:
+            embedded.commit()
+        self._batch = _Batch()
+        for output, started_s in batch.outputs:
+            verdicts = self.monitor.note(output.summary, (json for _, json in output.forecasts))
+            self.board.show(output.forecasts, verdicts)
+            if embedded.hgarn and output.visits:
+                self.monitor.hgarn_batch.observe(len(output.visits))
+            self.monitor.latency_s.observe(time.perf_counter() - started_s)
+
+    @contextmanager
+    def _state(self) -> Iterator[Embedded]:
+        """After a failure, what is in memory may be ahead of what is stored, and is dropped."""
+        try:
+            if self._batch.is_lost:
+                self._embedded.resume()
+                self._batch = _Batch()
+            yield self._embedded
+        except sqlite3.Error as error:
+            self._batch.is_lost = True
+            why = self.monitor.troubles["store"] = f"SQLite failed: {error}"
+            raise Unavailable(why) from None
+        except Exception as error:
+            self._batch.is_lost |= type(error) is not RoamcastError  # which only refuses a question
+            raise

@@ -1,0 +1,48 @@
+"""The way to one Redis, or to a Redis Cluster."""
+
+from functools import cached_property
+from typing import Any
+
+import redis
+from redis.exceptions import RedisClusterException
+
+from roamcast.models.errors import RoamcastError
+
+FAILURES = redis.RedisError, RedisClusterException
+_TIMEOUTS = {"socket_timeout": 30, "socket_connect_timeout": 5}
+
+
+class Connection:
+    def __init__(self, url: str) -> None:
+        self._url = url
+        try:
+            self._first: Any = redis.Redis.from_url(url, **_TIMEOUTS)
+            self._first.connection_pool.make_connection()  # only now are its options checked
+        except (ValueError, TypeError, redis.RedisError):
+            raise RoamcastError(
+                "--state must be a URL such as redis://localhost:6379, with no unknown option"
+            ) from None
+
+    @cached_property
+    def client(self) -> Any:
+        """Made on first use, since Redis may not be up yet."""
+        try:
+            clustered = self._first.info("cluster").get("cluster_enabled")
+        except redis.AuthenticationError:
+            raise RoamcastError("Redis wants another password: put it in --state") from None
+        return redis.RedisCluster.from_url(self._url, **_TIMEOUTS) if clustered else self._first
+
+    def refuse_eviction(self) -> None:
+        """The `volatile` policies are harmless: no key of ours has a time to live."""
+        client = self.client
+        nodes = (
+            [client]
+            if client is self._first
+            else map(client.get_redis_connection, client.get_primaries())
+        )
+        for node in nodes:
+            policy = node.info("memory").get("maxmemory_policy", "")
+            if policy.startswith("allkeys"):
+                raise RoamcastError(
+                    f"Redis may evict state ({policy}): set its maxmemory-policy to noeviction"
+                )

@@ -1,0 +1,1 @@
+"""Exporting and erasing users, and rebuilding lost state."""

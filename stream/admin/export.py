@@ -1,0 +1,115 @@
+"""All that is stored about one user, as plain data. It only reads."""
+
+from typing import Any
+
+import orjson
+
+from roamcast.models.history.history import History
+from roamcast.models.tables import Array
+from roamcast.models.tracking.loop import NOW
+from roamcast.state import codec
+from roamcast.state.hgarn import decode_user_state
+from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.state.store import Store
+from roamcast.state.users import Users
+from roamcast.stream.worker import outbox
+
+
+def export(store: RedisStore, user: str) -> dict[str, Any] | None:
+    """None if it holds nothing."""
+    main, hgarn = ([s.partition(n) for n in s.partitions()] for s in (store, store.hgarn))
+    held: dict[str, Any] = {}
+    for stored in main:  # not the owner alone, which a `forget` that was cut short has cleared
+        held |= held_in(stored, user)
+    for number in store.owned([user]):
+        held["partition"] = number
+    if memories := [
+        _memory(data) for stored in hgarn for data in stored.histories([user]).values()
+    ]:
+        held["hgarn"] = memories
+    if unsent := [
+        {"topic": record.topic, "message": record.value.decode(errors="backslashreplace")}
+        for stored in main + hgarn
+        for record in outbox.decode(stored.outbox())
+        if record.key == user.encode()
+    ]:
+        held["unsent"] = unsent
+    return of(
+        user, held and {"forgotten_ms": store.forgotten_ms([digest(user)])[0] or None, **held}
+    )
+
+
+def held_in(stored: Store, user: str) -> dict[str, Any]:
+    held: dict[str, Any] = {}
+    if trackers := _trackers(stored, user):
+        held["trackers"] = trackers
+    for data in stored.histories([user]).values():
+        held["history"] = _history(codec.decode_history(data))
+    return held
+
+
+def of(user: str, held: dict[str, Any], forecast: bytes | None = None) -> dict[str, Any] | None:
+    latest = {"forecast": orjson.loads(forecast)} if forecast else {}
+    return {"user": user, **held, **latest} if held else None
+
+
+def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
+    """The current one, and after it the one from before a leap in time that may yet be undone."""
+    users = Users()
+    codec.decode_each_tracker(users, stored.trackers([user]))
+    for data in reversed(stored.journal()):
+        if user.encode() in data:  # far quicker than to decode them all
+            codec.decode_trackers(journaled := Users(), data)
+            if user in journaled.names:
+                users = journaled
+                break
+    if user not in users.names:
+        return []
+    both = users.trackers.rows[users.find([user])[0]]
+    return _rows(both if both[NOW]["probation"] else both[:1])
+
+
+def _history(history: History) -> dict[str, Any]:
+    def named(rows: Array, *fields: str) -> list[dict[str, Any]]:
+        names = [*history.names, None]  # for a place that has been dropped
+        return [row | {field: names[row[field]] for field in fields} for row in _rows(rows)]
+
+    stmp, ieip = history.stmp, history.ieip
+    spreads = {
+        "explore_runs": stmp.explore_runs,
+        "return_runs": stmp.return_runs,
+        "exploration_intervals_s": ieip.intervals_s,
+    }
+    places = zip(history.names, _rows(history.places.rows), strict=True)
+    return {
+        "n_visits": history.n_visits,
+        "n_explorations": history.n_explorations,
+        "places": [{"place": name, **place} for name, place in places],
+        "visits": named(history.visits.rows, "place"),
+        "transitions": named(history.chain.rows, "origin", "target"),
+        "dropped_places_filter": history.dropped.bits.hex(),
+        "exploring": stmp.exploring,
+        "run": stmp.run,
+        "explored_ms": ieip.explored_ms,
+        **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
+        "last_forecast": history.expected,
+        "pending": [step._asdict() for step in history.pending],
+    }
+
+
+def _memory(data: bytes) -> dict[str, Any]:
+    held = decode_user_state(data)
+    return {
+        "model": held.model,
+        "answered": held.answered,
+        "places": [spot for _, spot in held.spots.values()],
+        "locations_visited": sorted(held.been),
+        "window": held.window.tolist(),
+        "state": held.state.tolist(),
+    }
+
+
+def _rows(rows: Array) -> list[dict[str, Any]]:
+    names = rows.dtype.names or ()
+    columns = (_rows(rows[n]) if rows[n].dtype.names else rows[n].tolist() for n in names)
+    return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

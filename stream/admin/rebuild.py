@@ -1,0 +1,56 @@
+"""Starting again from the locations topic, after Redis has lost state."""
+
+from collections import defaultdict
+from itertools import compress
+
+import numpy as np
+
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
+from roamcast.state.redis.namespace import Lost, RedisStore
+from roamcast.stream.admin import erasure
+from roamcast.stream.kafka import clients, receipt
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.records import FORWARDED
+from roamcast.stream.messages.decoding import decode
+
+
+async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> int | None:
+    """Leave Redis such that workers catch up rightly. Returns how many records they will read,
+    or None if only HGARN's state was lost.
+
+    Two things have to be known before the first event: who was forgotten later on, and which
+    partition owned the users whose events are on several.
+    """
+    store.connection.refuse_eviction()
+    if store.partitions() and _is_whole(store, settings):
+        if _is_whole(store.hgarn, settings):
+            raise RoamcastError(f"namespace {store.namespace} has lost nothing: start the workers")
+        store.hgarn.clear()
+        return None
+
+    store.clear()
+    n, owned = 0, defaultdict[int, dict[str, int]](dict)
+    async for partition, records in clients.all_records(cluster, "locations"):
+        n += len(records)
+        store.note_forgotten(erasure.markers_in(records))
+        for record in records:
+            if FORWARDED in dict(record.headers):
+                for user in decode([record.value]).events.users:
+                    owned[partition][user] = receipt.received_ms(record)
+    for partition, received_ms in owned.items():
+        users, times_ms = list(received_ms), np.array(list(received_ms.values()))
+        ignored = store.is_ignored(users, times_ms, store.last_forgetting_ms())
+        store.adopt(list(compress(users, ~ignored)), partition)
+    store.check(settings)
+    return n
+
+
+def _is_whole(store: RedisStore, settings: Settings) -> bool:
+    try:
+        store.check_rule(settings.visit_rule, "this command has", has_run=True)
+        for number in store.partitions():
+            store.claim(number)
+    except Lost:
+        return False
+    return True

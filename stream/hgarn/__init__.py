@@ -1,0 +1,1 @@
+"""Forecasting with a trained HGARN, in batches. This package needs PyTorch."""

@@ -1,0 +1,126 @@
+"""The HGARN worker's job: visits in, in micro-batches; forecasts out."""
+
+from collections.abc import Mapping, Sequence
+from itertools import compress
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from roamcast.models.errors import RoamcastError
+from roamcast.models.hgarn import folder
+from roamcast.models.history.history import History
+from roamcast.models.settings import Settings
+from roamcast.state import codec
+from roamcast.state.hgarn import decode_user_state, encode_user_state
+from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.store import Commit
+from roamcast.stream.engine.summary import Summary
+from roamcast.stream.hgarn.engine import Forecaster
+from roamcast.stream.kafka import receipt
+from roamcast.stream.kafka.records import Outgoing, Record
+from roamcast.stream.messages import encoding
+from roamcast.stream.messages.encoding import Arrival
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.stream.worker.claim import Claim
+from roamcast.stream.worker.job import Job, log
+
+VISIT_BYTES = 256  # about
+
+
+class Visits(Job):
+    topic = "visits"
+    writes = ("predictions",)
+    group_suffix = ".hgarn"
+
+    def __init__(
+        self, model: Path, settings: Settings, store: RedisStore, batch: int, deadline_s: float
+    ) -> None:
+        self.gather = batch, deadline_s
+        # No more at once, since after a change of model each visit may take hundreds of steps.
+        self.commit_bytes = batch * VISIT_BYTES
+        self._model, self._settings, self._main = model, settings, store
+        self.store = store.hgarn
+        self._claims: dict[int, Claim] = {}
+        self._file_seen = self._file()
+        self._take_up(folder.load(model))
+
+    def check(self, has_run: bool) -> None:
+        self._main.connection.refuse_eviction()
+        self._main.check_rule(self._rule, f"the model in {self._model} was trained with", has_run)
+
+    def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
+        self._claims = {number: Claim(number, self.store) for number in numbers}
+        return self._claims
+
+    def apply(self, records: Mapping[int, Sequence[Record]], monitor: Monitor) -> None:
+        """All partitions are scored as one batch, and then commit one by one."""
+        summary = monitor.summary
+        arrivals = {number: self._arrivals(fetched, summary) for number, fetched in records.items()}
+        users = {number: list({a.user: None for a in found}) for number, found in arrivals.items()}
+        memories = {
+            user: decode_user_state(data)
+            for number in records
+            for user, data in self._claims[number].stored.histories(users[number]).items()
+        }
+        batch = [arrival for found in arrivals.values() for arrival in found]
+        monitor.hgarn_batch.observe(len(batch))
+        answers = dict(self._forecaster.forecast(batch, memories, self._histories))
+        for number, fetched in records.items():
+            answered = [(a, answers.pop(a)) for a in arrivals[number] if a in answers]
+            sent = [
+                encoding.forecast(a.standing, Forecaster.name, answer) for a, answer in answered
+            ]
+            changed = {user: encode_user_state(memories[user]) for user in users[number]}
+            self._claims[number].commit_through(
+                fetched[-1],
+                Commit(histories=changed),
+                [Outgoing("predictions", user.encode(), json) for user, json in sent],
+            )
+            done = Summary(len(arrivals[number]), len(sent), len(sent))
+            monitor.note(done, (json for _, json in sent))
+
+    def do_chores(self) -> None:
+        """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
+        if (file := self._file()) != self._file_seen:
+            try:
+                trained = folder.load(self._model)
+                rule = trained.vocabulary.visit_rule
+                self._main.check_rule(rule, "the new model was trained with")
+                self._take_up(trained)
+            except (RoamcastError, torch.OutOfMemoryError) as error:
+                log.warning("%s; keeping model %s", error, self._forecaster.id)
+            self._file_seen = file
+
+    def _take_up(self, trained: folder.Trained) -> None:
+        self._forecaster = Forecaster(trained, self._settings, self.gather[0])
+        self._rule = trained.vocabulary.visit_rule
+        log.info("scoring with model %s on %s", trained.id, self._forecaster.device)
+
+    def _file(self) -> tuple[int, int, int] | None:
+        try:
+            stat = (self._model / folder.MODEL_FILE).stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+
+    def _histories(self, users: Sequence[str]) -> dict[str, History]:
+        return {
+            user: codec.decode_history(data)
+            for number, owned in self._main.owned(users).items()
+            for user, data in self._main.partition(number).histories(owned).items()
+        }
+
+    def _arrivals(self, records: Sequence[Record], summary: Summary) -> list[Arrival]:
+        """Less those from before their user was forgotten."""
+        arrivals, times_ms = [], []
+        for record in records:
+            try:
+                arrivals.append(encoding.parse_visit(record.value or b""))
+                times_ms.append(receipt.received_ms(record))
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                summary.reject_unread("not_a_visit")
+        users, last_ms = [arrival.user for arrival in arrivals], self._main.last_forgetting_ms()
+        ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)
+        return list(compress(arrivals, ~ignored))

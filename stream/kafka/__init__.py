@@ -1,0 +1,1 @@
+"""Reaching a Kafka cluster, and reading and writing a namespace's topics."""

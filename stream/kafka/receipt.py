@@ -1,0 +1,21 @@
+"""When a record's event was received, which decides whether it is `future` or was forgotten.
+
+That is normally the record's timestamp. But Kafka's retention goes by timestamps too, and would
+delete a copy of an old record before anyone read it. So a copy that is sent long after its
+receipt is stamped with the time of sending, and has the time of receipt in a header.
+"""
+
+from roamcast.models.units import SECOND_MS
+from roamcast.stream.kafka.records import RECEIVED, Record, time_in_header
+
+MAX_AGE_MS = 60 * SECOND_MS  # of a receipt that may still serve as the timestamp
+
+
+def header(received_ms: int) -> tuple[str, bytes]:
+    """Return the header that gives a record this time of receipt."""
+    return RECEIVED, b"%d" % received_ms
+
+
+def received_ms(record: Record) -> int:
+    """Return a record's time of receipt, which is negative if its producer gave no timestamp."""
+    return (record.headers and time_in_header(record, RECEIVED)) or record.timestamp

@@ -1,0 +1,249 @@
+"""From JSON records to a batch of events."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
+from operator import attrgetter, itemgetter
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+import msgspec
+import numpy as np
+import orjson
+
+from roamcast.models.errors import RoamcastError
+from roamcast.models.tables import Array
+from roamcast.models.tracking.loop import Columns, Reason
+from roamcast.stream import clock
+from roamcast.stream.messages import device_formats
+from roamcast.stream.messages.events import MAX_ID_LENGTH, MAX_OFFSET_MIN, Events, parse_time
+from roamcast.stream.messages.schema import Event
+
+MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
+MAX_RECORD_EVENTS = 20_000  # or a record of junk could make half a million rejections
+MAX_DEPTH = 100  # of brackets within an event
+
+EventLike: TypeAlias = Event | Mapping[str, Any]
+
+_STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
+_Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
+_Number: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+
+
+class Unusable(NamedTuple):
+    """A record, or an element of one, that is not an event."""
+
+    record: int
+    data: bytes
+    reason: Reason
+    detail: str
+
+
+class Decoded(NamedTuple):
+    events: Events  # with an entry in `users` for each
+    records: list[int]  # which record each event came from
+    sources: list[bytes]  # and its own bytes
+    unusable: list[Unusable]
+    adapted: bool  # whether a tracker's message was among the records
+
+    def take(self, rows: list[int]) -> "Decoded":
+        records, sources = [self.records[i] for i in rows], [self.sources[i] for i in rows]
+        return self._replace(
+            events=self.events.take(np.array(rows, np.int64)), records=records, sources=sources
+        )
+
+    def in_time_order(self) -> "Decoded":
+        times_ms = self.events.columns.time_ms
+        is_sorted = (times_ms[1:] >= times_ms[:-1]).all()
+        return self if is_sorted else self.take(times_ms.argsort(kind="stable").tolist())
+
+
+class _Event(msgspec.Struct, gc=False):
+    user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | _Number
+    time: _Text | float
+    lat: float
+    lon: float
+    accuracy_m: float | None = 0.0
+    utc_offset_min: Annotated[float, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)] | None = (
+        np.nan
+    )
+    place: _Text | _Number | None = None
+    category: _Text | _Number | None = None
+    until: _Text | float | None = None
+
+
+# Not strict, since some senders quote their numbers.
+_decode_record = msgspec.json.Decoder(_Event | list[msgspec.Raw], strict=False).decode
+_decode_element = msgspec.json.Decoder(_Event, strict=False).decode
+_FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+
+
+def decode(
+    values: Sequence[bytes | None],
+    received_ms: Array | int = 0,
+    senders: Sequence[str | None] = (),
+    as_one: bool = False,
+) -> Decoded:
+    """Decode records that each hold an event, a tracker's message, or an array of those.
+
+    Null records are skipped. `senders` has each record's user, for the messages that name none.
+    `as_one` holds them all together to the limit on one record's events.
+    """
+    decoder = _Decoder(values, senders, as_one)
+    found, records, sources = decoder.found, decoder.records, decoder.sources
+    for record, value in enumerate(values):
+        if value is None:
+            continue
+        if len(value) > MAX_RECORD_BYTES:
+            decoder.refuse_size(record, f"{len(value):,} bytes; the limit is {MAX_RECORD_BYTES:,}")
+            continue
+        try:
+            item = _decode_record(value)
+            if len(value) > 2 * MAX_DEPTH and isinstance(item, _Event):
+                _check_depth(value)
+        except _FAULTS as fault:
+            decoder.adapt(record, value, fault)
+            continue
+        if isinstance(item, _Event):
+            found.append(item)
+            records.append(record)
+            sources.append(value)
+        else:
+            decoder.add(record, item)
+    events = _in_columns(found, np.full(len(values), received_ms).take(records))
+    return Decoded(events, records, sources, decoder.unusable, decoder.adapted)
+
+
+class _Decoder:
+    """For the records that are not simply one event."""
+
+    def __init__(
+        self, values: Sequence[bytes | None], senders: Sequence[str | None], as_one: bool
+    ) -> None:
+        self._values, self._senders, self._as_one = values, senders, as_one
+        self.found: list[_Event] = []
+        self.records: list[int] = []
+        self.sources: list[bytes] = []
+        self.unusable: list[Unusable] = []
+        self.adapted = False
+
+    def add(
+        self, record: int, elements: Sequence[msgspec.Raw | bytes], adapted: bool = False
+    ) -> None:
+        n = len(elements) + self._as_one * (len(self.found) + len(self.unusable))
+        if n > MAX_RECORD_EVENTS:
+            self.refuse_size(record, f"{n:,} events; the limit is {MAX_RECORD_EVENTS:,}")
+            return
+        texts = list(map(bytes, elements))
+        try:
+            events = list(map(_decode_element, texts))
+            for text in texts if max(map(len, texts), default=0) > 2 * MAX_DEPTH else ():
+                _check_depth(text)
+        except _FAULTS as fault:
+            if len(texts) > 1:  # find out which
+                for text in texts:
+                    self.add(record, [text], adapted)
+            elif adapted:
+                self.unusable.append(_unusable(record, texts[0], fault))
+            else:
+                self.adapt(record, texts[0], fault)
+        else:
+            self.found += events
+            self.records += [record] * len(events)
+            self.sources += texts
+
+    def adapt(self, record: int, message: bytes, fault: Exception) -> None:
+        """What is not an event may be a tracker's message."""
+        events = _adapted(message, self._senders[record] if self._senders else None)
+        if events is None:
+            self.unusable.append(_unusable(record, message, fault))
+        else:
+            self.adapted = True
+            self.add(record, events, adapted=True)
+
+    def refuse_size(self, record: int, detail: str) -> None:
+        data = (self._values[record] or b"")[:MAX_RECORD_BYTES]
+        self.unusable.append(Unusable(record, data, Reason.TOO_LARGE, detail))
+
+
+def decode_objects(events: Iterable[EventLike]) -> Decoded:
+    """From Python's own values, received now. A malformed one is the caller's mistake."""
+    decoded = decode(list(map(_encode, events)), clock.now_ms())
+    for record, _, _, detail in decoded.unusable:
+        raise RoamcastError(f"event {record + 1} is malformed: {detail}")
+    return decoded
+
+
+def _plain(value: Any) -> Any:
+    """What JSON has no type for: the scalars and rows of NumPy and pandas."""
+    if isinstance(value, datetime):
+        return value.isoformat() if value == value else None  # not so for NaT
+    if isinstance(value, np.datetime64):
+        return str(value)
+    return value.item() if isinstance(value, np.generic) else dict(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+
+
+def _adapted(json: bytes, sender: str | None) -> list[bytes] | None:
+    """The events in a tracker's message. A phone that was offline uploads them in any order."""
+    try:
+        events = device_formats.events_in(orjson.loads(json), sender)
+        if events and len(events) > 1:
+            events.sort(key=lambda event: parse_time(str(event["time"]))[0])
+        return None if events is None else list(map(orjson.dumps, events))
+    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+        return None
+
+
+def _check_depth(json: bytes) -> None:
+    """Python's own limit depends on its version, and on how deep the caller is."""
+    if json.count(b"[") + json.count(b"{") > MAX_DEPTH:
+        marks = np.frombuffer(_STRINGS.sub(b"", json), np.uint8)
+        depths = np.isin(marks, list(b"[{")).cumsum() - np.isin(marks, list(b"]}")).cumsum()
+        if depths.max() > MAX_DEPTH:
+            raise RecursionError
+
+
+def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
+    if isinstance(fault, RecursionError):
+        return Unusable(record, data, Reason.TOO_DEEP, f"the limit is {MAX_DEPTH} levels")
+    reason = Reason.BAD_FIELD if isinstance(fault, msgspec.ValidationError) else Reason.NOT_JSON
+    return Unusable(record, data, reason, str(fault)[:200])
+
+
+def _in_columns(found: list[_Event], received_ms: Array) -> Events:
+    def floats(name: str) -> Array:
+        return np.fromiter(map(attrgetter(name), found), np.float64, len(found))
+
+    def texts(name: str) -> Array:
+        values = list(map(attrgetter(name), found))
+        column = np.empty(len(found), object)
+        if (distinct := set(values)) != {None}:
+            as_text = {value: None if value in (None, "") else str(value) for value in distinct}
+            column[:] = list(map(as_text.__getitem__, values))
+        return column
+
+    times = list(map(parse_time, map(attrgetter("time"), found)))
+    zone_offset_min = np.fromiter(map(itemgetter(1), times), np.float64, len(found))
+    place, until_ms = texts("place"), np.zeros(len(found), np.int64)
+    if any(map(attrgetter("until"), found)):
+        until_ms[:] = [parse_time(e.until)[0] if e.until else 0 for e in found]
+    columns = Columns(
+        user=np.arange(len(found)),
+        time_ms=np.fromiter(map(itemgetter(0), times), np.int64, len(found)),
+        lat=floats("lat"),
+        lon=floats("lon"),
+        accuracy_m=floats("accuracy_m"),
+        received_ms=received_ms,
+        until_ms=until_ms,
+        named=place.astype(bool),
+    )
+    offset_min = np.where(np.isnan(zone_offset_min), floats("utc_offset_min"), zone_offset_min)
+    return Events(
+        list(map(str, map(attrgetter("user"), found))),
+        columns,
+        offset_min,
+        place,
+        texts("category"),
+    )

@@ -1,0 +1,1 @@
+"""The metrics, health and live accuracy of a running process."""

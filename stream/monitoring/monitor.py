@@ -1,0 +1,85 @@
+"""How a process is doing: its rates and delays, its models' accuracy, and whether it is stuck."""
+
+import time
+from collections.abc import Iterable
+
+import prometheus_client as prometheus
+
+from roamcast.stream.engine.summary import Summary
+from roamcast.stream.monitoring.accuracy import Scores, Verdict
+
+STUCK_S = 30.0
+_LATENCIES_S = 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.summary, self.scores = Summary(), Scores()
+        self.troubles: dict[str, str] = {}  # by what has failed
+        self.alive_at: float | None = None  # if the process should be heard from regularly
+        self._registry = registry = prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=registry)
+        registry.register(_Totals(self))
+        self.lag_records = prometheus.Gauge(
+            "roamcast_lag_records",
+            "Records that wait on this worker's partitions",
+            registry=registry,
+        )
+        self.latency_s = prometheus.Histogram(
+            "roamcast_latency_seconds",
+            "From the receipt of a batch's oldest event until what came of it is out",
+            buckets=_LATENCIES_S,
+            registry=registry,
+        )
+        self.hgarn_batch = prometheus.Histogram(
+            "roamcast_hgarn_batch_visits",
+            "Visits that HGARN scores at once",
+            buckets=[2**n for n in range(12)],
+            registry=registry,
+        )
+
+    def note(self, summary: Summary, forecasts: Iterable[bytes]) -> list[Verdict]:
+        """Of a batch that has been committed."""
+        self.summary.add(summary)
+        if self.alive_at:
+            self.alive_at = time.monotonic()
+        return self.scores.see(forecasts)
+
+    def beat(self) -> None:
+        """A worker's work goes on."""
+        self.troubles.pop("work", None)
+        self.alive_at = time.monotonic()
+
+    def ailment(self) -> str | None:
+        if self.alive_at and (silent_s := time.monotonic() - self.alive_at) > STUCK_S:
+            return f"no progress for {silent_s:.0f} s"
+        return "; ".join(list(self.troubles.values())) or None
+
+    def metrics(self) -> bytes:
+        return prometheus.generate_latest(self._registry)
+
+
+class _Totals(prometheus.registry.Collector):
+    """Read when Prometheus asks, so that counting costs nothing twice."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._monitor = monitor
+
+    def collect(self) -> Iterable[prometheus.Metric]:
+        from prometheus_client.core import CounterMetricFamily as Count
+        from prometheus_client.core import GaugeMetricFamily as Level
+
+        summary = self._monitor.summary
+        yield Count("roamcast_events", "Events received", summary.events)
+        yield Count("roamcast_visits", "Visits found", summary.visits)
+        yield Count("roamcast_forecasts", "Forecasts made", summary.forecasts)
+        rejections = Count("roamcast_rejections", "Events rejected", labels=["reason"])
+        for reason, n in list(summary.rejections.items()):
+            rejections.add_metric([reason], n)
+        accuracy = Level("roamcast_accuracy", "Over the latest moves", labels=["model", "of"])
+        falling = Level("roamcast_accuracy_falling", "1 after a drop in it", labels=["model"])
+        for model, score in list(self._monitor.scores.models.items()):
+            accuracy.add_metric([model, "place"], score.place.get())
+            accuracy.add_metric([model, "decision"], score.decision.get())
+            falling.add_metric([model], score.is_falling)
+        yield from (rejections, accuracy, falling)

@@ -1,0 +1,31 @@
+"""The crowd as the sum of every partition's share in Redis, kept up to date."""
+
+import time
+from collections.abc import Container
+
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.partition import FeedPosition
+
+
+class Shares:
+    def __init__(self, store: RedisStore) -> None:
+        self.crowd, self.read_at = Crowd(), 0.0
+        self._store = store
+        self._feeds: dict[int, FeedPosition] = {}
+
+    def read(self) -> None:
+        for number in self._store.partitions():
+            share, self._feeds[number] = self._store.partition(number).share()
+            self.crowd.absorb(share)
+        self.read_at = time.monotonic()
+
+    def follow(self, but: Container[int] = ()) -> None:
+        """Read what has been added since. Raises `Fenced` if some of that is gone."""
+        for number in self._store.partitions():
+            if number not in but:
+                position = self._feeds.get(number, FeedPosition())
+                tallies, self._feeds[number] = self._store.partition(number).news(position)
+                for tally in tallies:
+                    self.crowd.absorb(tally)
+        self.read_at = time.monotonic()

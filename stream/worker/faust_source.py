@@ -1,0 +1,268 @@
+"""Whole fetches for a Faust agent, which would otherwise spend 140 µs on every record.
+
+This file uses private parts of Faust and aiokafka, which is why both are pinned.
+
+All that was fetched while the agent was busy becomes one message, a poll; when nothing comes,
+there is an empty one each second. Polls are numbered. A number is skipped at a rebalance, at a
+broken connection and at an offset that the topic does not have, so the agent can tell from the
+numbers alone whether it has seen everything since its last `seek`, and from the same log.
+Faust's own seeks and commits are switched off.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Collection, Coroutine, Mapping
+from contextlib import suppress
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeVar
+
+import faust
+from aiokafka import TopicPartition
+from aiokafka.conn import CloseReason
+from aiokafka.consumer.fetcher import FetchResult
+from aiokafka.errors import (
+    CommitFailedError,
+    KafkaError,
+    NoOffsetForPartitionError,
+    OffsetOutOfRangeError,
+)
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP
+from faust.types.tuples import ConsumerMessage
+
+from roamcast.models.errors import RoamcastError
+from roamcast.stream.kafka.cluster import FAILOVER_S, FETCH_WAIT_MS
+from roamcast.stream.kafka.errors import Unreachable
+from roamcast.stream.kafka.internals import forbid_topic_creation
+
+POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # no more is fetched for a poll that has either
+GLANCE_S = 0.002
+BACKOFF_S = 0.02
+
+Result = TypeVar("Result")
+_value = attrgetter("value")
+
+
+class Poll(NamedTuple):
+    number: int
+    assigned: frozenset[int]
+    records: dict[int, list[Any]]  # by partition
+    # By partition, the offset after this poll. Transactions leave offsets that hold no record.
+    read_to: Mapping[int, int] = {}
+
+
+class _Buffered(dict[TopicPartition, Any]):
+    """aiokafka's fetched data. Records stay as its C parser made them: a copy costs 1 µs each."""
+
+    def __setitem__(self, tp: TopicPartition, fetched: Any) -> None:
+        if isinstance(fetched, FetchResult):
+            fetched._partition_records._consumer_record = lambda tp, record: record
+        super().__setitem__(tp, fetched)
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    """Numbers are given on the consumer's own thread, where no fetch can overtake a seek."""
+
+    next_number = 0
+    wanted = True
+    failure: KafkaError | None = None  # of a fetch, for `check` to raise
+    _interrupted = False
+    _gathered: dict[int, list[Any]]
+    _assignment: object = None
+
+    def _create_consumer(self, loop: Any) -> Any:
+        consumer = super()._create_consumer(loop)
+        consumer._fetch_max_wait_ms = FETCH_WAIT_MS
+        consumer._isolation_level = "read_committed"
+        consumer._auto_offset_reset = "none"  # The worker decides where to go on.
+        forbid_topic_creation(consumer)
+        on_closed = consumer._client._on_connection_closed
+
+        def note_closed(connection: Any, reason: int) -> None:
+            # The broker that answers next may have lost records, and put others in their place.
+            self._interrupted |= reason not in (CloseReason.IDLE_DROP, CloseReason.SHUTDOWN)
+            on_closed(connection, reason)
+
+        consumer._client._on_connection_closed = note_closed
+        return consumer
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        self._consumer._fetcher._records = _Buffered()
+
+    async def _fetch_records(
+        self, consumer: Any, active: set[TP], timeout: float, **_: Any
+    ) -> Poll:
+        """Gather fetches until the agent is free, so that they do not grow stale in a queue."""
+        deadline = time.monotonic() + timeout
+        enough, patience_s = self.transport.gather
+        self._gathered, first_at, size_bytes = {}, math.inf, 0
+        while (left_s := deadline - time.monotonic()) > 0:
+            size = sum(map(len, self._gathered.values()))
+            first_at = min(first_at, time.monotonic()) if size else math.inf
+            full = size >= POLL_RECORDS or (size and size_bytes >= POLL_BYTES)
+            if self.wanted and (
+                full or size >= enough or time.monotonic() - first_at >= patience_s
+            ):
+                break
+            if full:
+                await asyncio.sleep(GLANCE_S)
+                continue
+            wait_s = GLANCE_S if size else left_s
+            try:
+                fetched = await super()._fetch_records(consumer, active, wait_s)
+            except KafkaError as failure:  # Faust would crash, and print a traceback.
+                self._interrupted = True
+                if not isinstance(failure, NoOffsetForPartitionError | OffsetOutOfRangeError):
+                    self.failure = failure
+                    await asyncio.sleep(left_s)
+                elif self.wanted:
+                    break
+                else:  # The agent may be about to seek.
+                    await asyncio.sleep(BACKOFF_S)
+                continue
+            for tp, records in fetched.items():
+                self._gathered.setdefault(tp.partition, []).extend(records)
+                size_bytes += sum(map(len, filter(None, map(_value, records))))
+            if not self.consumer.flow_active:
+                break
+        assignment = consumer._subscription.subscription.assignment
+        self.next_number += 1 + (self._interrupted or assignment is not self._assignment)
+        self._assignment, self._interrupted, self.wanted = assignment, False, False
+        assigned = frozenset(tp.partition for tp in consumer.assignment())
+        records, self._gathered = self._gathered, {}
+        states = {tp.partition: assignment.state_value(tp) for tp in consumer.assignment()}
+        read_to = {n: state.position for n, state in states.items() if state.has_valid_position}
+        return Poll(self.next_number - 1, assigned, records, read_to)
+
+    async def held(self, partitions: Collection[TopicPartition]) -> dict[int, range]:
+        consumer = self._ensure_consumer()
+        try:
+            async with asyncio.timeout(FAILOVER_S):
+                firsts = await consumer.beginning_offsets(partitions)
+                ends = await consumer.end_offsets(partitions)
+        except TimeoutError:
+            raise Unreachable("a partition has no leader") from None
+        return {tp.partition: range(firsts[tp], ends[tp]) for tp in partitions}
+
+    async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
+        consumer = self._ensure_consumer()
+        if consumer.assignment() != set(offsets):
+            return None
+        for tp, offset in offsets.items():
+            consumer.seek(tp, offset)
+        self._gathered, self._interrupted = {}, False
+        return self.next_number
+
+    async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
+        consumer = self._ensure_consumer()
+        if not offsets.keys() <= consumer.assignment():
+            raise CommitFailedError("the partitions have gone to another worker")
+        if offsets:
+            await consumer.commit(offsets)
+
+    async def check(self) -> None:
+        failure, self.failure = self.failure, None
+        if failure:
+            raise failure
+        coordinator = self._consumer._coordinator
+        try:
+            coordinator.check_errors()
+        except KafkaError as error:
+            if coordinator._coordination_task.done():
+                raise RoamcastError(
+                    f"the worker has lost its group ({error}): restart it"
+                ) from None
+            coordinator.request_rejoin()  # This also replaces a heartbeat that has failed.
+            raise
+
+    def verify_event_path(self, now: float, tp: TP) -> None:
+        """Faust would warn of commits that it no longer makes."""
+
+
+class Consumer(driver.Consumer):
+    _thread: _Thread
+
+    def want_more(self) -> None:
+        """The agent is free."""
+        self._thread.wanted = True
+
+    async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
+        """The number of the first poll from there, or None if the assignment has changed."""
+        return await self._on_thread(self._thread.seek_all(offsets))
+
+    async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
+        """Commit offsets to the group. They never decide where a worker resumes."""
+        await self._on_thread(self._thread.report(offsets))
+
+    async def held(self, partitions: Collection[TopicPartition]) -> dict[int, range]:
+        """Return the offsets that each partition holds now."""
+        return await self._on_thread(self._thread.held(partitions))
+
+    async def check(self) -> None:
+        """Raise the error that fetching or the group's membership has met, if there is one.
+
+        Faust never asks, and aiokafka does not rejoin the group until its error has been taken.
+        """
+        if getattr(self._thread._consumer, "_coordinator", None):
+            await self._on_thread(self._thread.check())
+
+    async def _on_thread(self, work: Coroutine[Any, Any, Result]) -> Result:
+        """Run it on the consumer's thread. Faust's queue for that runs only two calls at once."""
+        running = asyncio.run_coroutine_threadsafe(work, self._thread.thread_loop)
+        return await asyncio.wrap_future(running)
+
+    def lag(self, offsets: Mapping[TopicPartition, int]) -> int:
+        """How many records lay beyond these offsets at the last fetch."""
+        with suppress(AssertionError):  # a partition has just been taken away
+            return sum(max(0, (self.highwater(tp) or 0) - at) for tp, at in offsets.items())
+        return 0
+
+    def is_spare(self) -> bool:
+        """Whether the group has taken it in, and has no partition for it."""
+        consumer = self._thread._consumer
+        subscription = consumer and consumer._subscription.subscription
+        return bool(subscription and subscription.assignment and not consumer.assignment())
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    async def _getmany(self, active_partitions: set[TP], timeout: float) -> dict[TP, list[Poll]]:
+        poll = await super()._getmany(active_partitions, timeout)
+        return {min(active_partitions): [poll]} if active_partitions else {}
+
+    def _to_message(self, tp: TP, record: Poll) -> ConsumerMessage:
+        generation = self.app.consumer_generation_id
+        return ConsumerMessage(
+            *tp, 0, 0.0, 0, None, None, record, None, 0, 1, tp, generation_id=generation
+        )
+
+    async def seek_to_committed(self) -> Mapping[TP, int]:
+        return {}
+
+    def on_buffer_full(self, tp: TP) -> None:
+        """The bounded queue already holds the consumer back; pausing would add a second's sleep."""
+
+
+class _Transport(driver.Transport):
+    Consumer = Consumer
+    gather: tuple[int, float]
+
+
+class _AsItIs(faust.Schema):
+    def loads_key(self, app: Any, message: Any, **options: Any) -> None:
+        return None
+
+    def loads_value(self, app: Any, message: Any, **options: Any) -> Any:
+        return message.value
+
+
+def polls(app: faust.App, topic: str, enough: int, patience_s: float) -> Any:
+    """A topic whose agents are handed `Poll`s. It must be the app's only one.
+
+    A poll waits for `enough` records, but no longer than `patience_s` after the first.
+    """
+    app.transport = _Transport(app.conf.broker_consumer, app, loop=app.loop)
+    app.transport.gather = enough, patience_s
+    return app.topic(topic, schema=_AsItIs(), acks=False)

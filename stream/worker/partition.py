@@ -1,0 +1,115 @@
+"""One partition of the locations topic: records in, one commit, records out."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.settings import Settings
+from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.stream import clock
+from roamcast.stream.admin import erasure
+from roamcast.stream.engine.core import Output
+from roamcast.stream.engine.stateful import Keeper
+from roamcast.stream.kafka import receipt
+from roamcast.stream.kafka.records import FORWARDED, Outgoing, Record
+from roamcast.stream.messages import encoding
+from roamcast.stream.messages.decoding import Decoded, decode
+from roamcast.stream.worker.claim import Claim
+
+MAX_KEY_BYTES = 512  # a key can be as large as a record, and would then block the outbox
+
+
+class Partition(Claim):
+    def __init__(
+        self,
+        number: int,
+        store: RedisStore,
+        settings: Settings,
+        crowd: Crowd,
+        one_of: int = 1,
+        cached_users: int | None = None,
+    ) -> None:
+        super().__init__(number, store)
+        self.keeper = Keeper(self.stored, settings, crowd, one_of, cached_users)
+        self._store = store
+        self._last_forgetting_ms = store.last_forgetting_ms()  # a later one takes the partition
+
+    def apply(self, records: Sequence[Record]) -> Output:
+        """Commit what the records change, leaving what they produce in `unsent`."""
+        received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
+        received_ms[received_ms < 0] = clock.now_ms()  # a producer may leave it out
+        decoded = decode([record.value for record in records], received_ms)
+        users, received_ms = decoded.events.users, decoded.events.columns.received_ms
+        ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
+        markers = []
+        if ignored.any():
+            markers = self._renewed_markers(decoded.take(np.flatnonzero(ignored).tolist()), records)
+            decoded = decoded.take(np.flatnonzero(~ignored).tolist())
+        decoded, forwards = self._ours(decoded)
+        output = self.keeper.process(decoded.events)
+        for unusable in decoded.unusable:
+            output.summary.reject_unread(unusable.reason.name.lower())
+        if ignored.any():
+            output.summary.reject_unread("forgotten", int(ignored.sum()))
+
+        outgoing = markers + forwards + self._outgoing(output, decoded, records)
+        self.commit_through(records[-1], self.keeper.changes(), outgoing)
+        return output
+
+    def _renewed_markers(self, ignored: Decoded, records: Sequence[Record]) -> list[Outgoing]:
+        """Note again that users were forgotten, if their old events have been copied here since.
+
+        Retention would delete the first note before such copies, and a rebuild would apply them.
+        """
+        sent_ms = dict(
+            zip(ignored.events.users, (records[i].timestamp for i in ignored.records), strict=True)
+        )
+        forgotten_ms = self._store.forgotten_ms(list(map(digest, sent_ms)))
+        return [
+            erasure.marker(user, time_ms, self.number)
+            for user, time_ms in zip(sent_ms, forgotten_ms, strict=True)
+            if sent_ms[user] > time_ms
+        ]
+
+    def _ours(self, decoded: Decoded) -> tuple[Decoded, list[Outgoing]]:
+        """Read the trackers that are not cached, and send on the events of others' users."""
+        users = decoded.events.users
+        unseen = self.keeper.trackers.load(users)
+        if not unseen:
+            return decoded, []
+        owners = dict(zip(unseen, self._store.adopt(unseen, self.number), strict=True))
+        ours, forwards = [], []
+        for i, user in enumerate(users):
+            owner = owners.get(user, self.number)
+            if owner == self.number:
+                ours.append(i)
+            else:
+                received_ms = int(decoded.events.columns.received_ms[i])
+                stray = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
+                forwards.append(Outgoing("locations", *stray))
+        return decoded.take(ours) if forwards else decoded, forwards
+
+    def _outgoing(
+        self, output: Output, decoded: Decoded, records: Sequence[Record]
+    ) -> list[Outgoing]:
+        outgoing = [Outgoing("predictions", user.encode(), json) for user, json in output.forecasts]
+        # Dated by their commit, so that HGARN can tell whether that came before a `forget`.
+        now_ms = clock.now_ms()
+        visits = map(encoding.visit, output.visits)
+        outgoing += [Outgoing("visits", user.encode(), json, None, now_ms) for user, json in visits]
+        for event, reason in output.rejected:
+            user, record = decoded.events.users[event], records[decoded.records[event]]
+            outgoing.append(self._rejection(record, user.encode(), decoded.sources[event], reason))
+        for index, data, why, detail in decoded.unusable:
+            record, reason = records[index], why.name.lower()
+            key = record.key and record.key[:MAX_KEY_BYTES]
+            outgoing.append(self._rejection(record, key, data, reason, detail=detail))
+        return outgoing
+
+    def _rejection(
+        self, record: Record, key: bytes | None, data: bytes, reason: str, **more: str
+    ) -> Outgoing:
+        headers = {"reason": reason, **more, "source": f"{self.number}/{record.offset}"}
+        encoded = tuple((name, text.encode()) for name, text in headers.items())
+        return Outgoing("rejected", key, data, headers=encoded)

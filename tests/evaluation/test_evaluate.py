@@ -1,0 +1,193 @@
+"""The protocols, the figures, and the command."""
+
+import numpy as np
+import orjson
+import polars as pl
+import pytest
+from river import metrics as reference
+
+from roamcast.evaluation import amichi_protocol, hgarn_protocol, metrics, results
+from roamcast.evaluation.protocol import stream
+from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import Settings
+from roamcast.replay import through
+from roamcast.simulation import simulate
+from roamcast.stream.engine.core import Engine
+from roamcast.traces import table
+from roamcast.traces.read import read
+from tests.support.helpers import batch, event, roamcast, table_of
+
+DAY = 24 * 60
+MONDAY = 5 * DAY  # from the helpers' Wednesday
+
+
+def rows_of(events):
+    return table.in_time_order(table_of(batch(events)))
+
+
+@pytest.fixture(scope="module")
+def events():
+    lives = simulate.lives(25, 30, seed=2)
+    return table.in_time_order(pl.concat(simulate.fixes_of(life, 600) for life in lives))
+
+
+@pytest.fixture(scope="module")
+def streamed(events):
+    names = ["adaptive", "markov", "stmp-psp", "frequent"]
+    return results.evaluate("stream", stream(events, Settings()), names)
+
+
+def test_what_is_scored_is_what_replay_publishes(events, streamed):
+    outputs = through(Engine(Settings()), events)
+    forecasts = (orjson.loads(message.json) for output in outputs for message in output.forecasts)
+    published = {(f["user"], f["visit"], f["trigger"]): f for f in forecasts}
+    rows = streamed.rows.filter(pl.col("moment") != "given", model="adaptive")
+    assert len(rows) > 1000
+    for row in rows.iter_rows(named=True):
+        forecast = published[row["user"], row["visit"], row["moment"]]
+        following = published[row["user"], row["visit"] + 1, "arrived"]["at"]
+        ten = [candidate["place"] for candidate in forecast["places"]]
+        assert (row["p_explore"], row["top_place"]) == (forecast["p_explore"], ten[0])
+        assert (row["next_place"], row["next_explored"]) == (
+            following["place"],
+            following["move"] == "explore",
+        )
+        if following["place"] != forecast["at"]["place"]:
+            ten = [place for place in ten if place != forecast["at"]["place"]]
+        if following["place"] in ten:
+            assert row["rank"] == ten.index(following["place"]) + 1
+        else:
+            assert (row["rank"] or 11) > len(ten)
+
+
+def test_adaptive_beats_the_first_paper_on_people_it_has_not_met(streamed):
+    def figure(moment, model, *path):
+        found = streamed.figures["moments"][moment][model]
+        for name in path:
+            found = found[name]
+        return found["value"]
+
+    top = ("places", "all", "recall@1")
+    assert figure("arrived", "adaptive", *top) > 1.15 * figure("arrived", "markov", *top)
+    assert figure("given", "adaptive", *top) > figure("arrived", "adaptive", *top)
+    rows = streamed.rows.filter(model="adaptive", moment="departed")
+    p_explore = dict(rows.group_by("next_explored").agg(pl.col("p_explore").mean()).rows())
+    assert p_explore[True] > 1.4 * p_explore[False]
+    pinball = ("leave", "pinball_h")
+    assert figure("arrived", "adaptive", *pinball) < 0.8 * figure("arrived", "frequent", *pinball)
+    assert figure("arrived", "adaptive", "decision", "ece") < 0.05
+
+
+def test_figures_equal_a_plain_reckoning(streamed):
+    rows = streamed.rows.filter(model="adaptive", moment="arrived").to_dicts()
+    moves = [row for row in rows if row["next_place"] != row["place"]]
+    figures = streamed.figures["moments"]["arrived"]["adaptive"]
+    expected = {}
+    for name in ("Precision", "Recall", "F1", "MCC"):
+        metric = getattr(reference, name)()
+        for row in moves:
+            metric.update(row["next_explored"], row["decision"] == "explore")
+        expected["decision", name.lower()] = metric.get()
+    gaps = np.zeros(10)
+    for row in rows:
+        gaps[int(row["p_explore"] * 10)] += row["p_explore"] - row["next_explored"]
+    expected["decision", "ece"] = np.abs(gaps).sum() / len(rows)
+    expected["zone", "hits"] = np.mean([row["zone_hit"] for row in rows if row["next_explored"]])
+    expected["leave", "coverage"] = np.mean(
+        [r["leave_p10"] <= r["left"] <= r["leave_p90"] for r in rows]
+    )
+    errors = [(q / 100, r["left"] - r[f"leave_p{q}"]) for r in rows for q in (10, 50, 90)]
+    expected["leave", "pinball_h"] = np.mean([max(q * e, (q - 1) * e) for q, e in errors]) / 3.6e6
+    ranks = np.array([row["rank"] or 99 for row in moves])
+    expected["all", "recall@5"] = np.mean(ranks <= 5)
+    expected["all", "ndcg@10"] = np.mean((ranks <= 10) / np.log2(ranks + 1))
+    for (part, name), value in expected.items():
+        figure = (figures | figures["places"])[part][name]
+        assert figure["value"] == pytest.approx(value, abs=1e-4), name
+        assert figure["low"] < figure["high"]
+
+
+def test_the_bootstrap_draws_users_and_not_moves():
+    rows = pl.DataFrame({"user": ["a"] * 900 + ["b"] * 100, "hit": [True] * 900 + [False] * 100})
+    pooled, per_user = (
+        metrics.Sample(rows, mode).mean(pl.col("hit"), pl.lit(True)) for mode in (False, True)
+    )
+    assert pooled == {"value": 0.9, "low": 0, "high": 1}
+    assert per_user["value"] == 0.5
+
+
+@pytest.mark.parametrize(("early", "scored"), [(False, "ccb"), (True, "bab")])
+def test_stream_scores_a_third_and_counts_repeats_apart(early, scored):
+    events = rows_of([event(i, place=place) for i, place in enumerate("ababab" + "ccb")])
+    figures, rows, *_ = results.evaluate("stream", stream(events, Settings(), early), ["markov"])
+    assert "".join(rows.filter(moment="arrived")["next_place"]) == scored
+    assert list(figures["moments"]) == ["arrived", "given"]
+    groups = figures["moments"]["arrived"]["markov"]["places"]
+    counts = [groups[name]["moves"] for name in ("all", "returns", "explorations", "repeats")]
+    assert counts == ([3, 3, 0, 0] if early else [2, 1, 1, 1])
+
+
+def test_sessions_are_weeks_and_each_has_one_sample():
+    days = [week * 7 + day for week in range(10) for day in (0, 6)]
+    events = [event(MONDAY + day * DAY + i, place=p) for day in days for i, p in enumerate("aab")]
+    events += [event(MONDAY + 5, place="rare"), event(MONDAY + 70 * DAY, place="a")]
+    events += [event(MONDAY + i * DAY, place="a", user="brief") for i in range(14)]
+    rows, counts = hgarn_protocol.prepare(rows_of(events), Settings())
+    assert list(counts.values()) == [76, 1, 20, 1, 14, 1, 0, 2, 2]
+    samples = rows.filter("sample")
+    assert samples["split"].to_list() == ["training"] * 5 + ["validation"] * 2 + ["test"] * 2
+    assert set(samples["place"]) == {"b"}
+
+
+def test_each_trace_is_scored_as_the_second_paper_would(trace):
+    events = read([trace]).rows
+    chosen = hgarn_protocol.trial(events, Settings())
+    assert chosen.visits["scored"].sum() == chosen.counts["test samples"]
+    if trace.stem == "foursquare-nyc":
+        assert list(chosen.counts.values())[-4:] == [1065, 308, 4635, 4447]
+        figures, *_ = results.evaluate("hgarn", chosen, ["decayed"])
+        ranks = figures["moments"]["arrived"]["decayed"]["places"]["all"]
+        recalls = [ranks[f"recall@{k}"]["value"] for k in (1, 5, 10)]
+        assert recalls == pytest.approx([0.265, 0.560, 0.639], abs=0.002)
+
+
+def test_amichi_fills_gaps_and_keeps_users_with_a_month():
+    def day(n, user, night=True):
+        spots = {10: 3000, 15: 6000, 19: 9000 + 1000 * n} | ({3: 0} if night else {})
+        return [
+            event(n * DAY + (hour - 8) * 60 + i / 2, east_m, user=user)
+            for hour, east_m in spots.items()
+            for i in range(30)
+        ]
+
+    events = [fix for n in range(30) for fix in day(n, "kept", night=n % 2)]
+    events += [fix for n in range(27) for fix in day(n, "dropped")]
+    chosen = amichi_protocol.trial(rows_of(events), Settings())
+    assert chosen.counts["users"] == chosen.counts["users without a month of complete days"] == 1
+    assert chosen.counts["quarter hours kept"] == 28 * (16 + 4 + 12 + 1)
+    assert (len(chosen.visits), chosen.visits["explored"].sum()) == (28 * 4, 3 + 28)
+
+    paper = results.evaluate("amichi", chosen, ["markov"]).figures["paper"]
+    markov, oracle = (
+        paper["spatial"][name]["1000"]["accuracy"]["value"]
+        for name in ("markov", "location oracle")
+    )
+    # Of each day's four moves, the chain misses the exploration and the way home from it.
+    assert (markov, oracle) == pytest.approx((18 / 37, 28 / 37), abs=1e-4)
+    assert paper["purpose"]["stmp (0.6)"]["explorations"]["recall"]["value"] == 0
+    assert set(paper["table_3"]["ieip (0.2)"]) == {"800", "1000", "2000", "4000"}
+    with pytest.raises(RoamcastError, match="a lower --day-records"):
+        amichi_protocol.trial(rows_of(events), Settings(), day_records=200)
+
+
+def test_the_command(tmp_path):
+    path, out = tmp_path / "trace.jsonl", tmp_path / "rows.csv"
+    events = [event(i * 300, i % 3 * 900, user="=1+1", place="abc"[i % 3]) for i in range(30)]
+    path.write_bytes(b"\n".join(map(orjson.dumps, events)))
+    lines = roamcast("evaluate", path, "--rows-out", out).lines
+    assert b"Next place: 10 moves" in lines and max(map(len, lines)) <= 100
+    assert pl.read_csv(out)["user"].value_counts().rows() == [("'=1+1", 10 * 8 * 2)]
+    (line,) = roamcast("evaluate", path, "--json", "--model", "markov").lines
+    top = orjson.loads(line)["moments"]["arrived"]["markov"]["places"]["all"]["recall@1"]
+    assert top["value"] == 1
+    assert "no move to score" in roamcast("evaluate", path, "--protocol", "hgarn", fails=True).said

@@ -1,0 +1,195 @@
+"""The default model. What holds for every model is in test_engine.py."""
+
+from datetime import datetime
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from roamcast.models.adaptive import network
+from roamcast.models.adaptive.inference import LAYOUT
+from roamcast.models.adaptive.model import Adaptive, Weights
+from roamcast.models.base import Question
+from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.settings import Settings
+from roamcast.replay import through
+from roamcast.simulation import simulate
+from roamcast.state import codec
+from roamcast.stream.engine.core import Engine
+from roamcast.traces import table
+from tests.support.helpers import START_S, event, metres, run
+
+HOUR, DAY = 60, 24 * 60
+
+
+def visit(day, hour, hours, place, east_m, **more):
+    minute = day * DAY + (hour - 8) * HOUR  # START_S is 08:00 in Lyon
+    return event(minute, east_m, place=place, until=START_S + 60 * (minute + hours * HOUR), **more)
+
+
+def commuting(days, home="home", home_m=0):
+    return [
+        stay
+        for day in days
+        for stay in (visit(day, 9, 8, "work", 5000), visit(day, 18, 14.5, home, home_m))
+    ]
+
+
+def city(users, days, seed):
+    stays = pl.concat(map(simulate.stays_of, simulate.lives(users, days, seed)))
+    return table.in_time_order(stays)
+
+
+def test_a_routine_is_known_within_days():
+    *_, at_work, _, _, _ = run(commuting(range(5))).forecasts
+    assert (at_work["decision"], at_work["places"][0]["place"]) == ("return", "home")
+    assert at_work["places"][0]["p"] > 0.5 > at_work["p_explore"]
+    since = datetime.fromisoformat(at_work["at"]["since"])
+    p10, p50, p90 = ((datetime.fromisoformat(t) - since).seconds for t in at_work["leave"].values())
+    assert p10 < 8 * 3600 < p90 and 7 * 3600 < p50 < 9 * 3600
+
+
+def test_someone_who_moves_house_is_followed_within_weeks():
+    forecasts = run(commuting(range(365)) + commuting(range(365, 393), "new", -4000)).forecasts
+    from_work = [f["places"][0] for f in forecasts if f["at"]["place"] == "work"]
+    assert from_work[2 * 364]["place"] == "home"
+    assert {top["place"] for top in from_work[2 * (365 + 14) :]} == {"new"}
+    assert from_work[-1]["p"] > 0.7
+
+
+def test_the_time_of_the_move_sharpens_the_forecast():
+    rng, events = np.random.default_rng(0), []
+    for day in range(60):
+        early = rng.random() < 0.5
+        events.append(visit(day, 7, 2 if early else 11, "home", 0))
+        events.append(
+            visit(day, 9.5, 1, "market", 2000) if early else visit(day, 18.5, 1, "bar", -2000)
+        )
+    engine = Engine(Settings())
+    forecasts = run([*events, event(60 * DAY - HOUR, place="home")], engine).forecasts
+    hits = {"arrived": [], "departed": []}
+    for i in range(60, 120, 2):
+        for forecast in forecasts[2 * i : 2 * i + 2]:
+            hits[forecast["trigger"]].append(
+                forecast["places"][0]["place"] == events[i + 1]["place"]
+            )
+    assert np.mean(hits["arrived"]) < 0.7 and np.mean(hits["departed"]) > 0.9
+
+    history, eight_ms = engine.users.histories["u"], (START_S + 60 * 86_400) * 1000
+    for hours, place in (1.5, "market"), (10.5, "bar"):
+        question = Question(history.since_ms, eight_ms + int(hours * 3_600_000))
+        assert engine.models[0].predict(history, engine.crowd, question).places[0]["place"] == place
+
+
+def test_a_place_is_offered_to_others_only_once_three_have_been_there():
+    engine, offered = Engine(Settings()), []
+    for i, user in enumerate("abcd"):
+        (forecast,) = run([event(i * DAY, user=user, place="station")], engine).forecasts
+        offered.append([c["place"] for c in forecast["places"] if c["new"]])
+        if not offered[-1]:
+            assert metres(forecast["zone"], event(0)) < 1
+        often = [event(i * DAY + m, 300, user=user, place="door") for m in range(1, 20)]
+        run(often, engine)
+    assert offered == [[], [], [], ["door"]]
+
+
+def test_three_users_with_a_home_each_do_not_make_it_public():
+    homes = [event(i, 3000 * i, user=user, place="home") for i, user in enumerate("abc")]
+    *_, forecast = run([*homes, event(9, user="d", place="station")]).forecasts
+    assert [candidate["place"] for candidate in forecast["places"]] == ["station"]
+
+
+def test_a_timetable_is_kept_to_the_minute():
+    forecast = run(commuting(range(40))).forecasts[-4]
+    assert forecast["at"]["place"] == "work"
+    assert forecast["leave"]["p10"][11:] <= forecast["leave"]["p50"][11:] == "15:00:00Z"
+
+
+def test_a_flood_from_one_user_teaches_the_others_nothing():
+    engine = Engine(Settings())
+    flood = [event(i / 10, i, place=f"p{i}") for i in range(300)]
+    run(flood[:40], engine)
+    before = codec.encode_weights(engine.models[0].weights)
+    run(flood[40:], engine)
+    assert codec.encode_weights(engine.models[0].weights) == before
+
+
+def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
+    engine, _ = taught
+    model = Adaptive(Settings(explore_threshold=1))
+    for history in engine.users.histories.values():
+        prediction = model.predict(history, engine.crowd, Question(history.since_ms))
+        assert not prediction.explore and not any(c["new"] for c in prediction.places)
+
+
+def test_weights_fit_the_evidence_that_format_1_stores():
+    assert (codec.FORMAT, LAYOUT) == (1, 854814752)  # new evidence needs a migration
+    shapes = [[n.shape for n in w.networks] for w in (Weights.starting(), Weights.untrained(0))]
+    assert shapes[0] == shapes[1]
+
+
+def test_the_zone_goes_where_a_user_explores():
+    rng, events = np.random.default_rng(0), []
+    for day in range(30):
+        east_m, north_m = rng.normal((6000, 0), 150)
+        events += [
+            visit(day, 7, 9, "home", 0),
+            visit(day, 17, 2, f"p{day}", east_m, north_m=north_m),
+        ]
+    forecast = run([*events, visit(30, 7, 9, "home", 0)]).forecasts[-1]
+    assert forecast["decision"] == "explore" and forecast["p_explore"] > 0.6
+    assert metres(forecast["zone"], event(0, 6000)) < 200
+
+
+@pytest.fixture(scope="module")
+def taught():
+    engine = Engine(Settings())
+    return engine, [output.tally for output in through(engine, city(60, 14, seed=5))]
+
+
+@settings(max_examples=5)
+@given(random=st.randoms(use_true_random=True))
+def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, random):
+    engine, tallies = taught
+    whole, crowd = Tally(), Crowd()
+    for tally in tallies:
+        whole.add(tally)
+    tables = (list(table.items()) for table in (whole.landmarks, whole.counts, whole.latest_ms))
+    crowd.absorb(Tally(*(dict(random.sample(items, len(items))) for items in tables)))
+    (model,) = engine.models
+    for history in engine.users.histories.values():
+        question = Question(history.since_ms, places=100)
+        expected = model.predict(history, engine.crowd, question)
+        assert any(candidate["new"] for candidate in expected.places)
+        assert model.predict(history, crowd, question) == expected
+
+
+def test_a_step_follows_the_gradient():
+    rng, kind = np.random.default_rng(0), network.evidence("a b c")
+    weights = network.untrained(kind, rng)
+    options = rng.exponential(5, (6, 4)).astype("f4").view(kind).ravel()
+
+    def loss(flat):
+        return -np.log(network.softmax(network.score(flat, options.copy()).scores)[2])
+
+    before = weights[network.LATEST].copy()
+    nudges = 1e-3 * np.eye(len(before), dtype="f4")[:-1]
+    gradient = [(loss(before + nudge) - loss(before - nudge)) / 2e-3 for nudge in nudges]
+    network.choose(weights, network.score(before, options.copy()), 2)
+    step = (before - weights[network.LATEST])[:-1] / network.RATE
+    assert np.abs(step).max() > 0.02
+    assert step == pytest.approx(gradient, abs=2e-3)
+
+
+def test_what_is_learned_does_not_depend_on_where_arrays_lie_in_memory():
+    rng, litter, learned = np.random.default_rng(0), {}, set()
+    for _ in range(100):
+        engine = Engine(Settings(), Crowd(), [model := Adaptive(Settings())])
+        for stay in commuting(range(4)):
+            litter |= {i: np.empty(rng.integers(1, 60), "f4") for i in rng.integers(2000, size=40)}
+            run([stay], engine)
+        learned.add(codec.encode_weights(model.weights))
+    assert len(learned) == 1

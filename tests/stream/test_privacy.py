@@ -1,0 +1,201 @@
+"""Export, forget and expiry, and what a rebuild makes of them."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+
+import orjson
+import polars as pl
+import pytest
+
+from roamcast.models.history import history as limits
+from roamcast.models.settings import Settings
+from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.partition import Fenced
+from roamcast.state.store import Commit
+from roamcast.stream.admin import erasure
+from roamcast.stream.admin.export import export
+from roamcast.stream.admin.rebuild import rebuild
+from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.records import FORWARDED, Outgoing
+from roamcast.stream.kafka.sending import sender
+from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.stream.worker.locations_job import Locations
+from tests.support import servers
+from tests.support.deployment import Deployment, contents
+from tests.support.helpers import CAFE, NOW_MS, days_of, event, records, roamcast, stay
+from tests.support.partitions import opened, take
+from tests.support.servers import wait_until
+
+
+def holds(store, text):
+    return text.encode() in repr(contents(store)).encode()
+
+
+def forget(store, user):
+    return erasure.forget(store, user, lambda: NOW_MS)
+
+
+def test_a_forgotten_user_leaves_the_state_of_one_who_never_came(state, namespace):
+    store, without = (RedisStore(state, f"{namespace}-{i}") for i in range(2))
+    others = days_of("b") + days_of("cc")
+    take(opened(without), others)
+    partition = opened(store)
+    take(partition, others)
+    partition.apply(records([*days_of("secret"), event(0, user="secret")], partition.stored.offset))
+    opened(store, 1).apply(records([event(9000, user="secret")]))  # a stray, in another's outbox
+    held = export(store, "secret")
+    assert [place["place"] for place in held["history"]["places"]] == ["home of secret", "cafe"]
+    assert {message["topic"] for message in held["unsent"]} == {
+        *("predictions", "visits", "rejected", "locations")
+    }
+    assert holds(store, "secret")
+
+    forget(store, "secret")
+    assert not holds(store, "secret") and export(store, "secret") is None
+    ours, theirs = (s.partition(0).share()[0] for s in (store, without))
+    assert (ours.counts, ours.landmarks) == (theirs.counts, theirs.landmarks)
+    assert export(store, "b") == export(without, "b") is not None
+    with pytest.raises(Fenced):
+        partition.stored.beat()
+
+
+def test_nothing_is_left_of_places_that_are_older_than_the_history(store):
+    take(opened(store), days_of("b"))
+    before = store.partition(0).share()[0]
+    trail = [
+        event(60 * i, i % 30 * 300, 9000 + i // 30 * 300, user="secret", place=f"secret {i % 900}")
+        for i in range(2 * limits.KEPT_VISITS)
+    ]
+    take(opened(store), trail + days_of("secret", 999))
+    forget(store, "secret")
+    assert store.partition(0).share()[0] == before and not holds(store, "secret")
+
+
+def test_a_place_goes_whole_with_its_last_visitor(store):
+    take(opened(store), [event(0, user=user, **CAFE) for user in "abcd"])
+    assert store.partition(0).share()[0].latest_ms
+    for user in "abcd":
+        forget(store, user)
+    assert contents(store, "{0}:*").keys() == {"{0}:meta", "{0}:outbox"}
+
+
+def test_one_person_who_is_forgotten_twice_is_not_three_visitors(store):
+    for life in range(3):
+        partition = opened(store, model="adaptive")
+        take(partition, days_of("secret"))
+        named = take(partition, [event(life, user="b", **CAFE)])
+        assert named and b"secret" not in named[0].value
+        erasure.forget(store, "secret", lambda: NOW_MS - 1)
+
+
+def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh(store):
+    take(opened(store), days_of("secret"))
+    forget(store, "secret")
+    partition = opened(store)
+    backlog = records(days_of("secret", 6), partition.stored.offset)
+    backlog[-1].timestamp += 1
+    summary = partition.apply(backlog).summary
+    assert (summary.rejections, summary.visits) == ({"forgotten": 5}, 1)
+    backlog = records(days_of("secret", 20), partition.stored.offset)
+    assert partition.apply(backlog).summary.rejections == {"forgotten": 6}
+    assert export(store, "secret")["history"]["n_visits"] == 1
+
+
+def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
+    job = Locations(Settings("markov"), store)
+    job.claim([0])
+    store.hgarn.claim(0).commit(Commit(0, histories={"secret": b"memory"}))
+    job.apply({0: records(days_of("secret"))}, Monitor())
+    marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([erasure.NO_EVENTS], 6)
+    record.key, record.headers = marker.key, marker.headers
+    store.disown(["secret"])  # as a worker that died on the way would have left it
+    with pytest.raises(Fenced):
+        job.apply({0: [record]}, Monitor())
+    job.claim([0])
+    job.apply({0: [record]}, Monitor())
+    assert not holds(store, "secret")
+
+
+def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, store):
+    def stray(user):
+        value = orjson.dumps(event(0, user=user))
+        return Outgoing("locations", user.encode(), value, 1, headers=((FORWARDED, b""),))
+
+    async def rebuilt():
+        async with sender(cluster := Cluster(kafka, store.namespace, 2)) as sending:
+            await sending.send([stray("b"), stray("secret"), erasure.marker("secret", NOW_MS, 0)])
+        return await rebuild(cluster, store, Settings())
+
+    assert asyncio.run(rebuilt()) == 3
+    assert store.owned(["b", "secret"]) == {1: ["b"]}
+
+
+def test_only_idle_users_expire_and_a_backlog_is_not_idleness(store):
+    def hear(user, ago_s):
+        fetched = records(stay(0, 15, user=user), claims[0].stored.offset)
+        for record in fetched:
+            record.timestamp = int(1000 * (time.time() - ago_s))
+        job.apply({0: fetched}, Monitor())
+
+    def sweep():
+        job._swept_at -= 100
+        job.do_chores()
+
+    job = Locations(Settings("markov"), store, idle_s=100)
+    claims = job.claim([0])
+    hear("secret", 500)
+    sweep()
+    assert holds(store, "secret")
+    hear("b", 0)
+    with pytest.raises(Fenced, match="1 idle users"):
+        sweep()
+    assert not holds(store, "secret") and export(store, "b")
+
+
+def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path, model_folder):
+    def command(*arguments, **options):
+        return roamcast(*arguments, "--state", state, "--namespace", namespace, **options)
+
+    with ExitStack() as stack:
+        state, _ = stack.enter_context(servers.redis_server())
+        store = RedisStore(state, namespace)
+        live = Deployment(kafka, state, namespace, tmp_path, stack)
+        workers = [live.worker(), live.worker(hgarn=model_folder)]
+        live.send(pl.DataFrame(days_of("secret") + days_of("b")), "--partitions", 2)
+        live.wait_for(12, ":hgarn")
+        (held,) = map(orjson.loads, command("export", "secret").lines)
+        assert len(held["history"]["visits"]) == len(held["hgarn"][0]["answered"]) == 6
+
+        assert "What remains" in command("forget", "secret").said
+        assert not holds(store, "secret")
+        assert "holds nothing" in command("export", "secret", fails=True).said
+        live.send(pl.DataFrame(days_of("b", 6)))
+        live.wait_for(18, ":hgarn")
+        live.wait_for(18 + len(store.partitions()))
+        assert "lost nothing" in command("rebuild", "--kafka", kafka, fails=True).said
+        before, published = export(store, "b")["history"], len(live.raw("predictions"))
+
+        store.client.flushall()
+        for worker in *workers, live.worker():
+            assert worker.process.wait(60) and "roamcast rebuild" in worker.log.read_text()
+        assert not store.client.keys()
+        command("rebuild", "--kafka", kafka)
+        workers = [live.worker(), live.worker(hgarn=model_folder)]
+        live.wait_for(18 + 2)
+        live.wait_for(18, ":hgarn")
+        assert not holds(store, "secret") and export(store, "b")["history"] == before
+        assert len(live.raw("predictions")) == published == 36
+        for log in tmp_path.glob("*.log"):
+            assert (
+                "45.7" not in log.read_text().replace(":45.7", "")
+                and "secret" not in log.read_text()
+            )
+
+
+def test_a_worker_expires_users_if_it_is_told_to(live):
+    store = RedisStore(live.state, live.namespace)
+    live.send(pl.DataFrame(days_of("secret")), "--partitions", 1)
+    worker = live.worker("--expire-days", 1 / 86_400)
+    wait_until(lambda: "1 idle users have expired" in worker.log.read_text(), "the expiry")
+    assert len(live.raw("predictions")) == 6 and not holds(store, "secret")

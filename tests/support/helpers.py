@@ -1,0 +1,111 @@
+"""Events drawn in metres and minutes, and short ways to run them."""
+
+import math
+import subprocess
+from types import SimpleNamespace
+
+import numpy as np
+import orjson
+import polars as pl
+
+from roamcast.models.settings import Settings
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.messages import encoding
+from roamcast.stream.messages.decoding import decode
+from tests.support.servers import ROAMCAST
+
+START_S = 1_714_543_200  # 2024-05-01T06:00:00Z
+NOW_MS = 1_900_000_000_000
+LYON = (45.764, 4.8357)
+
+
+def event(minute, east_m=0.0, north_m=0.0, *, user="u", origin=LYON, **more):
+    """On the sphere, by bearing and distance, so as to owe nothing to the code under test."""
+    lat, lon = map(math.radians, origin)
+    angle, bearing = math.hypot(east_m, north_m) / 6_371_000, math.atan2(east_m, north_m)
+    north, east = math.sin(angle) * math.cos(bearing), math.sin(angle) * math.sin(bearing)
+    z = math.sin(lat) * math.cos(angle) + math.cos(lat) * north
+    x = math.cos(lat) * math.cos(angle) - math.sin(lat) * north
+    return {
+        "user": user,
+        "time": START_S + round(minute * 60),
+        "lat": math.degrees(math.atan2(z, math.hypot(x, east))),
+        "lon": (math.degrees(lon + math.atan2(east, x)) + 180) % 360 - 180,
+        **more,
+    }
+
+
+CHECK_INS = [event(60 * i, place="abc"[i % 3]) for i in range(10)]
+
+
+def stay(start, end, east_m=0.0, north_m=0.0, *, every=1.0, **more):
+    return [event(minute, east_m, north_m, **more) for minute in np.arange(start, end, every)]
+
+
+def drive(start, end, from_m, to_m, *, every=1.0, **more):
+    minutes = np.arange(start, end, every)
+    return [event(m, np.interp(m, [start, end], [from_m, to_m]), **more) for m in minutes]
+
+
+def metres(a, b):
+    lat_a, lon_a, lat_b, lon_b = map(math.radians, (a["lat"], a["lon"], b["lat"], b["lon"]))
+    across = math.cos(lat_a) * math.cos(lat_b) * math.sin((lon_b - lon_a) / 2) ** 2
+    return 2 * 6_371_000 * math.asin(math.sqrt(math.sin((lat_b - lat_a) / 2) ** 2 + across))
+
+
+def batch(events):
+    decoded = decode([orjson.dumps(e, default=float) for e in events], np.full(len(events), NOW_MS))
+    assert not decoded.unusable
+    return decoded.events
+
+
+def run(events, engine=None, **settings):
+    output = (engine or Engine(Settings(**settings))).process(batch(events))
+    return SimpleNamespace(
+        forecasts=[orjson.loads(message.json) for message in output.forecasts],
+        visits=[orjson.loads(encoding.visit(arrival).json) for arrival in output.visits],
+        reasons=[reason for _, reason in output.rejected],
+        output=output,
+    )
+
+
+def records(events, offset=0):
+    values = (e if isinstance(e, bytes | None) else orjson.dumps(e, default=float) for e in events)
+    return [
+        SimpleNamespace(offset=offset + i, timestamp=NOW_MS, key=None, value=value, headers=())
+        for i, value in enumerate(values)
+    ]
+
+
+def roamcast(*arguments, fails=False, **options):
+    done = subprocess.run(
+        [*ROAMCAST, *map(str, arguments)], capture_output=True, timeout=300, **options
+    )
+    assert bool(done.returncode) == fails, done.stderr.decode()
+    return SimpleNamespace(lines=done.stdout.splitlines(), said=done.stderr.decode())
+
+
+def table_of(events):
+    columns = events.columns
+    rows = pl.DataFrame(
+        [
+            pl.Series("user", events.users, pl.String).gather(columns.user),
+            pl.Series("time", columns.time_ms),
+            pl.Series("lat", columns.lat),
+            pl.Series("lon", columns.lon),
+            pl.Series("accuracy_m", columns.accuracy_m).fill_nan(None).replace(0.0, None),
+            pl.Series("utc_offset_min", events.utc_offset_min).fill_nan(None),
+            pl.Series("place", events.place.tolist(), pl.String),
+            pl.Series("category", events.category.tolist(), pl.String),
+            pl.Series("until", columns.until_ms).replace(0, None),
+        ]
+    )
+    return rows.drop(column.name for column in rows if not column.count())
+
+
+CAFE = {"east_m": 900, "place": "cafe"}
+
+
+def days_of(user, first=0, n=6):
+    home = {"north_m": 700 * len(user), "place": f"home of {user}"}
+    return [event(600 * i, user=user, **(home, CAFE)[i % 2]) for i in range(first, first + n)]

@@ -1,0 +1,19 @@
+"""A partition on a real Redis, driven without Kafka."""
+
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.settings import Settings
+from roamcast.stream.worker.partition import Partition
+from tests.support.helpers import records
+
+
+def opened(store, number=0, model="stmp-psp"):
+    crowd = Crowd()
+    crowd.absorb(store.partition(number).share()[0])
+    return Partition(number, store, Settings(model), crowd)
+
+
+def take(partition, events, topic="predictions"):
+    partition.apply(records(events, partition.stored.offset))
+    sent = [record for record in partition.unsent if record.topic == topic]
+    partition.sent()
+    return sent

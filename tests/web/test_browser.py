@@ -1,0 +1,79 @@
+"""The map and the report, in headless Chromium."""
+
+import orjson
+import polars as pl
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.browser import chromium
+from tests.support.helpers import event, roamcast
+from tests.support.servers import serving
+
+MARKUP = '<img src=x onerror="console.error(1)">/é'
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page():
+    with sync_playwright() as playwright:
+        page = chromium(playwright).new_page()
+        page.errors, page.asked = [], []
+        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
+        page.on("pageerror", lambda error: page.errors.append(error))
+        page.on("request", lambda request: page.asked.append(request.url))
+        yield page
+
+
+def test_from_no_data_to_a_picked_user_whose_forecast_changes(page, tmp_path):
+    def check_in(hour):
+        place = [MARKUP, "office"][hour % 2]
+        http.post(event(60 * hour, 2000 * (hour % 2), user=MARKUP, place=place), "/?token=secret")
+
+    with serving(tmp_path, "--token", "secret") as http:
+        page.goto(f"{http.url}/#token=secret")
+        expect(page.get_by_text("No locations yet")).to_be_visible()
+        for hour in range(6):
+            check_in(hour)
+        expect(page.locator("#users")).to_have_text("1")
+        page.locator("#map").click()  # it is centred on the only user
+        expect(page.locator("#name")).to_have_text(MARKUP)
+        expect(page.locator("#places li").first).to_contain_text(MARKUP)
+        check_in(6)
+        expect(page.locator("#places li").first).to_contain_text("office")
+        expect(page.locator("#verdicts div").first.locator("i")).to_have_count(6)
+        expect(page.locator("#models")).to_contain_text("adaptive")
+
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert not page.errors and not page.locator("img[src=x]").count()
+        assert all(url.startswith(http.url) and "secret" not in url for url in page.asked)
+
+        page.evaluate("sessionStorage.clear()")
+        expect(page.get_by_text("This map needs a token")).to_be_visible()
+        page.fill("#token", "secret")
+        page.press("#token", "Enter")
+        expect(page.locator("#status")).to_contain_text("latest fix")
+
+
+def test_the_demo_goes_on_live(page, tmp_path):
+    with serving(tmp_path, "--users", 5, "--days", 3, "--map", command=["demo"]) as http:
+        page.goto(http.url)
+        expect(page.locator("#status")).to_contain_text("4 Jan")
+        page.click("#anyone")
+        expect(page.locator("#chance")).to_contain_text("%")
+        assert not page.errors
+
+
+def test_the_report_stands_alone_and_changes_no_figure(page, town, tmp_path):
+    trace, report = tmp_path / "town.parquet", tmp_path / "report.html"
+    pl.read_parquet(town).with_columns(pl.col("user") + MARKUP).write_parquet(trace)
+    figures = roamcast("evaluate", trace, "--json", "--report", report).lines
+    assert figures == roamcast("evaluate", trace, "--json").lines
+    page.goto(report.as_uri())
+    adaptive = orjson.loads(figures[0])["moments"]["arrived"]["adaptive"]
+    expect(page.locator("tr").nth(1)).to_contain_text(
+        f"{adaptive['places']['all']['recall@1']['value']:.1%}"
+    )
+    assert page.locator("svg").count() == 6
+    assert MARKUP in page.locator("circle.faint title").first.text_content()
+    assert not page.errors and page.asked == [report.as_uri()]
