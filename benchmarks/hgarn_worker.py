@@ -14,11 +14,11 @@ import psutil
 from benchmarks.hgarn import ACTIVITIES, LOCATIONS, SIZES, USERS, nyc
 from benchmarks.worker import PERSISTENCE, draining
 from roamcast.models.hgarn import folder
-from roamcast.models.history.history import Visit, place_key
+from roamcast.models.history.history import Arrival, place_key
 from roamcast.models.units import HOUR_MS
 from roamcast.simulation.simulate import START_MS
 from roamcast.stream.kafka.cluster import Cluster
-from roamcast.stream.kafka.records import Outgoing
+from roamcast.stream.kafka.records import OutgoingRecord
 from roamcast.stream.kafka.sending import sender
 from roamcast.stream.messages import encoding
 from tests.support import brokers, servers
@@ -47,9 +47,9 @@ def visits():
     drawn = np.random.default_rng(0).integers(1, LOCATIONS, (VISITS_EACH, LIVE_USERS))
     for (turn, user), place in np.ndenumerate(drawn):
         spot, time_ms = SPOTS[place], START_MS + turn * HOUR_MS
-        visit = Visit(*spot, None, time_ms, time_ms, 0, True, 0)
-        message = encoding.visit(encoding.Arrival(str(user), turn + 1, "scouter", visit))
-        yield Outgoing("visits", message.user.encode(), message.json)
+        visit = Arrival(*spot, None, time_ms, time_ms, 0, True, 0)
+        message = encoding.visit(encoding.NumberedArrival(str(user), turn + 1, "scouter", visit))
+        yield OutgoingRecord("visits", message.user.encode(), message.json)
 
 
 async def publish(cluster):

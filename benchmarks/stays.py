@@ -15,7 +15,7 @@ import polars as pl
 from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.stays import ARRIVED
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.city import HOUR_S
 from roamcast.stream.engine.core import Engine
@@ -33,7 +33,7 @@ def stays_only(frame):
 
 
 def ours(frame):
-    outputs = through(Engine(Settings(), models=[]), table.normalise(frame))
+    outputs = run_engine(Engine(Settings(), models=[]), table.normalise(frame))
     return sum(len(output.visits) for output in outputs)
 
 

@@ -8,11 +8,11 @@ import polars as pl
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.replay import onto, through
+from roamcast.replay import run_engine, send_to_kafka
 from roamcast.simulation import simulate
 from roamcast.simulation.city import DAY_S, HOUR_S
 from roamcast.state import codec
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.store import Commit
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.kafka.cluster import Cluster
@@ -29,7 +29,7 @@ class City:
     workloads: dict[str, pl.DataFrame]
 
     def install(self, state: str, namespace: str) -> None:
-        store = RedisStore(state, namespace)
+        store = RedisNamespace(state, namespace)
         store.check(Settings())
         for partition, commit in enumerate(self.commits):
             store.claim(partition).commit(commit)
@@ -60,7 +60,7 @@ def city(users: int, seed: int = 1) -> City:
 def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
     async def send() -> None:
         async with sender(Cluster(kafka, namespace)) as sending:
-            async for _ in onto(sending, [rows], None):
+            async for _ in send_to_kafka(sending, [rows], None):
                 pass
 
     asyncio.run(send())
@@ -68,8 +68,8 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 
 def _learned(rows: pl.DataFrame) -> Commit:
     engine, commit = Engine(Settings(), Crowd(), models=[]), Commit(next_offset=0)
-    for output in through(engine, rows):
-        commit.tally.add(output.tally)
+    for output in run_engine(engine, rows):
+        commit.crowd_counts.add(output.crowd_counts)
     users = engine.users
     commit.checkpoint = codec.encode_each_tracker(users, users.find(users.names))
     commit.histories = {user: codec.encode_history(h) for user, h in users.histories.items()}

@@ -3,20 +3,20 @@
 from typing import NamedTuple, TypedDict
 
 from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.history.history import History, Visit
-from roamcast.models.jit import inlined
+from roamcast.models.history.history import Arrival, History
+from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Array
 
 TOP_PLACES = 10
 
 
-@inlined
+@jit_inline
 def published(p: float) -> float:
     """A probability to four decimals, rounded down so that a list never sums to more than 1."""
     return int(p * 10_000 + 1e-9) / 10_000
 
 
-class Question(NamedTuple):
+class Query(NamedTuple):
     """When a forecast is made, and what else is known by then."""
 
     time_ms: int
@@ -69,8 +69,8 @@ class Model:
     name: str
     uses_crowd = False
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         raise NotImplementedError
 
-    def learn(self, history: History, crowd: Crowd, visit: Visit) -> None:
+    def learn(self, history: History, crowd: Crowd, visit: Arrival) -> None:
         """Learn from a move that neither the history nor the crowd has counted yet."""

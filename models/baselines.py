@@ -3,7 +3,7 @@
 import numpy as np
 
 from roamcast.models.adaptive.model import EXPLORE_FROM
-from roamcast.models.base import Model, Prediction, Question, Zone, own_places
+from roamcast.models.base import Model, Prediction, Query, Zone, own_places
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.units import SECOND_MS
@@ -19,9 +19,9 @@ class Frequent(Model):
     def __init__(self, side_m: int) -> None:
         self._side_m = side_m
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         places, p_explore = history.places.rows, history.exploration_ratio
-        order = np.lexsort((places["last"], places["visits"]))[::-1][: question.places]
+        order = np.lexsort((places["last"], places["visits"]))[::-1][: query.places]
         p = places["visits"] / places["visits"].sum() * (1 - p_explore)
         _, lat, lon = history.spots[history.here]
         zone: Zone = {"lat": lat, "lon": lon, "side_m": self._side_m, "p": None}
@@ -36,11 +36,11 @@ class Decayed(Model):
 
     name = "decayed"
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         rows = history.visits.rows["place"]
         weights = 0.5 ** (np.arange(len(rows))[::-1] / HALF_LIFE_VISITS)
         counts = np.bincount(rows + 1, weights, len(history.names) + 1)[1:]
-        order = np.argsort(-counts, kind="stable")[: question.places]
+        order = np.argsort(-counts, kind="stable")[: query.places]
         return Prediction(False, own_places(history, order, counts[order] / weights.sum()))
 
 

@@ -13,10 +13,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 # Casts for compiled code, where a bare number is a double, or a type of its own.
-single = cast(Callable[[Any], float], np.float32)
+f32 = cast(Callable[[Any], float], np.float32)
 
 
-whole = cast(Callable[[Any], int], np.int64)
+i64 = cast(Callable[[Any], int], np.int64)
 
 
 def _compiler(function: Function, **options: Any) -> Function:
@@ -28,22 +28,22 @@ def _compiler(function: Function, **options: Any) -> Function:
     return cast(Function, dispatcher)
 
 
-def compiled(function: Function) -> Function:
+def jit(function: Function) -> Function:
     """Compile on first use, and keep the machine code on disk for the next process."""
     return _compiler(function)
 
 
-def inlined(function: Function) -> Function:
+def jit_inline(function: Function) -> Function:
     """Compile into each compiled caller: for helpers that cost less than a call would."""
     return _compiler(function, forceinline=True)
 
 
-def merged(function: Function) -> Function:
+def jit_inline_ir(function: Function) -> Function:
     """Compile only as part of each caller: for glue, as each level compiles all below it again."""
     return _compiler(function, inline="always")
 
 
-def vectorised(function: Function) -> Function:
+def jit_fastmath(function: Function) -> Function:
     """Compile, and let sums be reordered: for estimates, where the last bit means nothing."""
     return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
 from roamcast.models.errors import RoamcastError
 
 if TYPE_CHECKING:
-    from roamcast.models.geo.places import Places
+    from roamcast.models.geo.places import NamedPlaces
 
 ModelName: TypeAlias = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
 VisitRule: TypeAlias = Literal["stays", "cells"]
@@ -22,7 +22,7 @@ class Settings:
     dwell_s: float = 600.0
     zone_m: int = 1000
     explore_threshold: float = 0.0  # users who explore no more than this are never told they will
-    places: "Places | None" = None
+    places: "NamedPlaces | None" = None
 
     def __post_init__(self) -> None:
         for name, choices in (

@@ -4,10 +4,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from roamcast.models.jit import compiled, inlined
+from roamcast.models.jit import jit, jit_inline
 
 Array: TypeAlias = np.ndarray[Any, Any]
-Record: TypeAlias = Any  # one row of a structured array
+Row: TypeAlias = Any  # one row of a structured array
 
 
 def distinct(values: Array) -> Array:
@@ -59,33 +59,33 @@ class Index:
         _put(self.slots, key, row)
 
 
-@inlined
-def spread(key: int, size: int) -> int:
+@jit_inline
+def bucket(key: int, size: int) -> int:
     """A bucket for a key, among a power of two."""
     return (key * 0x2545F4914F6CDD1D >> 32) & (size - 1)
 
 
-@inlined
+@jit_inline
 def _slot_of(slots: Array, key: int) -> int:
-    slot = spread(key, len(slots))
+    slot = bucket(key, len(slots))
     while slots[slot, 1] >= 0 and slots[slot, 0] != key:
         slot = (slot + 1) & (len(slots) - 1)
     return slot
 
 
-@inlined
+@jit_inline
 def find(slots: Array, key: int) -> int:
     """The row that an `Index` has for a key, or -1."""
     return slots[_slot_of(slots, key), 1]  # type: ignore[no-any-return]
 
 
-@compiled
+@jit
 def _put(slots: Array, key: int, row: int) -> None:
     slot = _slot_of(slots, key)
     slots[slot, 0], slots[slot, 1] = key, row
 
 
-@compiled
+@jit
 def _doubled(slots: Array) -> Array:
     larger = np.full((2 * len(slots), 2), -1)
     for key, row in slots:
@@ -94,7 +94,7 @@ def _doubled(slots: Array) -> Array:
     return larger
 
 
-@compiled
+@jit
 def top(scores: Array, k: int) -> Array:
     """Indices of the `k` highest scores above -inf, best first; ties go to the earlier."""
     best = np.empty(k + 1, np.int64)

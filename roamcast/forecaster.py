@@ -17,7 +17,7 @@ from roamcast.models.settings import ModelName, Settings, VisitRule
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream import clock
 from roamcast.stream.engine.core import Output
-from roamcast.stream.engine.embedded import Embedded
+from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages import encoding
 from roamcast.stream.messages.decoding import EventLike, decode_objects
@@ -28,7 +28,7 @@ from roamcast.traces.hints import DateOrder, Hints
 from roamcast.traces.read import read_frame
 
 if TYPE_CHECKING:
-    from roamcast.models.geo.places import Places
+    from roamcast.models.geo.places import NamedPlaces
 
 Frame = TypeVar("Frame")  # of pandas or of Polars
 File: TypeAlias = str | PathLike[str]
@@ -57,9 +57,9 @@ class Forecaster:
         self._settings = replace(settings, places=_places(places))
         self._hgarn = None
         if hgarn:
-            from roamcast.training.loading import forecaster
+            from roamcast.training.loading import load_engine
 
-            self._hgarn = forecaster(Path(hgarn), settings)
+            self._hgarn = load_engine(Path(hgarn), settings)
         self.summary = Summary()
         self._take_up(SqliteStore.in_memory(settings.visit_rule))
 
@@ -135,7 +135,7 @@ class Forecaster:
         return f"Forecaster({self._settings.model!r})"
 
     def _take_up(self, store: SqliteStore) -> None:
-        self._embedded = Embedded(store, self._settings, self._hgarn)
+        self._embedded = EmbeddedEngine(store, self._settings, self._hgarn)
 
     def _process(self, events: Events) -> Output:
         output = self._embedded.process(events)
@@ -143,7 +143,7 @@ class Forecaster:
         return output
 
 
-def _places(path: File | None) -> "Places | None":
+def _places(path: File | None) -> "NamedPlaces | None":
     if path is None:
         return None
 

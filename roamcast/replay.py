@@ -9,29 +9,29 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from roamcast.models.units import SECOND_MS
-from roamcast.state.hgarn import Memory
+from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream import clock
 from roamcast.stream.engine.core import Engine, Output
-from roamcast.stream.kafka.records import Outgoing
+from roamcast.stream.kafka.records import OutgoingRecord
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
 
 if TYPE_CHECKING:
-    from roamcast.stream.hgarn.engine import Forecaster
+    from roamcast.stream.hgarn.engine import HgarnEngine
     from roamcast.stream.kafka.sending import Sender
-    from roamcast.traces.rejections import Account
+    from roamcast.traces.rejections import RejectionLog
 
 SEND_ROWS = 50_000
 
 
-def through(
+def run_engine(
     engine: Engine,
     tables: pl.DataFrame | Iterable[pl.DataFrame],
-    hgarn: "Forecaster | None" = None,
-    account: "Account | None" = None,
+    hgarn: "HgarnEngine | None" = None,
+    account: "RejectionLog | None" = None,
 ) -> Iterator[Output]:
     """The output of each batch of normal tables. HGARN's forecasts follow the batch's others."""
-    memories: dict[str, Memory] = {}
+    memories: dict[str, HgarnUserState] = {}
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
     for rows in chain.from_iterable(map(table.batches, tables)):
@@ -43,14 +43,16 @@ def through(
         yield output
 
 
-def as_records(rows: pl.DataFrame) -> list[Outgoing]:
+def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:
     """A record a row. None has a timestamp: retention would delete one as old as its event."""
     values = table.as_json(rows)
     keys = rows["user"].cast(pl.Binary).to_list()
-    return [Outgoing("locations", key, value) for key, value in zip(keys, values, strict=True)]
+    return [
+        OutgoingRecord("locations", key, value) for key, value in zip(keys, values, strict=True)
+    ]
 
 
-async def onto(
+async def send_to_kafka(
     sender: "Sender", tables: Iterable[pl.DataFrame], speed: float | None
 ) -> AsyncIterator[int]:
     """Send normal tables flat out, or at `speed` times real time, yielding each number sent."""

@@ -15,7 +15,7 @@ from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive, Weights
 from roamcast.models.adaptive.network import AVERAGE, LATEST
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS, HOUR_MS
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.city import DAY_S, Spot, Stay
 from roamcast.stream.engine.core import Engine
@@ -114,7 +114,7 @@ def main():
     events = table.in_time_order(pl.concat(cities(), how="diagonal"))
     for part, side_m in zip(events.iter_slices(len(events) // 400), cycle(SIDES_M)):
         engine.models = [Adaptive(Settings(zone_m=side_m), weights)]
-        visits += sum(len(output.visits) for output in through(engine, part))
+        visits += sum(len(output.visits) for output in run_engine(engine, part))
     networks = weights.networks
     for network in networks:
         network[LATEST] = network[AVERAGE]

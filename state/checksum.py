@@ -5,7 +5,7 @@ from zlib import crc32
 from roamcast.models.errors import RoamcastError
 
 
-class Damaged(RoamcastError):
+class CorruptState(RoamcastError):
     def __init__(self) -> None:
         super().__init__(
             "a stored value is damaged: restore a backup; or, in Redis, delete the namespace's "
@@ -13,12 +13,12 @@ class Damaged(RoamcastError):
         )
 
 
-def seal(data: bytes) -> bytes:
+def add_crc(data: bytes) -> bytes:
     return data + crc32(data, 1).to_bytes(4, "little")
 
 
-def unseal(sealed: bytes) -> bytes:
+def verify_crc(sealed: bytes) -> bytes:
     data = sealed[:-4]
     if crc32(data, 1).to_bytes(4, "little") != sealed[-4:]:
-        raise Damaged
+        raise CorruptState
     return data

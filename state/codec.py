@@ -14,16 +14,16 @@ from river import stats
 
 from roamcast.models.adaptive.inference import LAYOUT, Networks
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.crowd.counts import ARRIVALS, VISITORS, Counted, Landmark, Tally
+from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.errors import RoamcastError
-from roamcast.models.history.bloom import Seen
-from roamcast.models.history.history import PLACE, VISIT, History, Step
+from roamcast.models.history.bloom import BloomFilter
+from roamcast.models.history.history import OWN_PLACE, VISIT, History, Step
 from roamcast.models.history.purpose import Ieip, Stmp
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.loop import BEFORE_LEAP, NOW
 from roamcast.models.tracking.stays import TRACKER
-from roamcast.state.checksum import Damaged, seal, unseal
+from roamcast.state.checksum import CorruptState, add_crc, verify_crc
 from roamcast.state.users import Users
 
 FORMAT = 1
@@ -50,9 +50,9 @@ class _History(msgspec.Struct, array_like=True, gc=False):
 
 _decode_history = msgspec.msgpack.Decoder(_History).decode
 _decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes, bytes]).decode
-_decode_landmark = msgspec.msgpack.Decoder(Landmark).decode
+_decode_crowd_place = msgspec.msgpack.Decoder(CrowdPlace).decode
 _decode_tally = msgspec.msgpack.Decoder(
-    tuple[dict[int, Landmark], dict[Counted, int], dict[tuple[int, int], int]]
+    tuple[dict[int, CrowdPlace], dict[CountKey, int], dict[tuple[int, int], int]]
 ).decode
 _decode_weights = msgspec.msgpack.Decoder(tuple[int, list[bytearray], dict[str, float]]).decode
 
@@ -77,15 +77,15 @@ def encode_history(history: History) -> bytes:
 
 
 def decode_history(data: bytes) -> History:
-    stored = _decode_history(unseal(data))
+    stored = _decode_history(verify_crc(data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
     return History(
         stored.names,
-        Table(np.frombuffer(stored.places, PLACE)),
+        Table(np.frombuffer(stored.places, OWN_PLACE)),
         Table(np.frombuffer(stored.chain, TRANSITION)),
         Table(np.frombuffer(stored.visits, VISIT)),
-        Seen(stored.dropped),
+        BloomFilter(stored.dropped),
         stored.n_visits,
         stored.n_explorations,
         Stmp(exploring, run, _variance(explore_runs), _variance(return_runs)),
@@ -106,7 +106,7 @@ def encode_trackers(users: Users, slots: Array) -> bytes:
 
 def decode_trackers(users: Users, data: bytes) -> Array:
     """Put trackers back, and return their slots."""
-    names, now, before = _decode_trackers(unseal(data))
+    names, now, before = _decode_trackers(verify_crc(data))
     return _restore(users, names, now, before)
 
 
@@ -117,78 +117,76 @@ def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
     starts = np.arange(len(slots)) * 2 * size
     ends = starts + size * (1 + (trackers["probation"][slots, NOW] > 0))
     spans = zip(slots.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    return {users.names[slot]: seal(packed[start:end]) for slot, start, end in spans}
+    return {users.names[slot]: add_crc(packed[start:end]) for slot, start, end in spans}
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
-    values = list(map(unseal, stored.values()))
+    values = list(map(verify_crc, stored.values()))
     now = b"".join(data[: TRACKER.itemsize] for data in values)
     before = b"".join(data[TRACKER.itemsize :] for data in values)
     _restore(users, list(stored), now, before)
 
 
-def encode_tally(tally: Tally) -> bytes:
-    return _encode((tally.landmarks, tally.counts, tally.latest_ms))
+def encode_counts(added: CrowdCounts) -> bytes:
+    return _encode((added.places, added.totals, added.latest_ms))
 
 
-def decode_tally(data: bytes) -> Tally:
-    return Tally(*_decode_tally(unseal(data)))
+def decode_counts(data: bytes) -> CrowdCounts:
+    return CrowdCounts(*_decode_tally(verify_crc(data)))
 
 
-def encode_counted(counted: Counted) -> bytes:
-    return _COUNTED.pack(*counted)
+def encode_count_key(count_key: CountKey) -> bytes:
+    return _COUNTED.pack(*count_key)
 
 
-def decode_counted(field: bytes) -> Counted:
+def decode_count_key(field: bytes) -> CountKey:
     if len(field) != _COUNTED.size:
-        raise Damaged
+        raise CorruptState
     return _COUNTED.unpack(field)
 
 
-def encode_landmark(landmark: Landmark) -> bytes:
+def encode_crowd_place(landmark: CrowdPlace) -> bytes:
     return _encode(landmark)
 
 
-def decode_landmark(data: bytes) -> Landmark:
-    return _decode_landmark(unseal(data))
+def decode_crowd_place(data: bytes) -> CrowdPlace:
+    return _decode_crowd_place(verify_crc(data))
 
 
-def tally_fields(tally: Tally) -> list[dict[bytes, Any]]:
+def count_fields(added: CrowdCounts) -> list[dict[bytes, Any]]:
     """A tally as the fields of four tables: landmarks, visitors, other counts and latest times.
 
     A landmark has the field of its count of visitors, and goes when that reaches 0.
     """
     visitors: dict[bytes, int] = {}
     others: dict[bytes, int] = {}
-    for counted, n in tally.counts.items():
-        (visitors if counted[0] >= VISITORS else others)[encode_counted(counted)] = n
-    landmarks = {_landmark_field(key): _encode(mark) for key, mark in tally.landmarks.items()}
-    return [landmarks, visitors, others, {_LANE.pack(*at): t for at, t in tally.latest_ms.items()}]
+    for count_key, n in added.totals.items():
+        (visitors if count_key[0] >= VISITORS else others)[encode_count_key(count_key)] = n
+    landmarks = {_place_field(key): _encode(mark) for key, mark in added.places.items()}
+    return [landmarks, visitors, others, {_LANE.pack(*at): t for at, t in added.latest_ms.items()}]
 
 
-def tally_from_fields(
+def counts_from_fields(
     counts: Iterable[tuple[bytes, float]],
     latest_ms: Iterable[tuple[bytes, float]],
     landmarks: Callable[[list[bytes]], Mapping[bytes, bytes]],
-) -> Tally:
+) -> CrowdCounts:
     """`landmarks` is asked for those that the counts speak of."""
     try:
-        tally = Tally(
-            counts={_COUNTED.unpack(counted): int(n) for counted, n in counts},
+        added = CrowdCounts(
+            totals={_COUNTED.unpack(count_key): int(n) for count_key, n in counts},
             latest_ms={_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
         )
     except struct.error:
-        raise Damaged from None
-    keys = {
-        _landmark_field(key): key for kind, key, _ in tally.counts if kind in (ARRIVALS, VISITORS)
-    }
+        raise CorruptState from None
+    keys = {_place_field(key): key for kind, key, _ in added.totals if kind in (ARRIVALS, VISITORS)}
     for field, data in landmarks(list(keys)).items():
-        tally.landmarks[keys[field]] = decode_landmark(data)
-    return tally
+        added.places[keys[field]] = decode_crowd_place(data)
+    return added
 
 
-def _landmark_field(key: int) -> bytes:
-    return encode_counted((VISITORS, key, 0))
+def _place_field(key: int) -> bytes:
+    return encode_count_key((VISITORS, key, 0))
 
 
 def encode_weights(weights: Weights) -> bytes:
@@ -197,14 +195,14 @@ def encode_weights(weights: Weights) -> bytes:
 
 
 def decode_weights(data: bytes) -> Weights:
-    layout, networks, purpose = _decode_weights(unseal(data))
+    layout, networks, purpose = _decode_weights(verify_crc(data))
     if layout != LAYOUT:
         raise RoamcastError("the stored weights are of a later `adaptive`: upgrade roamcast")
     return Weights(Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks)), purpose)
 
 
 def _encode(value: object) -> bytes:
-    return seal(_pack(value))
+    return add_crc(_pack(value))
 
 
 def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:

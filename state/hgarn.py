@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 
 from roamcast.models.tables import Array
-from roamcast.state.checksum import seal, unseal
+from roamcast.state.checksum import add_crc, verify_crc
 
 Spot: TypeAlias = tuple[str, float, float]  # name, latitude and longitude
 
 
 @dataclass(slots=True)
-class Memory:
+class HgarnUserState:
     model: str  # the id of the one that made it
     state: Array  # of both LSTMs: [4, hidden]
     window: Array  # the latest visits: [W, 4]
@@ -32,12 +32,12 @@ _decode = msgspec.msgpack.Decoder(
 ).decode
 
 
-def encode_user_state(m: Memory) -> bytes:
+def encode_user_state(m: HgarnUserState) -> bytes:
     arrays = m.state.astype("<f4").tobytes(), m.window.astype("<i4").tobytes()
-    return seal(msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots)))
+    return add_crc(msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots)))
 
 
-def decode_user_state(data: bytes) -> Memory:
-    model, state, window, answered, been, spots = _decode(unseal(data))
+def decode_user_state(data: bytes) -> HgarnUserState:
+    model, state, window, answered, been, spots = _decode(verify_crc(data))
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
-    return Memory(model, *arrays, answered, been, spots)
+    return HgarnUserState(model, *arrays, answered, been, spots)

@@ -11,12 +11,12 @@ from roamcast.state.store import Store
 from roamcast.state.users import Users
 
 
-class Sighted(NamedTuple):
+class UserPositions(NamedTuple):
     names: list[str]
     trackers: Array
 
 
-class Positions:
+class PositionReader:
     """Follows a store's journal. Of the users who are not in that, it knows some thousands."""
 
     def __init__(self, stored: Store) -> None:
@@ -24,7 +24,7 @@ class Positions:
         self._first: list[bytes] = []
         self._read = 0
 
-    def latest(self, most: int) -> Sighted:
+    def latest(self, most: int) -> UserPositions:
         """Of those who were heard from last."""
         first = self._stored.journal(0, 0)
         if not first or first != self._first:  # there has been a checkpoint
@@ -39,4 +39,4 @@ class Positions:
         trackers = self._users.trackers.rows[:, NOW]
         placed = np.flatnonzero(trackers["time_ms"])
         slots = np.sort(placed[np.argsort(trackers["heard_s"][placed], kind="stable")[-most:]])
-        return Sighted([self._users.names[slot] for slot in slots.tolist()], trackers[slots])
+        return UserPositions([self._users.names[slot] for slot in slots.tolist()], trackers[slots])

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.crowd.counts import VISITORS, Counted, Landmark, Tally
+from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 from roamcast.state import codec
@@ -95,8 +95,8 @@ class SqliteStore:
             self._write("histories", commit.histories)
             self._write("forecasts", forecasts)
             self._write("meta", {"weights": commit.weights} if commit.weights else {})
-            if commit.tally.counts:
-                self._count(commit.tally)
+            if commit.crowd_counts.totals:
+                self._count(commit.crowd_counts)
             if commit.erased:
                 for table in _BY_USER:
                     db.executemany(f"DELETE FROM {table} WHERE name = ?", zip(commit.erased))
@@ -150,22 +150,22 @@ class SqliteStore:
         data = self._read("meta", ["weights"]).get("weights")
         return codec.decode_weights(data) if data else None
 
-    def visitors(self, counted: Sequence[Counted]) -> list[int]:
+    def visitors(self, count_key: Sequence[CountKey]) -> list[int]:
         query = "SELECT total(n) FROM counts WHERE (kind, a, b) = (?, ?, ?)"
-        return [int(self._db.execute(query, each).fetchone()[0]) for each in counted]
+        return [int(self._db.execute(query, each).fetchone()[0]) for each in count_key]
 
-    def all_counts(self) -> Iterator[tuple[Counted, int]]:
+    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
         rows = self._db.execute(f"SELECT * FROM counts WHERE kind < {VISITORS}")
         return (((kind, a, b), n) for kind, a, b, n in rows)
 
-    def all_landmarks(self) -> Iterator[tuple[int, Landmark]]:
+    def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         rows = self._db.execute("SELECT * FROM landmarks")
-        return ((key, codec.decode_landmark(data)) for key, data in rows)
+        return ((key, codec.decode_crowd_place(data)) for key, data in rows)
 
-    def share(self) -> Tally:
+    def share(self) -> CrowdCounts:
         """The whole crowd."""
-        return Tally(
-            dict(self.all_landmarks()),
+        return CrowdCounts(
+            dict(self.all_places()),
             {(kind, a, b): n for kind, a, b, n in self._db.execute("SELECT * FROM counts")},
             {(key, lane): ms for key, lane, ms in self._db.execute("SELECT * FROM latest")},
         )
@@ -195,16 +195,16 @@ class SqliteStore:
         self._db.executescript(f"BEGIN; {_SCHEMA}")
         self.set_meta("format", mark(rule))
 
-    def _count(self, tally: Tally) -> None:
+    def _count(self, added: CrowdCounts) -> None:
         each = self._db.executemany
-        landmarks = ((key, codec.encode_landmark(mark)) for key, mark in tally.landmarks.items())
+        landmarks = ((key, codec.encode_crowd_place(mark)) for key, mark in added.places.items())
         each("INSERT OR IGNORE INTO landmarks VALUES (?, ?)", landmarks)
         each(
             "INSERT INTO counts VALUES (?, ?, ?, ?) "
             "ON CONFLICT (kind, a, b) DO UPDATE SET n = n + excluded.n",
-            ((*counted, n) for counted, n in tally.counts.items()),
+            ((*count_key, n) for count_key, n in added.totals.items()),
         )
-        lowered = [counted for counted, n in tally.counts.items() if n <= 0]
+        lowered = [count_key for count_key, n in added.totals.items() if n <= 0]
         each("DELETE FROM counts WHERE (kind, a, b) = (?, ?, ?) AND n <= 0", lowered)
         left = zip(lowered, self.visitors(lowered), strict=True)
         deserted = [(key,) for (kind, key, _), n in left if kind == VISITORS and not n]
@@ -213,7 +213,7 @@ class SqliteStore:
         each(
             "INSERT INTO latest VALUES (?, ?, ?) "
             "ON CONFLICT (key, lane) DO UPDATE SET time_ms = max(time_ms, excluded.time_ms)",
-            ((*lane, time_ms) for lane, time_ms in tally.latest_ms.items()),
+            ((*lane, time_ms) for lane, time_ms in added.latest_ms.items()),
         )
 
     def _read(self, table: str, names: Sequence[str]) -> dict[str, bytes]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.crowd.counts import Counted, Landmark, Tally
+from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.errors import RoamcastError
 from roamcast.models.geo.grid import PLACE_M
 from roamcast.state import codec
@@ -24,7 +24,7 @@ class Commit:
     checkpoint: Mapping[str, bytes] = field(default_factory=dict)  # replaces the journal
     histories: Mapping[str, bytes] = field(default_factory=dict)
     weights: bytes = b""
-    tally: Tally = field(default_factory=Tally)
+    crowd_counts: CrowdCounts = field(default_factory=CrowdCounts)
     erased: Sequence[str] = ()  # users; it takes a checkpoint to get them out of the journal
 
 
@@ -42,12 +42,12 @@ class Store(Protocol):
 
     def weights(self) -> Weights | None: ...
 
-    def visitors(self, counted: Sequence[Counted]) -> list[int]: ...
+    def visitors(self, count_key: Sequence[CountKey]) -> list[int]: ...
 
-    def all_counts(self) -> Iterator[tuple[Counted, int]]:
+    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
         """Its moves and arrivals."""
 
-    def all_landmarks(self) -> Iterator[tuple[int, Landmark]]: ...
+    def all_places(self) -> Iterator[tuple[int, CrowdPlace]]: ...
 
 
 def mark(rule: str) -> str:

@@ -17,7 +17,7 @@ from roamcast.state.users import UNKNOWN, Users
 JOURNAL_BYTES = 8 << 20
 
 
-class Trackers:
+class TrackerCache:
     def __init__(self, stored: Store, users: Users, scale: float = 1) -> None:
         """With `scale` times the users in memory, the journal is as many times as long."""
         self._scale = scale

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from tests.support import brokers, servers
 from tests.support.deployment import Deployment
 from tests.support.helpers import roamcast
@@ -95,7 +95,7 @@ def namespace():
 
 @pytest.fixture
 def store(state, namespace):
-    return RedisStore(state, namespace)
+    return RedisNamespace(state, namespace)
 
 
 @pytest.fixture

@@ -22,15 +22,15 @@ import polars as pl
 import redis
 from confluent_kafka import Producer
 
-from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.hgarn import folder
 from roamcast.models.settings import Settings
-from roamcast.replay import as_records, through
+from roamcast.replay import as_records, run_engine
 from roamcast.simulation import simulate
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.stream.engine.core import Engine
-from roamcast.stream.hgarn.engine import Forecaster
+from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.stream.messages import encoding
@@ -173,11 +173,11 @@ class Harness:
 
     def compare(self):
         """Returns what was compared."""
-        settings, tally = Settings(self._model), Tally()
-        engine, hgarn = Engine(settings, Crowd()), Forecaster(folder.load(self._hgarn), settings)
+        settings, added = Settings(self._model), CrowdCounts()
+        engine, hgarn = Engine(settings, Crowd()), HgarnEngine(folder.load(self._hgarn), settings)
         expected = {"predictions": [], "visits": []}
-        for output in through(engine, self._rows[: self._sent], hgarn):
-            tally.add(output.tally)
+        for output in run_engine(engine, self._rows[: self._sent], hgarn):
+            added.add(output.crowd_counts)
             expected["predictions"] += [message.json for message in output.forecasts]
             expected["visits"] += [encoding.visit(arrival).json for arrival in output.visits]
         servers.wait_until(lambda: self._offsets() == self._ends, "the last events")
@@ -194,7 +194,7 @@ class Harness:
             for name, message in _by_id(wanted).items():
                 self._assert_equal(sent[name], message)
             resends += len(values) - len(sent)
-        assert_same_state(RedisStore(self._state, NAMESPACE), engine.users, tally)
+        assert_same_state(RedisNamespace(self._state, NAMESPACE), engine.users, added)
         forecasts = len(expected["predictions"])
         return f"{self._sent:,} events, {forecasts:,} forecasts and {resends:,} resends"
 

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     closeness,
     loyalty,
     offset_m,
+    set_category_features,
+    set_moment_features,
     share,
-    tell_kind,
-    tell_moment,
     timeliness,
 )
 from roamcast.models.crowd.crowd import (
@@ -20,19 +20,19 @@ from roamcast.models.crowd.crowd import (
     NEWEST,
     TILE_PLACES,
     TILE_SIDES_M,
-    View,
+    CrowdTables,
     tile_key,
 )
 from roamcast.models.geo import grid
-from roamcast.models.jit import compiled, inlined, merged, single, vectorised
-from roamcast.models.tables import Array, find, spread, top
+from roamcast.models.jit import f32, jit, jit_fastmath, jit_inline, jit_inline_ir
+from roamcast.models.tables import Array, bucket, find, top
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OPTIONS = 48
 HAUNTS = 3  # of the user's places, around which the crowd's are looked for as well as around here
 POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)  # the most that tiles can give
 _KINDS = 256
-DISCOVERY = evidence("""
+DISCOVERY_FEATURES = feature_dtype("""
     elsewhere visitors loyalty timely hours days weeks crowd_moves crowd_share
     distance speed usual_step on_the_way block district roams nearest
     kind_liked kind_explored kind_timely kind_sequel kind_loyalty
@@ -40,9 +40,9 @@ DISCOVERY = evidence("""
 """)
 
 
-@compiled
+@jit
 def options(
-    places: Array, visits: Array, crowd: View, now: Situation, haunts: Array
+    places: Array, visits: Array, crowd: CrowdTables, now: Situation, haunts: Array
 ) -> tuple[Array, Array]:
     """The crowd's rows of the likeliest, and a DISCOVERY for each and one for anywhere else."""
     pool, moves_to = _pool(places, crowd, now, haunts[:HAUNTS])
@@ -52,15 +52,15 @@ def options(
     for i, row in enumerate(pool):
         place = crowd.places[row]
         east_m[i], north_m[i] = offset_m(now, place.lat, place.lon)
-        lately = single(0)
+        lately = f32(0)
         for lane in range(LANES):
             lately += _recency(now.time_ms - place.latest_ms[lane], 3 * DAY_MS)
         appeal[i] = place.visitors + 15 * lately
         # The key settles ties, since the order of the pool depends on that of the crowd's rows.
         promise[i] = 1 + (place.key & 0xFFFFFF) * 1e-15
-    _attract(pull, east_m, north_m, single(0), single(0), single(1))
+    _attract(pull, east_m, north_m, f32(0), f32(0), f32(1))
     for haunt in haunts[:HAUNTS]:
-        _attract(pull, east_m, north_m, now.east_m[haunt], now.north_m[haunt], single(0.15))
+        _attract(pull, east_m, north_m, now.east_m[haunt], now.north_m[haunt], f32(0.15))
     for i in range(len(pool)):
         promise[i] *= appeal[i] * pull[i] + 3 * moves_to[i]
     best = top(promise, OPTIONS)
@@ -68,24 +68,24 @@ def options(
     return rows, _describe(places, visits, crowd, now, rows, moves_to[best])
 
 
-@inlined
+@jit_inline
 def _recency(ago_ms: int, scale_ms: int) -> float:
     # A lesson looks back on a moment that the crowd has since moved past.
-    return single(scale_ms) / single(scale_ms + abs(ago_ms))
+    return f32(scale_ms) / f32(scale_ms + abs(ago_ms))
 
 
-@compiled
+@jit
 def _attract(
     pull: Array, east_m: Array, north_m: Array, east: float, north: float, mass: float
 ) -> None:
-    """Not `vectorised`: a place's pull must not depend, even by a bit, on its row."""
+    """Not `jit_fastmath`: a place's pull must not depend, even by a bit, on its row."""
     for i in range(len(pull)):
         squared_m = (east_m[i] - east) ** 2 + (north_m[i] - north) ** 2
-        pull[i] += mass / (single(1) + squared_m * single(400.0**-2))
+        pull[i] += mass / (f32(1) + squared_m * f32(400.0**-2))
 
 
-@vectorised
-def _pool(places: Array, crowd: View, now: Situation, haunts: Array) -> tuple[Array, Array]:
+@jit_fastmath
+def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> tuple[Array, Array]:
     """Public places that followed this one or lead their tiles, and the moves to each from here."""
     pool, moves_to = np.empty(len(crowd.moves) + POOL, np.int64), np.zeros(len(crowd.moves) + POOL)
     marked = np.zeros(len(crowd.places) // 8 + 1, np.uint8)
@@ -113,7 +113,7 @@ def _pool(places: Array, crowd: View, now: Situation, haunts: Array) -> tuple[Ar
     return pool[:n], moves_to[:n]
 
 
-@inlined
+@jit_inline
 def _mark(marked: Array, row: int) -> bool:
     """Whether a row was unmarked until now."""
     fresh = not marked[row >> 3] & 1 << (row & 7)
@@ -121,14 +121,14 @@ def _mark(marked: Array, row: int) -> bool:
     return fresh
 
 
-@inlined
-def _is_fresh(crowd: View, marked: Array, row: int) -> bool:
+@jit_inline
+def _is_fresh(crowd: CrowdTables, marked: Array, row: int) -> bool:
     """A place stays in its tiles' lists when a visitor is forgotten, and may be private again."""
     return bool(crowd.places[row].visitors >= crowd.min_visitors and _mark(marked, row))
 
 
-@merged
-def _gather(crowd: View, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
+@jit_inline_ir
+def _gather(crowd: CrowdTables, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
     tile = find(crowd.tile_slots, key)
     if tile >= 0:
         for by in range(MOST_VISITED, NEWEST + latest):
@@ -140,17 +140,17 @@ def _gather(crowd: View, key: int, latest: bool, marked: Array, pool: Array, n: 
     return n
 
 
-@vectorised
+@jit_fastmath
 def _describe(
-    places: Array, visits: Array, crowd: View, now: Situation, rows: Array, moves_to: Array
+    places: Array, visits: Array, crowd: CrowdTables, now: Situation, rows: Array, moves_to: Array
 ) -> Array:
     n, east_m, north_m = len(visits), now.east_m, now.north_m
     liked, explored = np.zeros(_KINDS, np.float32), np.zeros(_KINDS, np.float32)
     frequents, roams = np.zeros((2, len(places) + 1), np.float32)
     steps = np.zeros(32, np.float32)  # explorations, by the logarithm of their length
-    explorations = stride = single(0)
+    explorations = stride = f32(0)
     for i in range(n):
-        like, kind = now.past[i], spread(visits[i].category, _KINDS)
+        like, kind = now.past[i], bucket(visits[i].category, _KINDS)
         liked[kind] += like.weight
         frequents[like.place] += STEADILY[n - 1 - i]
         if visits[i].explored:
@@ -162,17 +162,17 @@ def _describe(
                 step = _octave(east - east_m[like.origin], north - north_m[like.origin])
                 steps[step] += like.wait
                 stride += like.wait * step
-    all_steps, all_moves = single(steps.sum()), moves_to.sum()
+    all_steps, all_moves = f32(steps.sum()), moves_to.sum()
     previous = now.past[-1].origin if now.past[-1].origin >= 0 else now.here
     here = find(crowd.place_slots, places[now.here].key)
 
-    described: Array = np.zeros(len(rows) + 1, DISCOVERY)
+    described: Array = np.zeros(len(rows) + 1, DISCOVERY_FEATURES)
     described[-1].elsewhere = 255
     for option in described:
         option.here_known = now.totals[0].here
         option.here_visitors = crowd.places[here].visitors if here >= 0 else 0
         option.stride = 2 ** (stride / (all_steps + 0.1))
-        tell_moment(option, now)
+        set_moment_features(option, now)
     for i, row in enumerate(rows):
         option, place = described[i], crowd.places[row]
         option.visitors = place.visitors
@@ -186,14 +186,14 @@ def _describe(
         option.crowd_moves, option.crowd_share = 4 * moves_to[i], share(moves_to[i], all_moves)
 
         east, north = offset_m(now, place.lat, place.lon)
-        east, north = single(east), single(north)
+        east, north = f32(east), f32(north)
         option.distance = np.sqrt(east * east + north * north) / 50
         option.speed = option.distance / (now.waited_min + 5)
         option.usual_step = share(steps[_octave(east, north)], all_steps)
         option.on_the_way = 30 * closeness(
             east - east_m[previous], north - north_m[previous], 500.0
         )
-        block = district = roamed = nearest = single(0)
+        block = district = roamed = nearest = f32(0)
         for j in range(len(places)):
             close = closeness(east - east_m[j], north - north_m[j], 300.0)
             wider = closeness(east - east_m[j], north - north_m[j], 1500.0)
@@ -204,15 +204,15 @@ def _describe(
         option.block, option.district, option.nearest = 8 * block, 2 * district, 8 * nearest
         option.roams = share(roamed, explorations)
 
-        tell_kind(option, place.category, crowd, now)
+        set_category_features(option, place.category, crowd, now)
         if place.category:
-            kind = spread(place.category, _KINDS)
+            kind = bucket(place.category, _KINDS)
             option.kind_liked = share(liked[kind], now.totals[0].weight)
             option.kind_explored = share(explored[kind], explorations)
     return described
 
 
-@inlined
+@jit_inline
 def _octave(east_m: float, north_m: float) -> int:
     """0 within 100 m, and one more for each doubling of the distance."""
     bits = np.float32(1 + (east_m * east_m + north_m * north_m) / 100**2).view(np.int32)

@@ -10,28 +10,34 @@ from roamcast.models.adaptive.network import (
     AVERAGE,
     HIDDEN,
     LATEST,
-    Pass,
-    choose,
-    correct,
+    ForwardPass,
     score,
     softmax,
+    train_on_choice,
+    train_step,
     untrained,
 )
 from roamcast.models.adaptive.situation import (
-    ARRIVED,
-    DEPARTED,
-    GIVEN,
+    AT_ARRIVAL,
+    AT_DEPARTURE,
+    AT_GIVEN_TIME,
     Situation,
     offset_m,
     situate,
 )
 from roamcast.models.base import published
-from roamcast.models.crowd.crowd import View
+from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo import grid
-from roamcast.models.jit import compiled, inlined, merged, whole
+from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array, find, top
 
-_OPTIONS = returns.RETURN, novelty.NOVELTY, discoveries.DISCOVERY, zone.ZONE, leave.SPAN
+_OPTIONS = (
+    returns.RETURN_FEATURES,
+    novelty.NOVELTY_FEATURES,
+    discoveries.DISCOVERY_FEATURES,
+    zone.ZONE_FEATURES,
+    leave.SPAN_FEATURES,
+)
 # Weights mean nothing under any other evidence, so this is stored with them.
 LAYOUT = zlib.crc32(repr((HIDDEN, [option.names for option in _OPTIONS])).encode())
 
@@ -49,7 +55,7 @@ class Networks(NamedTuple):
         return cls(*(untrained(kind, rng) for kind in _OPTIONS))
 
 
-class Move(NamedTuple):
+class TrueMove(NamedTuple):
     """What came true."""
 
     row: int  # among the user's places, or -1
@@ -60,12 +66,12 @@ class Move(NamedTuple):
     since_ms: int
 
 
-@compiled
+@jit
 def forecast(
     networks: Networks,
     places: Array,
     visits: Array,
-    crowd: View,
+    crowd: CrowdTables,
     moment: int,
     start_ms: int,
     side_m: int,
@@ -76,8 +82,8 @@ def forecast(
     probability is given a return or given an exploration.
     """
     now = situate(places, visits, moment, start_ms)
-    own, _, _, p = _own(networks, whole(AVERAGE), places, visits, crowd, now)
-    new, _, p_new = _new(networks, whole(AVERAGE), places, visits, crowd, now, own)
+    own, _, _, p = _own(networks, i64(AVERAGE), places, visits, crowd, now)
+    new, _, p_new = _new(networks, i64(AVERAGE), places, visits, crowd, now, own)
     centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
     scores = score(networks.zone[AVERAGE], squares).scores
     best = scores.argmax()
@@ -85,7 +91,7 @@ def forecast(
     lon = (now.lon + centres[best, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
     square = round(lat, 6), round(lon, 6), published(1 / (1 + np.exp(-scores[best])))
     left_ms = 0, 0, 0
-    if moment == ARRIVED:
+    if moment == AT_ARRIVAL:
         p_span = softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
         left_ms = leave.quantiles_ms(p_span, visits, now)
     p_return = p[:-1].sum()
@@ -93,7 +99,7 @@ def forecast(
     return np.log(p[-1] / p_return), np.concatenate((own, ~new)), chances, square, left_ms
 
 
-@compiled
+@jit
 def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Array, Array]:
     """The `k` likeliest options, and their probabilities."""
     p = np.empty(len(options))
@@ -103,47 +109,54 @@ def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Arra
     return options[best], np.array([published(p[i]) for i in best])
 
 
-@compiled
+@jit
 def learn(
-    networks: Networks, places: Array, visits: Array, crowd: View, move: Move, side_m: int
+    networks: Networks,
+    places: Array,
+    visits: Array,
+    crowd: CrowdTables,
+    move: TrueMove,
+    side_m: int,
 ) -> float:
     """Forecast again at each moment, and correct. Returns the latest live log-odds of exploring."""
-    log_odds, live = 0.0, ARRIVED if visits[-1].stay_s < 0 else DEPARTED
-    for moment in (ARRIVED, DEPARTED, GIVEN):
-        if moment == DEPARTED and live == ARRIVED:
+    log_odds, live = 0.0, AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
+    for moment in (AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME):
+        if moment == AT_DEPARTURE and live == AT_ARRIVAL:
             continue
         now = situate(places, visits, moment, move.since_ms)
-        if moment == ARRIVED:
+        if moment == AT_ARRIVAL:
             spans = score(networks.leave[LATEST], leave.options(visits, now))
-            choose(
+            train_on_choice(
                 networks.leave, spans, leave.span_of(leave.remaining_ms(visits[-1], move.since_ms))
             )
-        own, listed, unlisted, errors = _own(networks, whole(LATEST), places, visits, crowd, now)
+        own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
         if moment == live:
             log_odds = np.log(errors[-1] / errors[:-1].sum())
         errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
-        correct(networks.returns, listed, errors[: len(own)])
-        correct(networks.novelty, unlisted, errors[len(own) :])
+        train_step(networks.returns, listed, errors[: len(own)])
+        train_step(networks.novelty, unlisted, errors[len(own) :])
         # The costliest lesson is taken at one of the moments only, in turn.
-        if move.explored and moment == (ARRIVED, live, GIVEN)[places[now.here].last % 3]:
+        if move.explored and moment == (AT_ARRIVAL, live, AT_GIVEN_TIME)[places[now.here].last % 3]:
             _learn_exploration(networks, places, visits, crowd, now, own, move, side_m)
     return log_odds
 
 
-@merged
+@jit_inline_ir
 def _learn_exploration(
     networks: Networks,
     places: Array,
     visits: Array,
-    crowd: View,
+    crowd: CrowdTables,
     now: Situation,
     own: Array,
-    move: Move,
+    move: TrueMove,
     side_m: int,
 ) -> None:
-    new, scored, p_new = _new(networks, whole(LATEST), places, visits, crowd, now, own)
+    new, scored, p_new = _new(networks, i64(LATEST), places, visits, crowd, now, own)
     if len(new):
-        choose(networks.discoveries, scored, _position(new, find(crowd.place_slots, move.key)))
+        train_on_choice(
+            networks.discoveries, scored, _position(new, find(crowd.place_slots, move.key))
+        )
     centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
     scored = score(networks.zone[LATEST], squares)
     east_m, north_m = offset_m(now, move.lat, move.lon)
@@ -151,13 +164,13 @@ def _learn_exploration(
     for i in range(len(centres)):
         hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
         errors[i] = 1 / (1 + np.exp(-scored.scores[i])) - hit
-    correct(networks.zone, scored, errors)
+    train_step(networks.zone, scored, errors)
 
 
-@merged
+@jit_inline_ir
 def _own(
-    networks: Networks, which: int, places: Array, visits: Array, crowd: View, now: Situation
-) -> tuple[Array, Pass, Pass, Array]:
+    networks: Networks, which: int, places: Array, visits: Array, crowd: CrowdTables, now: Situation
+) -> tuple[Array, ForwardPass, ForwardPass, Array]:
     """The user's likeliest places, under one softmax with "another of theirs" and "a new one"."""
     rows, options = returns.options(places, visits, crowd, now)
     listed = score(networks.returns[which], options)
@@ -165,22 +178,22 @@ def _own(
     return rows, listed, unlisted, softmax(np.concatenate((listed.scores, unlisted.scores)))
 
 
-@merged
+@jit_inline_ir
 def _new(
     networks: Networks,
     which: int,
     places: Array,
     visits: Array,
-    crowd: View,
+    crowd: CrowdTables,
     now: Situation,
     own: Array,
-) -> tuple[Array, Pass, Array]:
+) -> tuple[Array, ForwardPass, Array]:
     rows, options = discoveries.options(places, visits, crowd, now, own)
     scored = score(networks.discoveries[which], options)
     return rows, scored, softmax(scored.scores)
 
 
-@inlined
+@jit_inline
 def _position(rows: Array, row: int) -> int:
     """Where a row stands among the options; if nowhere, the option after them takes it."""
     at = 0

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import QUICKLY, STEADILY, Situation, share
-from roamcast.models.jit import inlined, single, vectorised
-from roamcast.models.tables import Array, Record
+from roamcast.models.jit import f32, jit_fastmath, jit_inline
+from roamcast.models.tables import Array, Row
 from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
 QUANTILES = (0.1, 0.5, 0.9)
@@ -16,30 +16,30 @@ SPANS = len(EDGES_MIN) - 1
 _SPAN_OF_MINUTE = (EDGES_MIN.searchsorted(np.arange(EDGES_MIN[-2] + 1), "right") - 1).astype("u1")
 _SLOT_MIN = 30
 _SLOTS = DAY_MIN // _SLOT_MIN
-SPAN = evidence("""
+SPAN_FEATURES = feature_dtype("""
     slowly steadily quickly place part place_part category alike known_alike
     longer steadily_longer place_longer clock place_clock
     start width first unknown place_known experience explored idle stays
 """)
 
 
-@inlined
+@jit_inline
 def span_of(remaining_ms: int) -> int:
     return int(_SPAN_OF_MINUTE[min(max(remaining_ms, 0) // MINUTE_MS, len(_SPAN_OF_MINUTE) - 1)])
 
 
-@inlined
-def remaining_ms(visit: Record, next_ms: int) -> int:
+@jit_inline
+def remaining_ms(visit: Row, next_ms: int) -> int:
     """From when a visit became certain to its departure, or for want of one to the next visit."""
     stay_ms = visit.stay_s * SECOND_MS if visit.stay_s >= 0 else next_ms - visit.since_ms
     return int(stay_ms - visit.unknown_s * SECOND_MS)
 
 
-@vectorised
+@jit_fastmath
 def options(visits: Array, now: Situation) -> Array:
     """A SPAN for each, in a situation on arrival."""
     n, last, past = len(visits), visits[-1], now.past
-    spans = np.zeros(SPANS + 1, SPAN)
+    spans = np.zeros(SPANS + 1, SPAN_FEATURES)
     totals = spans[SPANS]
     clocks = np.zeros((2, _SLOTS), np.float32)  # when visits ended: any, and those here
     for i in range(n - 1):
@@ -57,9 +57,9 @@ def options(visits: Array, now: Situation) -> Array:
             option.part += like.part
             option.place_part += like.here * like.part
             option.category += like.category
-            option.alike += like.weight * single(visit.explored == last.explored)
-            option.known_alike += like.weight * single(unknown[0] / unknown[1]) ** 2
-        totals.stays += like.weight * single(visit.stay_s >= 0)
+            option.alike += like.weight * f32(visit.explored == last.explored)
+            option.known_alike += like.weight * f32(unknown[0] / unknown[1]) ** 2
+        totals.stays += like.weight * f32(visit.stay_s >= 0)
         minute = past[i].minute + visit.unknown_s // 60 + max(left_ms, 0) // MINUTE_MS
         slot = minute // _SLOT_MIN % _SLOTS
         clocks[0, slot] += like.weight
@@ -98,7 +98,7 @@ def options(visits: Array, now: Situation) -> Array:
     return spans[:SPANS]
 
 
-@vectorised
+@jit_fastmath
 def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int]:
     """Of the remaining time, given the probability of each span."""
     found = np.zeros(len(QUANTILES), np.int64)
@@ -112,7 +112,7 @@ def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int
     return found[0], found[1], found[2]
 
 
-@vectorised
+@jit_fastmath
 def _within_s(span: int, quantile: float, visits: Array, now: Situation) -> int:
     """A span is too coarse for a timetable, so within it go by the user's earlier stays here."""
     stays = np.empty((len(visits), 2))

@@ -9,11 +9,11 @@ import numpy as np
 from river import linear_model, optim, stats
 
 from roamcast.models.adaptive import inference
-from roamcast.models.adaptive.inference import Move, Networks
-from roamcast.models.adaptive.situation import ARRIVED, DEPARTED, GIVEN
-from roamcast.models.base import Candidate, Model, Prediction, Question, published
+from roamcast.models.adaptive.inference import Networks, TrueMove
+from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
+from roamcast.models.base import Candidate, Model, Prediction, Query, published
 from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.history.history import History, Visit
+from roamcast.models.history.history import Arrival, History
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.units import HOUR_MS
@@ -58,29 +58,31 @@ class Adaptive(Model):
     def weights(self) -> Weights:
         return Weights(self._networks, dict(self._purpose.weights))
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
-        moment = GIVEN if question.start_ms else DEPARTED if history.left_ms else ARRIVED
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
+        moment = (
+            AT_GIVEN_TIME if query.start_ms else AT_DEPARTURE if history.left_ms else AT_ARRIVAL
+        )
         side_m = self._settings.zone_m
         log_odds, options, chances, (lat, lon, p_zone), left_ms = inference.forecast(
             self._networks,
             history.places.rows,
             history.visits.rows,
-            crowd.view_from(history.key),
+            crowd.tables_from(history.key),
             moment,
-            question.start_ms,
+            query.start_ms,
             side_m,
         )
-        time_ms = question.start_ms or history.left_ms or history.since_ms
-        p_explore = self._purpose.predict_proba_one(_signs(history, time_ms, log_odds))[True]
+        time_ms = query.start_ms or history.left_ms or history.since_ms
+        p_explore = self._purpose.predict_proba_one(_purpose_features(history, time_ms, log_odds))[
+            True
+        ]
         hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
         if not hard_to_predict:
             options, chances = options[options >= 0], chances[options >= 0]
-        places = _named(
-            *inference.rank(options, chances, p_explore, question.places), history, crowd
-        )
+        places = _named(*inference.rank(options, chances, p_explore, query.places), history, crowd)
 
         leave_ms = None
-        if moment == ARRIVED:
+        if moment == AT_ARRIVAL:
             known_ms = history.known_ms
             leave_ms = known_ms + left_ms[0], known_ms + left_ms[1], known_ms + left_ms[2]
         elif history.left_ms:
@@ -93,7 +95,7 @@ class Adaptive(Model):
             leave_ms,
         )
 
-    def learn(self, history: History, crowd: Crowd, visit: Visit) -> None:
+    def learn(self, history: History, crowd: Crowd, visit: Arrival) -> None:
         if history.n_visits > FLOOD_VISITS and _floods(history, visit):
             return
         row = history.rows.get(visit.place, -1)
@@ -101,15 +103,15 @@ class Adaptive(Model):
             self._networks,
             history.places.rows,
             history.visits.rows,
-            crowd.view_from(history.key),
-            Move(row, visit.key, visit.explored, visit.lat, visit.lon, visit.since_ms),
+            crowd.tables_from(history.key),
+            TrueMove(row, visit.key, visit.explored, visit.lat, visit.lon, visit.since_ms),
             self._settings.zone_m,
         )
-        signs = _signs(history, history.left_ms or history.since_ms, log_odds)
-        self._purpose.learn_one(signs, visit.explored)
+        features = _purpose_features(history, history.left_ms or history.since_ms, log_odds)
+        self._purpose.learn_one(features, visit.explored)
 
 
-def _floods(history: History, visit: Visit) -> bool:
+def _floods(history: History, visit: Arrival) -> bool:
     return bool(visit.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
 
 
@@ -124,7 +126,7 @@ def _named(options: Array, chances: Array, history: History, crowd: Crowd) -> li
     return list(places.values())
 
 
-def _signs(history: History, time_ms: int, log_odds: float) -> dict[str, float]:
+def _purpose_features(history: History, time_ms: int, log_odds: float) -> dict[str, float]:
     """What the networks, STMP and IEIP each make of the next move."""
     stmp, ieip = history.stmp, history.ieip
     run = _deviations(stmp.run, stmp.finished_runs)
@@ -139,6 +141,6 @@ def _signs(history: History, time_ms: int, log_odds: float) -> dict[str, float]:
     }
 
 
-def _deviations(value: float, spread: stats.Var) -> float:
+def _deviations(value: float, variance: stats.Var) -> float:
     """How far a value is from the mean, squashed to between -1 and 1."""
-    return math.tanh((value - spread.mean.get()) / (math.sqrt(spread.get()) + 1))
+    return math.tanh((value - variance.mean.get()) / (math.sqrt(variance.get()) + 1))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.jit import inlined, merged, single, vectorised
+from roamcast.models.jit import f32, jit_fastmath, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array
 
 HIDDEN = 24
@@ -25,7 +25,7 @@ LATEST, AVERAGE = 0, 1
 _ONE_BITS = 127 << 23
 
 
-def evidence(names: str) -> np.dtype[Any]:
+def feature_dtype(names: str) -> np.dtype[Any]:
     return np.dtype([(name, "f4") for name in ("constant", *names.split())])
 
 
@@ -40,7 +40,7 @@ def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
     return np.array([weights, weights], np.float32)
 
 
-class Pass(NamedTuple):
+class ForwardPass(NamedTuple):
     """Scores, and what learning from them needs."""
 
     inputs: Array
@@ -48,42 +48,42 @@ class Pass(NamedTuple):
     scores: Array
 
 
-@inlined
+@jit_inline
 def _layers(flat: Array, inputs: int) -> tuple[Array, Array, Array]:
     a, b = inputs * HIDDEN, (inputs + 1) * HIDDEN
     return flat[:a].reshape(inputs, HIDDEN), flat[a:b], flat[b:-1]
 
 
-@merged
-def score(weights: Array, options: Array) -> Pass:
+@jit_inline_ir
+def score(weights: Array, options: Array) -> ForwardPass:
     """It uses `options` up."""
     return _score(weights, options.view(np.float32), len(options))
 
 
-@vectorised
-def _score(weights: Array, x: Array, n: int) -> Pass:
+@jit_fastmath
+def _score(weights: Array, x: Array, n: int) -> ForwardPass:
     inputs = x.reshape(n, -1)
     for i in range(n):
         inputs[i, 0] = 63  # the constant
     for i in range(len(x)):
         # A float's bits are its logarithm, near enough, and far cheaper.
-        bits = np.float32(x[i] + single(1)).view(np.int32)
-        x[i] = single(np.int32(bits - _ONE_BITS)) * single(2.0**-25) - single(0.5)
+        bits = np.float32(x[i] + f32(1)).view(np.int32)
+        x[i] = f32(np.int32(bits - _ONE_BITS)) * f32(2.0**-25) - f32(0.5)
     first, last, shortcut = _layers(weights, inputs.shape[1])
     hidden = inputs @ first
     scores = np.empty(n, np.float32)
     for i in range(n):
-        total = single(0)
+        total = f32(0)
         for j in range(HIDDEN):
-            total += max(hidden[i, j], single(0)) * last[j]
+            total += max(hidden[i, j], f32(0)) * last[j]
         for j in range(len(shortcut)):
             total += inputs[i, j] * shortcut[j]
         scores[i] = total
-    return Pass(inputs, hidden, scores)
+    return ForwardPass(inputs, hidden, scores)
 
 
-@vectorised
-def correct(network: Array, scored: Pass, errors: Array) -> None:
+@jit_fastmath
+def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
     """One step of gradient descent, given the loss's gradient for each score."""
     inputs, hidden, _ = scored
     weights, average = network[LATEST], network[AVERAGE]
@@ -93,7 +93,7 @@ def correct(network: Array, scored: Pass, errors: Array) -> None:
     d_hidden = np.empty_like(hidden)
     for i in range(len(errors)):
         for j in range(HIDDEN):
-            active = errors[i] * single(hidden[i, j] > 0)
+            active = errors[i] * f32(hidden[i, j] > 0)
             d_last[j] += active * hidden[i, j]
             d_hidden[i, j] = active * last[j]
         for j in range(len(d_shortcut)):
@@ -102,30 +102,30 @@ def correct(network: Array, scored: Pass, errors: Array) -> None:
 
     weights[-1] += 1 if weights[-1] < MAX_STEPS else 1 - AVERAGE_EVERY
     steps, length = weights[-1], np.sqrt(gradient @ gradient)
-    rate = single(RATE / np.sqrt(1 + steps / SETTLING_STEPS) / max(1, length / MAX_GRADIENT))
+    rate = f32(RATE / np.sqrt(1 + steps / SETTLING_STEPS) / max(1, length / MAX_GRADIENT))
     for i in range(len(weights)):
         weights[i] -= rate * gradient[i]
     if steps % AVERAGE_EVERY == 0:
-        pull = single(min(AVERAGE_EVERY / (AVERAGED_SHARE * steps), 1))
+        pull = f32(min(AVERAGE_EVERY / (AVERAGED_SHARE * steps), 1))
         for i in range(len(weights)):
             average[i] += pull * (weights[i] - average[i])
 
 
-@vectorised
+@jit_fastmath
 def softmax(scores: Array) -> Array:
     # With two arrays in the loop, the order of the sum would depend on their addresses.
     p = scores.copy()
-    highest, total = scores.max(), single(0)
+    highest, total = scores.max(), f32(0)
     for i in range(len(p)):
-        p[i] = np.exp(max(p[i] - highest, single(-30)))
+        p[i] = np.exp(max(p[i] - highest, f32(-30)))
         total += p[i]
     p /= total
     return p
 
 
-@merged
-def choose(network: Array, scored: Pass, chosen: int) -> None:
+@jit_inline_ir
+def train_on_choice(network: Array, scored: ForwardPass, chosen: int) -> None:
     """Learn that one of the options came true."""
     errors = softmax(scored.scores)
     errors[chosen] -= 1
-    correct(network, scored, errors)
+    train_step(network, scored, errors)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
     QUICKLY,
     SAME_PART,
@@ -10,17 +10,17 @@ from roamcast.models.adaptive.situation import (
     Situation,
     closeness,
     loyalty,
+    set_moment_features,
     share,
-    tell_moment,
 )
-from roamcast.models.crowd.crowd import View
+from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo.localtime import SATURDAY
-from roamcast.models.jit import single, vectorised
-from roamcast.models.tables import Array, find, spread
+from roamcast.models.jit import f32, jit_fastmath
+from roamcast.models.tables import Array, bucket, find
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OTHER, NEW = 0, 1
-NOVELTY = evidence("""
+NOVELTY_FEATURES = feature_dtype("""
     is_new slowly steadily quickly hour part weekday here near category wait after_alike
     last before_last since_hours once unlisted experience here_known near_known hour_known
     away settled idle pace crowd_explores crowd_known kind_loyalty
@@ -28,18 +28,20 @@ NOVELTY = evidence("""
 """)
 
 
-@vectorised
-def options(places: Array, visits: Array, crowd: View, now: Situation, listed: Array) -> Array:
+@jit_fastmath
+def options(
+    places: Array, visits: Array, crowd: CrowdTables, now: Situation, listed: Array
+) -> Array:
     """A NOVELTY for OTHER and for NEW, given the rows of the places that are options themselves."""
     past, totals, n = now.past, now.totals[0], len(visits)
-    both = np.zeros(2, NOVELTY)
+    both = np.zeros(2, NOVELTY_FEATURES)
     option = both[OTHER]
-    alike = single(0)
+    alike = f32(0)
     for i in range(n):
         like, visit = past[i], visits[i]
-        after_alike = like.weight * single(visits[i - 1].explored == visits[-1].explored)
+        after_alike = like.weight * f32(visits[i - 1].explored == visits[-1].explored)
         alike += after_alike
-        option.pace += single(now.time_ms - visit.since_ms < 7 * DAY_MS)
+        option.pace += f32(now.time_ms - visit.since_ms < 7 * DAY_MS)
         if visit.explored:
             option.slowly += like.weight
             option.steadily += STEADILY[n - 1 - i]
@@ -86,19 +88,19 @@ def options(places: Array, visits: Array, crowd: View, now: Situation, listed: A
     if at >= 0:
         option.crowd_known = max(crowd.places[at].visitors - 1, 0)
     if now.category:
-        option.kind_loyalty = loyalty(crowd.categories[spread(now.category, len(crowd.categories))])
+        option.kind_loyalty = loyalty(crowd.categories[bucket(now.category, len(crowd.categories))])
 
     option.weekend = 7 * (now.day % 7 >= SATURDAY)
     option.night = 7 * SAME_PART[abs(now.minute - 2 * 60)]
     option.morning = 7 * SAME_PART[abs(now.minute - 8 * 60)]
     option.noon = 7 * SAME_PART[abs(now.minute - 14 * 60)]
     option.evening = 7 * SAME_PART[abs(now.minute - 20 * 60)]
-    tell_moment(option, now)
+    set_moment_features(option, now)
     both[NEW] = option
     both[NEW].is_new = 255
     return both
 
 
-@vectorised
+@jit_fastmath
 def _odds(explorations: float, moves: float) -> float:
     return 8 * (explorations + 0.3) / (max(moves - explorations, 0) + 0.6)

@@ -2,28 +2,28 @@
 
 import numpy as np
 
-from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
     QUICKLY,
     SAME_HOUR,
     STEADILY,
     Situation,
     fading,
+    set_category_features,
+    set_moment_features,
     share,
-    tell_kind,
-    tell_moment,
     timeliness,
 )
-from roamcast.models.crowd.crowd import View
+from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo.localtime import SATURDAY
-from roamcast.models.jit import single, vectorised
+from roamcast.models.jit import f32, jit_fastmath
 from roamcast.models.tables import Array, find, top
 from roamcast.models.units import DAY_MIN, DAY_MS, HOUR_MS
 
 OPTIONS = 24
 LATELY = fading(12)
 DAWN_MIN = 4 * 60  # when one day of a life ends and the next begins
-RETURN = evidence("""
+RETURN_FEATURES = feature_dtype("""
     slowly steadily quickly lately days visits
     hour part weekday here near category wait here_part near_wait second reverse soon_after
     coming today visits_ago hours_ago usual_gap first_seen stay is_here is_previous
@@ -34,24 +34,26 @@ RETURN = evidence("""
 """)
 
 
-@vectorised
-def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[Array, Array]:
+@jit_fastmath
+def options(
+    places: Array, visits: Array, crowd: CrowdTables, now: Situation
+) -> tuple[Array, Array]:
     """The rows of the likeliest places, and a RETURN for each."""
     past, totals, n = now.past, now.totals[0], len(visits)
-    seen = np.zeros(len(places) + 1, RETURN)  # the last takes what was dropped
+    seen = np.zeros(len(places) + 1, RETURN_FEATURES)  # the last takes what was dropped
     last_days = np.zeros(len(places) + 1, np.int32)
     previous = past[-1].origin
     weekday, next_weekday = now.day % 7, (now.day + 1) % 7
-    since_here, left_lately = n, single(0)
+    since_here, left_lately = n, f32(0)
     for i in range(n):
         like, visit = past[i], visits[i]
         option = seen[like.place]
-        ago_days = single(now.time_ms - visit.since_ms) * single(1 / DAY_MS)
+        ago_days = f32(now.time_ms - visit.since_ms) * f32(1 / DAY_MS)
         option.slowly += like.weight
         option.steadily += STEADILY[n - 1 - i]
         option.quickly += QUICKLY[n - 1 - i]
-        option.lately += single(100) / (single(25) + ago_days * ago_days)
-        option.days += like.weight * single(last_days[like.place] != like.day)
+        option.lately += f32(100) / (f32(25) + ago_days * ago_days)
+        option.days += like.weight * f32(last_days[like.place] != like.day)
         last_days[like.place] = like.day
         option.hour += like.hour
         option.part += like.part
@@ -61,16 +63,16 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         option.wait += like.wait
         option.near_wait += like.near * like.wait
         option.coming += like.weight * SAME_HOUR[abs((now.minute + 60) % DAY_MIN - like.minute)]
-        option.today += single(8 * (like.day == now.day))
-        option.hours_ago = ago_days * single(DAY_MS / HOUR_MS)
+        option.today += f32(8 * (like.day == now.day))
+        option.hours_ago = ago_days * f32(DAY_MS / HOUR_MS)
         option.first_seen = max(option.first_seen, ago_days)
-        option.stay += like.weight * single(max(visit.stay_s, 0))
-        option.month += single(1800) / (single(900) + ago_days * ago_days)
+        option.stay += like.weight * f32(max(visit.stay_s, 0))
+        option.month += f32(1800) / (f32(900) + ago_days * ago_days)
         then = like.day % 7
         still_ahead = like.day != now.day and like.minute > now.minute - 30
-        option.weekly += like.weight * single(then == weekday and still_ahead)
-        option.tomorrow += like.weight * single(then == next_weekday)
-        option.day_kind += like.weight * single(then >= SATURDAY)
+        option.weekly += like.weight * f32(then == weekday and still_ahead)
+        option.tomorrow += like.weight * f32(then == next_weekday)
+        option.day_kind += like.weight * f32(then >= SATURDAY)
         since_here += 1
         if like.here:
             option.here += like.here
@@ -93,7 +95,7 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
     rows = top(promise, OPTIONS)
 
     # So far the evidence is sums. Most of it now becomes shares, or is scaled.
-    chosen = np.empty(len(rows), RETURN)
+    chosen = np.empty(len(rows), RETURN_FEATURES)
     late = 16 ** ((now.minute - DAWN_MIN) % DAY_MIN / DAY_MIN) - 1
     for i, row in enumerate(rows):
         chosen[i] = seen[row]
@@ -130,13 +132,15 @@ def options(places: Array, visits: Array, crowd: View, now: Situation) -> tuple[
         option.speed = 10 * option.distance / (now.waited_min + 5)
         option.experience, option.here_known = totals.weight / 8, totals.here
         option.idle = now.idle_h
-        tell_moment(option, now)
+        set_moment_features(option, now)
     _ask_the_crowd(places, rows, chosen, crowd, now)
     return rows, chosen
 
 
-@vectorised
-def _ask_the_crowd(places: Array, rows: Array, chosen: Array, crowd: View, now: Situation) -> None:
+@jit_fastmath
+def _ask_the_crowd(
+    places: Array, rows: Array, chosen: Array, crowd: CrowdTables, now: Situation
+) -> None:
     moves = crowd.moves
     for i, row in enumerate(rows):
         option, at = chosen[i], find(crowd.place_slots, places[row].key)
@@ -149,4 +153,4 @@ def _ask_the_crowd(places: Array, rows: Array, chosen: Array, crowd: View, now: 
         for j in range(len(moves)):
             if moves[j].target == at:
                 option.crowd_moves = moves[j].returns + moves[j].explorations
-        tell_kind(option, place.category, crowd, now)
+        set_category_features(option, place.category, crowd, now)

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from roamcast.models.crowd.crowd import View, sequel
+from roamcast.models.crowd.crowd import CrowdTables, sequel
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS, SATURDAY, day_and_minute
 from roamcast.models.history.history import KEPT_VISITS, SPARE_VISITS
-from roamcast.models.jit import inlined, single, vectorised, whole
-from roamcast.models.tables import Array, Record, spread
+from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
+from roamcast.models.tables import Array, Row, bucket
 from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
 
 # What is known of the time of the move. A past move is compared by the same moment of its own.
-ARRIVED, DEPARTED, GIVEN = 0, 1, 2
+AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME = 0, 1, 2
 NEAR_M = 700.0
 
 
@@ -31,7 +31,7 @@ def bell(width_min: float) -> Array:
 SLOWLY, STEADILY, QUICKLY = fading(120), fading(25), fading(5)
 SAME_HOUR, SAME_PART = bell(45), bell(150)
 
-LIKENESS = np.dtype(
+SIMILARITY = np.dtype(
     [
         ("place", "i4"),
         ("origin", "i4"),
@@ -67,77 +67,81 @@ class Situation(NamedTuple):
     totals: Array  # of one: their sums
 
 
-@inlined
+@jit_inline
 def offset_m(now: Situation, lat: float, lon: float) -> tuple[float, float]:
     """How far east and north of here a point is."""
     east = grid.wrap(lon - now.lon) * now.shrink
     return east * grid.M_PER_DEGREE, (lat - now.lat) * grid.M_PER_DEGREE
 
 
-@inlined
+@jit_inline
 def closeness(east_m: float, north_m: float, scale_m: float) -> float:
     """1 at no distance, a quarter at `scale_m`, and little beyond."""
-    root = single(1) / (single(1) + (east_m * east_m + north_m * north_m) * single(scale_m**-2))
+    root = f32(1) / (f32(1) + (east_m * east_m + north_m * north_m) * f32(scale_m**-2))
     return root * root
 
 
-@inlined
+@jit_inline
 def share(part: float, of: float) -> float:
     """In per cent, shrunk a little where there is not much to go by."""
-    return single(100) * part / (of + single(0.5))
+    return f32(100) * part / (of + f32(0.5))
 
 
-@inlined
-def timeliness(use: Record, now: Situation) -> float:
+@jit_inline
+def timeliness(use: Row, now: Situation) -> float:
     """The share of the crowd's arrivals at a place, or at its kind, that come when this one may."""
     part = now.minute * DAYPARTS // DAY_MIN
-    beside = 1 if now.moment != GIVEN or now.minute * DAYPARTS % DAY_MIN > DAY_MIN // 2 else -1
+    beside = (
+        1 if now.moment != AT_GIVEN_TIME or now.minute * DAYPARTS % DAY_MIN > DAY_MIN // 2 else -1
+    )
     arrivals = 2 * use.arrivals[part] + use.arrivals[(part + beside) % DAYPARTS]
     return float(20 * (arrivals + 0.5) / (use.visits + 2))
 
 
-@inlined
-def loyalty(use: Record) -> float:
+@jit_inline
+def loyalty(use: Row) -> float:
     """How often those who find a place, or its kind, come back."""
     return float(4 * (max(use.visits - use.visitors, 0) + 1) / (use.visitors + 1))
 
 
-@inlined
-def tell_kind(option: Record, category: int, crowd: View, now: Situation) -> None:
+@jit_inline
+def set_category_features(option: Row, category: int, crowd: CrowdTables, now: Situation) -> None:
     """What the crowd knows of an option's category."""
     if category:
         kinds, sequels = crowd.categories, crowd.sequels
-        kind, here = kinds[spread(category, len(kinds))], kinds[spread(now.category, len(kinds))]
+        kind, here = kinds[bucket(category, len(kinds))], kinds[bucket(now.category, len(kinds))]
         option.kind_loyalty, option.kind_timely = loyalty(kind), timeliness(kind, now)
         option.kind_sequel = share(
             sequels[sequel(sequels, now.category, category)], here.visits + 10
         )
 
 
-@inlined
-def tell_moment(option: Record, now: Situation) -> None:
-    option.departed = 15 * (now.moment == DEPARTED)
-    option.given = 15 * (now.moment == GIVEN)
+@jit_inline
+def set_moment_features(option: Row, now: Situation) -> None:
+    option.departed = 15 * (now.moment == AT_DEPARTURE)
+    option.given = 15 * (now.moment == AT_GIVEN_TIME)
     option.waited = now.waited_min / 10
 
 
-@inlined
-def _moment_ms(before: Record, visit: Record, moment: int) -> int:
-    if moment == GIVEN:
+@jit_inline
+def _moment_ms(before: Row, visit: Row, moment: int) -> int:
+    if moment == AT_GIVEN_TIME:
         return int(visit.since_ms)
-    stay_s = max(before.stay_s, 0) if moment == DEPARTED else 0
+    stay_s = max(before.stay_s, 0) if moment == AT_DEPARTURE else 0
     return int(before.since_ms + stay_s * SECOND_MS)
 
 
-@vectorised
+@jit_fastmath
 def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situation:
     """`start_ms` is that of the next visit, and is read only if the moment is GIVEN."""
     n, last = len(visits), visits[-1]
-    time_ms = max(start_ms, last.since_ms) if moment == GIVEN else _moment_ms(last, last, moment)
+    time_ms = (
+        max(start_ms, last.since_ms) if moment == AT_GIVEN_TIME else _moment_ms(last, last, moment)
+    )
     waited_min = (time_ms - last.since_ms) / MINUTE_MS
     day, minute = day_and_minute(time_ms, last.utc_offset_min)
     here = places[last.place]
-    past = np.zeros(n + 1, LIKENESS)
+    past = np.zeros(n + 1, SIMILARITY)
     east_m, north_m = np.empty(len(places), np.float32), np.empty(len(places), np.float32)
     totals = past[n]
     now = Situation(
@@ -147,11 +151,11 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
         (last.since_ms - visits[max(n - 2, 0)].since_ms) / HOUR_MS,
         day,
         minute,
-        whole(last.place),
+        i64(last.place),
         here.lat,
         here.lon,
         grid.shrink_at(here.lat),
-        whole(last.category),
+        i64(last.category),
         east_m,
         north_m,
         past[:n],
@@ -162,7 +166,7 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
         east_m[i], north_m[i] = offset_m(now, places[i].lat, places[i].lon)
         nearness[i] = closeness(east_m[i], north_m[i], NEAR_M)
 
-    wait_ms = single(time_ms - last.since_ms + 10 * MINUTE_MS)
+    wait_ms = f32(time_ms - last.since_ms + 10 * MINUTE_MS)
     weekday = day % 7
     for i in range(n):
         before, visit, like = visits[max(i - 1, 0)], visits[i], past[i]
@@ -174,12 +178,12 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
         weight = like.weight = SLOWLY[n - 1 - i]
         part = weight * SAME_PART[apart_min]
         like.hour = weight * SAME_HOUR[apart_min]
-        like.part = part * single((then_weekday >= SATURDAY) == (weekday >= SATURDAY))
-        like.weekday = part * single(then_weekday == weekday)
-        like.here = weight * single(like.origin == last.place)
+        like.part = part * f32((then_weekday >= SATURDAY) == (weekday >= SATURDAY))
+        like.weekday = part * f32(then_weekday == weekday)
+        like.here = weight * f32(like.origin == last.place)
         like.near = weight * nearness[like.origin]
-        like.category = weight * single(before.category == last.category)
-        then_wait_ms = single(then_ms - before.since_ms + 10 * MINUTE_MS)
+        like.category = weight * f32(before.category == last.category)
+        then_wait_ms = f32(then_ms - before.since_ms + 10 * MINUTE_MS)
         like.wait = weight * min(wait_ms, then_wait_ms) / max(wait_ms, then_wait_ms)
         totals.weight += weight
         totals.hour += like.hour

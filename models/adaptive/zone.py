@@ -2,37 +2,37 @@
 
 import numpy as np
 
-from roamcast.models.adaptive.network import evidence
+from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
     QUICKLY,
     STEADILY,
     Situation,
     offset_m,
+    set_moment_features,
     share,
-    tell_moment,
 )
-from roamcast.models.crowd.crowd import View
-from roamcast.models.jit import inlined, single, vectorised, whole
+from roamcast.models.crowd.crowd import CrowdTables
+from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
 from roamcast.models.tables import Array
 
 STARTS = 4
 # The weights that points carry, one row each.
 _EAST, _NORTH, _PULL, _EXPLORED, _FRESH, _NEARBY, _VISITED, _RECENT, _CROWD, _PLACES = range(10)
-ZONE = evidence("""
+ZONE_FEATURES = feature_dtype("""
     explored fresh nearby visited recent crowd places off_centre holds_here short_steps
     like_steps side here_known just_explored explorations departed given waited
 """)
 
 
-@inlined
+@jit_inline
 def holds(east_m: float, north_m: float, side_m: int) -> bool:
     """Whether a point so far from the centre of a square is in it."""
-    return max(abs(east_m), abs(north_m)) <= single(0.5 * side_m)
+    return max(abs(east_m), abs(north_m)) <= f32(0.5 * side_m)
 
 
-@vectorised
+@jit_fastmath
 def options(
-    visits: Array, crowd: View, now: Situation, discoveries: Array, p: Array, side_m: int
+    visits: Array, crowd: CrowdTables, now: Situation, discoveries: Array, p: Array, side_m: int
 ) -> tuple[Array, Array]:
     """Centres, east and north of here, and a ZONE for each."""
     n, n_own = len(visits), len(now.east_m)
@@ -44,7 +44,7 @@ def options(
         place = crowd.places[row]
         east_m[n_own + i], north_m[n_own + i] = offset_m(now, place.lat, place.lon)
         points[_CROWD, n_own + i] = p[i]
-    steps = short = like_steps = like_short = single(0)
+    steps = short = like_steps = like_short = f32(0)
     for i in range(n):
         like = now.past[i]
         if like.place < 0:
@@ -72,7 +72,7 @@ def options(
     pull[now.here] += 0.3 * (short + 0.5) / (steps + 1)
 
     centres = _centres(east_m, north_m, pull, now.here, side_m)
-    described = np.zeros(len(centres), ZONE)
+    described = np.zeros(len(centres), ZONE_FEATURES)
     inside = np.empty(len(pull), np.float32)
     for i in range(len(centres)):
         option, east, north = described[i], centres[i, 0], centres[i, 1]
@@ -90,11 +90,11 @@ def options(
         option.short_steps, option.like_steps = share(short, steps), share(like_short, like_steps)
         option.side, option.here_known = side_m / 500, now.totals[0].here
         option.just_explored, option.explorations = 7 * visits[-1].explored, totals[_EXPLORED]
-        tell_moment(option, now)
+        set_moment_features(option, now)
     return centres, described
 
 
-@vectorised
+@jit_fastmath
 def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int) -> Array:
     """Here; here after a mean shift; and the same from the heaviest points not yet covered."""
     centres = np.zeros((1 + STARTS, 2), np.float32)
@@ -103,10 +103,10 @@ def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int)
     for i in range(1, len(centres)):
         east, north = east_m[start], north_m[start]
         for reach in (1.5, 1.0):
-            total = to_east = to_north = single(0)
+            total = to_east = to_north = f32(0)
             window_m = int(reach * side_m)
             for j in range(len(pull)):
-                weight = pull[j] * single(holds(east_m[j] - east, north_m[j] - north, window_m))
+                weight = pull[j] * f32(holds(east_m[j] - east, north_m[j] - north, window_m))
                 total += weight
                 to_east += weight * (east_m[j] - east)
                 to_north += weight * (north_m[j] - north)
@@ -114,16 +114,16 @@ def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int)
                 east, north = east + to_east / total, north + to_north / total
         centres[i, 0], centres[i, 1] = east, north
         for j in range(len(pull)):
-            uncovered[j] *= single(not holds(east_m[j] - east, north_m[j] - north, side_m))
-        start = whole(uncovered.argmax())
+            uncovered[j] *= f32(not holds(east_m[j] - east, north_m[j] - north, side_m))
+        start = i64(uncovered.argmax())
         if not uncovered[start]:
             return centres[: i + 1]
     return centres
 
 
-@inlined
+@jit_inline
 def _sum(inside: Array, weights: Array) -> float:
-    total = single(0)
+    total = f32(0)
     for j in range(len(inside)):
         total += inside[j] * weights[j]
     return total

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from roamcast.models.amichi import markov, zones
-from roamcast.models.base import Candidate, Model, Prediction, Question, own_places
+from roamcast.models.base import Candidate, Model, Prediction, Query, own_places
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.settings import Settings
@@ -20,8 +20,8 @@ class Markov(Model):
 
     name = "markov"
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
-        return Prediction(explore=False, places=_chain_places(history, question.places))
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
+        return Prediction(explore=False, places=_chain_places(history, query.places))
 
 
 class Framework(Model):
@@ -34,12 +34,12 @@ class Framework(Model):
         self._will_explore, self._zone = _PURPOSES[purpose], _ZONES[zone]
         self.uses_crowd = zone == "jsp"
 
-    def predict(self, history: History, crowd: Crowd, question: Question) -> Prediction:
-        time_ms = question.start_ms or question.time_ms
+    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
+        time_ms = query.start_ms or query.time_ms
         hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
         return Prediction(
             explore=hard_to_predict and self._will_explore(history, time_ms),
-            places=_chain_places(history, question.places),
+            places=_chain_places(history, query.places),
             zone=self._zone(history, crowd, self._settings.zone_m),
         )
 

@@ -3,18 +3,18 @@
 import numpy as np
 
 from roamcast.models.base import published
-from roamcast.models.jit import compiled
+from roamcast.models.jit import jit
 from roamcast.models.tables import Array, top
 
 _COUNT_UNIT = 2.0**26  # a count and a visit number fit side by side in a float
 
 
-@compiled
+@jit
 def by_count_then_recency(count: int, last: int) -> float:
     return count * _COUNT_UNIT + last
 
 
-@compiled
+@jit
 def rank(places: Array, chain: Array, here: int, k: int) -> tuple[Array, Array]:
     """The `k` likeliest next places and their probabilities.
 

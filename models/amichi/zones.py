@@ -11,7 +11,7 @@ from roamcast.models.base import Zone, published
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History
-from roamcast.models.jit import compiled
+from roamcast.models.jit import jit
 from roamcast.models.tables import Array
 
 
@@ -36,7 +36,7 @@ def _zone(cell: int, side_m: int, p: float | None) -> Zone:
     return {"lat": lat, "lon": lon, "side_m": side_m, "p": p and published(p)}
 
 
-@compiled
+@jit
 def _holds_any(places: Array, side_m: int, cell: int) -> bool:
     for place in places:  # noqa: SIM110 (Numba has no generators)
         if grid.cell_of(place.lat, place.lon, side_m) == cell:
@@ -44,7 +44,7 @@ def _holds_any(places: Array, side_m: int, cell: int) -> bool:
     return False
 
 
-@compiled
+@jit
 def _slot(cells: Array, n: int, cell: int) -> int:
     """Where `cell` stands among the first `n`; it is put after them if it is not there."""
     cells[n] = cell
@@ -54,7 +54,7 @@ def _slot(cells: Array, n: int, cell: int) -> int:
     return slot
 
 
-@compiled
+@jit
 def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int, float]:
     zone_of = np.empty(len(places), np.int64)
     for i in range(len(places)):
@@ -77,7 +77,7 @@ def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int,
     return best, best_count / max(total, 1)
 
 
-@compiled
+@jit
 def _explored_zones(places: Array, moves: Array, side_m: int) -> tuple[Array, Array]:
     cells = np.empty(len(moves) + 1, np.int64)
     counts = np.zeros(len(moves), np.int64)

@@ -14,10 +14,10 @@ ARRIVALS = 2  # by the key of a place and the part of the day
 VISITORS = 3  # distinct users, by the key of a place and 0
 ZONE_VISITORS = 4  # the same, by the side and cell of a zone
 NOWHERE = 0  # the origin of a first visit
-Counted: TypeAlias = tuple[int, int, int]  # one of the kinds above, and its two numbers
+CountKey: TypeAlias = tuple[int, int, int]  # one of the kinds above, and its two numbers
 
 
-class Landmark(NamedTuple):
+class CrowdPlace(NamedTuple):
     """A place as everyone knows it."""
 
     name: str
@@ -27,43 +27,43 @@ class Landmark(NamedTuple):
 
 
 @dataclass(slots=True)
-class Tally:
+class CrowdCounts:
     """Part of the crowd's tables: a partition's share, or what one batch adds to it."""
 
-    landmarks: dict[int, Landmark] = field(default_factory=dict)
-    counts: dict[Counted, int] = field(default_factory=dict)
+    places: dict[int, CrowdPlace] = field(default_factory=dict)
+    totals: dict[CountKey, int] = field(default_factory=dict)
     latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)  # by place and lane
 
-    def add(self, other: "Tally") -> None:
-        for key, landmark in other.landmarks.items():
-            self.landmarks.setdefault(key, landmark)
-        for counted, n in other.counts.items():
-            self.counts[counted] = self.counts.get(counted, 0) + n
+    def add(self, other: "CrowdCounts") -> None:
+        for key, place in other.places.items():
+            self.places.setdefault(key, place)
+        for count_key, n in other.totals.items():
+            self.totals[count_key] = self.totals.get(count_key, 0) + n
         for lane, time_ms in other.latest_ms.items():
             self.latest_ms[lane] = max(self.latest_ms.get(lane, 0), time_ms)
 
 
 def of_move(
     origin: int, key: int, explored: bool, since_ms: int, utc_offset_min: int
-) -> list[Counted]:
+) -> list[CountKey]:
     return [
         (EXPLORATIONS if explored else RETURNS, origin, key),
         (ARRIVALS, key, localtime.daypart(since_ms, utc_offset_min)),
     ]
 
 
-def taken_back(history: History, landmarks: Iterable[tuple[int, Landmark]] = ()) -> Tally:
+def negated_counts(history: History, places: Iterable[tuple[int, CrowdPlace]] = ()) -> CrowdCounts:
     """What cancels all of a user's counts that their history still tells of.
 
     Without it, one person who was forgotten twice would count as three visitors to their home.
-    The places that it has dropped are recognised among `landmarks`.
+    The places that it has dropped are recognised among `places`.
     """
     visits = history.visits.rows[["key", "explored", "since_ms", "utc_offset_min"]].tolist()
     moves = zip([NOWHERE, *(key for key, *_ in visits)], visits, strict=False)
-    counts = Counter(counted for origin, visit in moves for counted in of_move(origin, *visit))
+    counts = Counter(count_key for origin, visit in moves for count_key in of_move(origin, *visit))
     if len(visits) < history.n_visits:  # the origin of the first is no longer known
         del counts[of_move(NOWHERE, *visits[0])[0]]
-    spots = {key: mark[:3] for key, mark in landmarks if history.has_dropped(*mark[:3])}
+    spots = {key: mark[:3] for key, mark in places if history.has_dropped(*mark[:3])}
     spots |= zip(history.places.rows["key"].tolist(), history.spots, strict=True)
     counts.update((VISITORS, key, 0) for key in spots)
     counts.update(
@@ -73,10 +73,10 @@ def taken_back(history: History, landmarks: Iterable[tuple[int, Landmark]] = ())
             for side_m in ZONE_SIDES_M
         }
     )
-    return Tally(counts={counted: -n for counted, n in counts.items()})
+    return CrowdCounts(totals={count_key: -n for count_key, n in counts.items()})
 
 
-def places_in(counted: Counted) -> tuple[int, ...]:
+def places_in(count_key: CountKey) -> tuple[int, ...]:
     """Of a move or an arrival."""
-    kind, a, b = counted
+    kind, a, b = count_key
     return (a,) if kind == ARRIVALS else (a, b)

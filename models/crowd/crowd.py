@@ -11,16 +11,16 @@ from roamcast.models.crowd.counts import (
     RETURNS,
     VISITORS,
     ZONE_VISITORS,
-    Counted,
-    Landmark,
-    Tally,
+    CountKey,
+    CrowdCounts,
+    CrowdPlace,
     of_move,
 )
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS
-from roamcast.models.history.history import History, Visit, category_key
-from roamcast.models.jit import compiled, inlined
-from roamcast.models.tables import Array, Index, Table, find, spread
+from roamcast.models.history.history import Arrival, History, category_key
+from roamcast.models.jit import jit, jit_inline
+from roamcast.models.tables import Array, Index, Table, bucket, find
 
 MIN_VISITORS = 3  # what fewer have visited may be a home, and is never named to others
 MAX_PLACES = 200_000  # then the less visited half goes, and so for the next two
@@ -33,7 +33,7 @@ TILE_PLACES = 12
 MOST_VISITED, NEWEST = 0, 1  # a tile's two lists of public places
 
 _USE = [("visitors", "i4"), ("visits", "i4"), ("arrivals", "i4", DAYPARTS)]
-PLACE = np.dtype(
+CROWD_PLACE = np.dtype(
     [
         ("key", "i8"),
         ("lat", "f8"),
@@ -48,7 +48,7 @@ MOVE = np.dtype([("target", "i4"), ("returns", "i4"), ("explorations", "i4")])
 _NO_MOVES = np.empty(0, MOVE)
 
 
-class View(NamedTuple):
+class CrowdTables(NamedTuple):
     """The crowd as compiled code sees it from one place."""
 
     places: Array
@@ -73,21 +73,21 @@ class Crowd:
         self._zone_visitors: Counter[tuple[int, int]] = Counter()
         self._categories = np.zeros(1 << 13, _USE)
         self._sequels = np.zeros(1 << 18, np.int32)
-        self._hold([], np.empty(0, PLACE), {})
+        self._hold([], np.empty(0, CROWD_PLACE), {})
 
-    def absorb(self, tally: Tally) -> None:
+    def absorb(self, added: CrowdCounts) -> None:
         """Add what was counted elsewhere, or before a restart."""
-        for key, landmark in tally.landmarks.items():
+        for key, landmark in added.places.items():
             self._describe(key, landmark)
-        for counted, n in tally.counts.items():
-            self._count(counted, n)
-        for (key, lane), time_ms in tally.latest_ms.items():
+        for count_key, n in added.totals.items():
+            self._count(count_key, n)
+        for (key, lane), time_ms in added.latest_ms.items():
             if key in self._rows:
                 self._note_visit(key, lane, time_ms)
         self._thin()
 
-    def learn(self, history: History, visit: Visit, tally: Tally) -> None:
-        """Count the move that a history is about to learn, here and in `tally`."""
+    def learn(self, history: History, visit: Arrival, added: CrowdCounts) -> None:
+        """Count the move that a history is about to learn, here and in `added`."""
         self._thin()
         key, origin = visit.key, history.key if history.n_visits else NOWHERE
         counts = of_move(origin, key, visit.explored, visit.since_ms, visit.utc_offset_min)
@@ -95,13 +95,13 @@ class Crowd:
             counts.append((VISITORS, key, 0))
         if visit.place not in history.rows or key not in self._rows:
             counts += [(ZONE_VISITORS, *zone) for zone in history.new_zones(visit.lat, visit.lon)]
-            self._describe(key, tally.landmarks.setdefault(key, _landmark(visit)))
-        for counted in counts:
-            tally.counts[counted] = tally.counts.get(counted, 0) + 1
-            self._count(counted, 1)
+            self._describe(key, added.places.setdefault(key, _crowd_place(visit)))
+        for count_key in counts:
+            added.totals[count_key] = added.totals.get(count_key, 0) + 1
+            self._count(count_key, 1)
         if visit.explored and self._rows[key] in self._tiles_of:
             lane = history.n_visits % LANES
-            tally.latest_ms[key, lane] = max(tally.latest_ms.get((key, lane), 0), visit.since_ms)
+            added.latest_ms[key, lane] = max(added.latest_ms.get((key, lane), 0), visit.since_ms)
             self._note_visit(key, lane, visit.since_ms)
 
     def moves_from(self, key: int) -> Array:
@@ -109,8 +109,8 @@ class Crowd:
         moves = self._moves.get(key)
         return _NO_MOVES if moves is None else moves.rows
 
-    def view_from(self, key: int) -> View:
-        return View(
+    def tables_from(self, key: int) -> CrowdTables:
+        return CrowdTables(
             self.places.rows,
             self._place_index.slots,
             self.moves_from(key),
@@ -124,15 +124,15 @@ class Crowd:
     def may_name_zone(self, side_m: int, cell: int) -> bool:
         return self._zone_visitors[side_m, cell] >= self.min_visitors
 
-    def _describe(self, key: int, landmark: Landmark) -> None:
+    def _describe(self, key: int, landmark: CrowdPlace) -> None:
         if key not in self._rows:
             name, lat, lon, category = landmark
             row = self._rows[key] = self.places.append((key, lat, lon, 0, category, 0, 0, 0))
             self._place_index.add(key, row)
             self.spots.append((name, lat, lon))
 
-    def _count(self, counted: Counted, n: int) -> None:
-        kind, a, b = counted
+    def _count(self, count_key: CountKey, n: int) -> None:
+        kind, a, b = count_key
         places = self.places.rows
         if kind == ZONE_VISITORS:
             self._zone_visitors[a, b] += n
@@ -206,15 +206,15 @@ class Crowd:
         _promote(self.places.rows, self._tiles.rows, tiles, row)
 
 
-@inlined
+@jit_inline
 def tile_key(lat: float, lon: float, side_m: int) -> int:
     return grid.cell_of(lat, lon, side_m) << 16 | side_m
 
 
-@inlined
+@jit_inline
 def sequel(sequels: Array, category: int, next_category: int) -> int:
     """Where `sequels` counts the moves from one category to another."""
-    return spread(category * 0x1000003 + next_category, len(sequels))
+    return bucket(category * 0x1000003 + next_category, len(sequels))
 
 
 def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
@@ -224,22 +224,22 @@ def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
     return lat, lon
 
 
-def _landmark(visit: Visit) -> Landmark:
+def _crowd_place(visit: Arrival) -> CrowdPlace:
     lat, lon = shown_at(visit.place, visit.lat, visit.lon)
-    return Landmark(visit.place, lat, lon, category_key(visit.category))
+    return CrowdPlace(visit.place, lat, lon, category_key(visit.category))
 
 
 def _times(moves: Array) -> Array:
     return np.asarray(moves["returns"] + moves["explorations"])
 
 
-@inlined
+@jit_inline
 def _plus(count: int, n: int) -> int:
     """A user who is forgotten may take back what thinning has already dropped."""
     return max(count + n, 0)
 
 
-@compiled
+@jit
 def _recount(moves: Array, target: int, returns: int, explorations: int) -> bool:
     for move in moves:
         if move.target == target:
@@ -249,42 +249,42 @@ def _recount(moves: Array, target: int, returns: int, explorations: int) -> bool
     return False
 
 
-@compiled
+@jit
 def _count_arrivals(places: Array, categories: Array, row: int, daypart: int, n: int) -> None:
     place = places[row]
-    category = categories[spread(place.category, len(categories))]
+    category = categories[bucket(place.category, len(categories))]
     place.arrivals[daypart] = _plus(place.arrivals[daypart], n)
     category.arrivals[daypart] = _plus(category.arrivals[daypart], n)
     place.visits, category.visits = _plus(place.visits, n), _plus(category.visits, n)
 
 
-@compiled
+@jit
 def _count_visitors(places: Array, categories: Array, row: int, n: int) -> int:
     place = places[row]
-    category = categories[spread(place.category, len(categories))]
+    category = categories[bucket(place.category, len(categories))]
     place.visitors, category.visitors = _plus(place.visitors, n), _plus(category.visitors, n)
     return int(place.visitors)
 
 
-@compiled
+@jit
 def _count_sequel(places: Array, sequels: Array, origin: int, target: int, n: int) -> None:
     at = sequel(sequels, places[origin].category, places[target].category)
     sequels[at] = _plus(sequels[at], n)
 
 
-@compiled
+@jit
 def _raise_latest(places: Array, row: int, lane: int, time_ms: int) -> int:
     places[row].latest_ms[lane] = max(places[row].latest_ms[lane], time_ms)
     return int(places[row].visitors)
 
 
-@inlined
+@jit_inline
 def _standing(places: Array, row: int, by: int) -> tuple[int, int]:
     place = places[row]
     return (place.visitors if by == MOST_VISITED else place.latest_ms.max()), place.key
 
 
-@compiled
+@jit
 def _promote(places: Array, tiles: Array, holding: Array, row: int) -> None:
     """A standing only ever rises, so each list is the true top whatever came first."""
     for by in (MOST_VISITED, NEWEST):

@@ -6,7 +6,7 @@ around it, so no cell straddles the antimeridian and none is a sliver.
 
 import math
 
-from roamcast.models.jit import inlined
+from roamcast.models.jit import jit_inline
 
 EARTH_RADIUS_M = 6_371_000.0
 M_PER_DEGREE = math.radians(EARTH_RADIUS_M)
@@ -16,7 +16,7 @@ _COLUMN_BITS = 20
 _DIAMETER_DEGREES = math.degrees(2.0)
 
 
-@inlined
+@jit_inline
 def wrap(lon: float) -> float:
     """Bring a longitude, or a difference of two, back within ±180."""
     if lon > 180.0:
@@ -24,13 +24,13 @@ def wrap(lon: float) -> float:
     return lon + 360.0 if lon < -180.0 else lon
 
 
-@inlined
+@jit_inline
 def shrink_at(lat: float) -> float:
     """How much shorter a degree of longitude is here than at the equator."""
     return math.cos(math.radians(lat))
 
 
-@inlined
+@jit_inline
 def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: float) -> float:
     """Distance on the plane where `shrink` was taken: exact across a city, rough across an ocean.
 
@@ -42,17 +42,17 @@ def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: flo
     return M_PER_DEGREE * math.sqrt(north * north + east * east)
 
 
-@inlined
+@jit_inline
 def _row_lat(row: int, side_m: int) -> float:
     return min((row + 0.5) * side_m / M_PER_DEGREE - 90.0, 90.0)
 
 
-@inlined
+@jit_inline
 def _columns(row: int, side_m: int) -> int:
     return max(1, int(360.0 * M_PER_DEGREE * shrink_at(_row_lat(row, side_m)) / side_m + 0.5))
 
 
-@inlined
+@jit_inline
 def cell_of(lat: float, lon: float, side_m: int) -> int:
     """The id of the cell that holds a point."""
     row = int((lat + 90.0) * M_PER_DEGREE / side_m)
@@ -60,7 +60,7 @@ def cell_of(lat: float, lon: float, side_m: int) -> int:
     return row << _COLUMN_BITS | int((lon + 180.0) / 360.0 * columns) % columns
 
 
-@inlined
+@jit_inline
 def centre_of(cell: int, side_m: int) -> tuple[float, float]:
     """A cell's latitude and longitude."""
     row, column = divmod(cell, 1 << _COLUMN_BITS)

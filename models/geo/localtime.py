@@ -6,14 +6,14 @@ from zoneinfo import ZoneInfo
 
 import tzfpy
 
-from roamcast.models.jit import inlined
+from roamcast.models.jit import jit_inline
 from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
 DAYPARTS = 12
 SATURDAY = 5
 
 
-@inlined
+@jit_inline
 def day_and_minute(time_ms: int, utc_offset_min: int) -> tuple[int, int]:
     """The local day, counted from a Monday, and the minute of that day."""
     minutes = time_ms // MINUTE_MS + utc_offset_min + 3 * DAY_MIN
@@ -21,7 +21,7 @@ def day_and_minute(time_ms: int, utc_offset_min: int) -> tuple[int, int]:
     return day, minutes - day * DAY_MIN
 
 
-@inlined
+@jit_inline
 def daypart(time_ms: int, utc_offset_min: int) -> int:
     return day_and_minute(time_ms, utc_offset_min)[1] * DAYPARTS // DAY_MIN
 

@@ -10,7 +10,7 @@ import shapely
 from roamcast.models.geo import grid
 
 
-class Place(NamedTuple):
+class NamedPlace(NamedTuple):
     name: str
     category: str | None
     lat: float  # one position for every visitor, so that they share the place
@@ -23,20 +23,20 @@ class Area(NamedTuple):
     shape: Any  # a Shapely polygon, or several, in degrees
 
 
-class Places:
+class NamedPlaces:
     def __init__(self, areas: Sequence[Area], file: Path) -> None:
         """Where areas overlap, the smallest counts. Those of one name are one place."""
-        by_name: dict[str, Place] = {}
+        by_name: dict[str, NamedPlace] = {}
         for name, category, shape in areas:
             point = shape.centroid if shape.covers(shape.centroid) else shape.point_on_surface()
             lat, lon = round(point.y, 6), round(grid.wrap(point.x), 6)
-            by_name.setdefault(name, Place(name, category, lat, lon))
+            by_name.setdefault(name, NamedPlace(name, category, lat, lon))
         by_size = sorted(areas, key=lambda area: area.shape.area)
         self.file, self.names = file, frozenset(by_name)
         self._places = [by_name[area.name] for area in by_size]
         self._tree = shapely.STRtree([area.shape for area in by_size])
 
-    def at(self, lat: float, lon: float) -> Place | None:
+    def at(self, lat: float, lon: float) -> NamedPlace | None:
         # An area may reach across the antimeridian.
         points = shapely.points([lon, lon - 360, lon + 360], lat)
         _, found = self._tree.query(points, "intersects")

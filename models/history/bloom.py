@@ -7,7 +7,7 @@ SIZE_BYTES = 8192
 HASHES = 4
 
 
-class Seen:
+class BloomFilter:
     """A Bloom filter. Holding 6,000 names, it mistakes 1% of the others for one of them."""
 
     __slots__ = ("bits",)

@@ -9,16 +9,16 @@ import numpy as np
 
 from roamcast.models.geo import grid, localtime
 from roamcast.models.geo.grid import PLACE_M
-from roamcast.models.history.bloom import Seen
+from roamcast.models.history.bloom import BloomFilter
 from roamcast.models.history.purpose import Ieip, Stmp
 from roamcast.models.history.transitions import TRANSITION, recount
-from roamcast.models.jit import compiled
+from roamcast.models.jit import jit
 from roamcast.models.settings import ZONE_SIDES_M
 from roamcast.models.tables import Array, Table
 from roamcast.models.units import SECOND_MS
 
 if TYPE_CHECKING:
-    from roamcast.models.geo.places import Places
+    from roamcast.models.geo.places import NamedPlaces
 
 KEPT_VISITS = 512
 SPARE_VISITS = 32  # dropped together, so that a visit seldom moves the others
@@ -27,7 +27,7 @@ MAX_NAME_BYTES = 10_000
 MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # of a table that is full
 
-PLACE = np.dtype(
+OWN_PLACE = np.dtype(
     [
         ("key", "i8"),
         ("lat", "f8"),  # where the user first stayed in it
@@ -65,7 +65,7 @@ class Step(NamedTuple):
     utc_offset_min: int | None
 
 
-class Visit(NamedTuple):
+class Arrival(NamedTuple):
     place: str
     lat: float
     lon: float
@@ -94,10 +94,12 @@ def category_key(name: str | None) -> int:
 @dataclass(slots=True)
 class History:
     names: list[str] = field(default_factory=list)  # of the places, row by row
-    places: Table = field(default_factory=lambda: Table(np.empty(0, PLACE)))
+    places: Table = field(default_factory=lambda: Table(np.empty(0, OWN_PLACE)))
     chain: Table = field(default_factory=lambda: Table(np.empty(0, TRANSITION)))
     visits: Table = field(default_factory=lambda: Table(np.empty(0, VISIT)))
-    dropped: Seen = field(default_factory=Seen)  # places, and their zones, no longer in the table
+    dropped: BloomFilter = field(
+        default_factory=BloomFilter
+    )  # places, and their zones, no longer in the table
     n_visits: int = 0
     n_explorations: int = 0
     stmp: Stmp = field(default_factory=Stmp)
@@ -128,7 +130,9 @@ class History:
     def exploration_ratio(self) -> float:
         return self.n_explorations / self.n_visits
 
-    def recognise(self, step: Step, radius_m: float, named: "Places | None" = None) -> Visit | None:
+    def recognise(
+        self, step: Step, radius_m: float, named: "NamedPlaces | None" = None
+    ) -> Arrival | None:
         """The visit that a step begins, or None if it is an exact repeat of a known one.
 
         A stay is at the named place that holds it; else at the nearest other place that the user
@@ -156,7 +160,7 @@ class History:
         if offset_min is None:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
         explored = name not in self.rows and name not in self.dropped
-        return Visit(
+        return Arrival(
             name, lat, lon, category, step.since_ms, step.time_ms, offset_min, explored, key
         )
 
@@ -171,7 +175,7 @@ class History:
         zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
         return name in self.dropped and any(zone in self.dropped for zone in zones)
 
-    def arrive(self, visit: Visit) -> None:
+    def arrive(self, visit: Arrival) -> None:
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
         category = category_key(visit.category)
         row = self.rows.get(name)
@@ -247,13 +251,13 @@ def _zone_name(side_m: int, cell: int) -> str:
     return f"zone-{side_m}-{cell}"
 
 
-@compiled
+@jit
 def _count_visit(places: Array, row: int, visit: int) -> None:
     places[row].visits += 1
     places[row].last = visit
 
 
-@compiled
+@jit
 def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
     shrink = grid.shrink_at(lat)
     nearest = -1
@@ -264,7 +268,7 @@ def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
     return nearest
 
 
-@compiled
+@jit
 def _new_cells(places: Array, lat: float, lon: float) -> Array:
     """A point's cell at each zone size, or -1 where one of the places is in it too."""
     cells = np.empty(len(ZONE_SIDES_M), np.int64)

@@ -14,14 +14,14 @@ from roamcast.models.units import SECOND_MS
 ROUTINER_RATIO, REGULAR_RATIO = 0.2, 0.4
 
 
-def _spread() -> stats.Var:
+def _new_variance() -> stats.Var:
     return stats.Var(ddof=0)
 
 
-def is_typical(value: float, spread: stats.Var) -> bool:
+def is_typical(value: float, variance: stats.Var) -> bool:
     """Whether a value lies within one deviation of the mean, ends included."""
     # Whole numbers often fall exactly on an end, where running sums are a rounding error off.
-    return abs(value - spread.mean.get()) <= math.sqrt(spread.get()) * (1 + 1e-12) + 1e-12
+    return abs(value - variance.mean.get()) <= math.sqrt(variance.get()) * (1 + 1e-12) + 1e-12
 
 
 @dataclass(slots=True)
@@ -30,8 +30,8 @@ class Stmp:
 
     exploring: bool = True
     run: int = 0
-    explore_runs: stats.Var = field(default_factory=_spread)
-    return_runs: stats.Var = field(default_factory=_spread)
+    explore_runs: stats.Var = field(default_factory=_new_variance)
+    return_runs: stats.Var = field(default_factory=_new_variance)
 
     @property
     def finished_runs(self) -> stats.Var:
@@ -56,7 +56,7 @@ class Ieip:
     """Inter Exploration Interval Predictor (Algorithm 2): explorations keep their pace."""
 
     explored_ms: int = 0
-    intervals_s: stats.Var = field(default_factory=_spread)
+    intervals_s: stats.Var = field(default_factory=_new_variance)
 
     def learn(self, explored: bool, time_ms: int) -> None:
         if explored:

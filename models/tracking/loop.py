@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.geo.grid import distance_m, shrink_at
-from roamcast.models.jit import compiled, inlined
-from roamcast.models.tables import Array, Record
+from roamcast.models.jit import jit, jit_inline
+from roamcast.models.tables import Array, Row
 from roamcast.models.tracking import stays
 from roamcast.models.tracking.stays import (
     ARRIVED,
@@ -86,7 +86,7 @@ def _read_only(column: Array) -> Array:
     return view
 
 
-@compiled
+@jit
 def _track(
     events: Columns, slots: Array, trackers: Array, rules: Rules, reasons: Array, changes: Array
 ) -> int:
@@ -159,8 +159,8 @@ def _track(
     return n
 
 
-@inlined
-def _began_misdated(tracker: Record, fix: Fix) -> bool:
+@jit_inline
+def _began_misdated(tracker: Row, fix: Fix) -> bool:
     """Whether to start the user afresh: there is nothing sound before their first event."""
     if not 0 < tracker.events <= PROBATION_EVENTS:
         return False
@@ -171,7 +171,7 @@ def _began_misdated(tracker: Record, fix: Fix) -> bool:
     )
 
 
-@inlined
+@jit_inline
 def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
     """Judge an event on its own."""
     if fix.time_ms <= 0 or (until_ms and until_ms < fix.time_ms):
@@ -185,15 +185,15 @@ def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
     return Reason.NONE
 
 
-@inlined
-def _repeats(tracker: Record, fix: Fix) -> bool:
+@jit_inline
+def _repeats(tracker: Row, fix: Fix) -> bool:
     return bool(
         fix.time_ms == tracker.time_ms and fix.lat == tracker.lat and fix.lon == tracker.lon
     )
 
 
-@inlined
-def _admit(tracker: Record, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
+@jit_inline
+def _admit(tracker: Row, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
     """Judge an event against its user's last one."""
     gap_ms = fix.time_ms - tracker.time_ms
     if gap_ms < 0:
@@ -223,8 +223,8 @@ def _admit(tracker: Record, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
     return Reason.TOO_FAST
 
 
-@inlined
-def _is_within_reach(tracker: Record, fix: Fix) -> bool:
+@jit_inline
+def _is_within_reach(tracker: Row, fix: Fix) -> bool:
     """Of the last event, or, since that may have been a spike, of where the user was before."""
     step_m, here = stays.step_m(tracker, fix), tracker.here
     if step_m <= SPIKE_M:
@@ -240,6 +240,6 @@ def _is_within_reach(tracker: Record, fix: Fix) -> bool:
     )
 
 
-@inlined
+@jit_inline
 def _can_go(distance_m: float, within_ms: int) -> bool:
     return distance_m <= SPIKE_M + TOP_SPEED_M_PER_MS * within_ms

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.geo.grid import PLACE_M, cell_of, centre_of, distance_m, shrink_at, wrap
-from roamcast.models.jit import inlined
-from roamcast.models.tables import Record
+from roamcast.models.jit import jit_inline
+from roamcast.models.tables import Row
 from roamcast.models.units import MINUTE_MS
 
 LEAVE_MS = 2 * MINUTE_MS  # fixes outside for this long are a departure, not a burst of noise
@@ -78,8 +78,8 @@ class Fix(NamedTuple):
     accuracy_m: float  # 0 if unknown
 
 
-@inlined
-def follow_stays(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
+@jit_inline
+def follow_stays(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     """Take a fix into account, and note in `change` any stay that it ends or begins."""
     here, away = tracker.here, tracker.away
     if not here.weight:
@@ -111,8 +111,8 @@ def follow_stays(tracker: Record, fix: Fix, rules: Rules, change: Record) -> Non
         _arrive(tracker, change)
 
 
-@inlined
-def follow_cells(tracker: Record, fix: Fix, change: Record) -> None:
+@jit_inline
+def follow_cells(tracker: Row, fix: Fix, change: Row) -> None:
     """The paper's rule: take the first fix in each 15 minutes; a change of cell is a visit."""
     here = tracker.here
     if here.weight and fix.time_ms // SLOT_MS == tracker.time_ms // SLOT_MS:
@@ -123,8 +123,8 @@ def follow_cells(tracker: Record, fix: Fix, change: Record) -> None:
         announce(change, fix.time_ms, lat, lon)
 
 
-@inlined
-def end_stay(tracker: Record, change: Record) -> None:
+@jit_inline
+def end_stay(tracker: Row, change: Row) -> None:
     """Let go of `here`, which is a departure if the user was staying."""
     if tracker.staying:
         change.flags |= DEPARTED
@@ -132,46 +132,46 @@ def end_stay(tracker: Record, change: Record) -> None:
     tracker.here.weight, tracker.outside, tracker.staying = 0.0, 0, False
 
 
-@inlined
-def hold_stay(tracker: Record, fix: Fix) -> None:
+@jit_inline
+def hold_stay(tracker: Row, fix: Fix) -> None:
     """Take up a stay that an event has declared, so that fixes inside it do not find it again."""
     _start(tracker.here, fix)
     tracker.inside_ms, tracker.staying = fix.time_ms, True
 
 
-@inlined
-def set_aside(tracker: Record, fix: Fix) -> None:
+@jit_inline
+def set_aside(tracker: Row, fix: Fix) -> None:
     """Keep a second fix that contradicts the first, until a third says which was right."""
     _start(tracker.away, fix)
 
 
-@inlined
-def start_from_aside(tracker: Record) -> None:
+@jit_inline
+def start_from_aside(tracker: Row) -> None:
     away = tracker.away
     _take_up_away(tracker, away.since_ms)
     tracker.time_ms, tracker.lat, tracker.lon = away.since_ms, away.lat, away.lon
 
 
-@inlined
-def announce(change: Record, since_ms: int, lat: float, lon: float) -> None:
+@jit_inline
+def announce(change: Row, since_ms: int, lat: float, lon: float) -> None:
     change.flags |= ARRIVED
     change.since_ms, change.lat, change.lon = since_ms, lat, lon
 
 
-@inlined
-def step_m(tracker: Record, fix: Fix) -> float:
+@jit_inline
+def step_m(tracker: Row, fix: Fix) -> float:
     """How far a fix is from the last event."""
     shrink = tracker.here.shrink if tracker.here.weight else shrink_at(fix.lat)
     return distance_m(tracker.lat, tracker.lon, fix.lat, fix.lon, shrink)
 
 
-@inlined
-def metres_to(cluster: Record, fix: Fix) -> float:
+@jit_inline
+def metres_to(cluster: Row, fix: Fix) -> float:
     return distance_m(cluster.lat, cluster.lon, fix.lat, fix.lon, cluster.shrink)
 
 
-@inlined
-def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
+@jit_inline
+def _wake(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     """A silence that ends near where it began was spent there."""
     here = tracker.here
     from_last_m = step_m(tracker, fix)
@@ -189,10 +189,8 @@ def _wake(tracker: Record, fix: Fix, rules: Rules, change: Record) -> None:
     tracker.inside_ms = fix.time_ms
 
 
-@inlined
-def _began_with_jitter(
-    tracker: Record, from_here_m: float, from_last_m: float, rules: Rules
-) -> bool:
+@jit_inline
+def _began_with_jitter(tracker: Row, from_here_m: float, from_last_m: float, rules: Rules) -> bool:
     """Whether a silence was spent `here`, although the fixes just before it were outside."""
     lone = tracker.outside == 1
     if from_here_m <= rules.radius_m:
@@ -202,44 +200,44 @@ def _began_with_jitter(
     return bool(lone and (tracker.staying or from_last_m > WAKE_M))
 
 
-@inlined
-def _arrive(tracker: Record, change: Record) -> None:
+@jit_inline
+def _arrive(tracker: Row, change: Row) -> None:
     tracker.staying = True
     announce(change, tracker.here.since_ms, tracker.here.lat, tracker.here.lon)
 
 
-@inlined
-def _move_on(tracker: Record, time_ms: int, change: Record) -> None:
+@jit_inline
+def _move_on(tracker: Row, time_ms: int, change: Row) -> None:
     end_stay(tracker, change)
     _take_up_away(tracker, time_ms)
 
 
-@inlined
-def _take_up_away(tracker: Record, time_ms: int) -> None:
+@jit_inline
+def _take_up_away(tracker: Row, time_ms: int) -> None:
     here, away = tracker.here, tracker.away
     here.lat, here.lon, here.since_ms = away.lat, away.lon, away.since_ms
     here.weight, here.shrink = away.weight, away.shrink
     tracker.inside_ms = time_ms
 
 
-@inlined
-def _holds(cluster: Record, fix: Fix, rules: Rules) -> bool:
+@jit_inline
+def _holds(cluster: Row, fix: Fix, rules: Rules) -> bool:
     return metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
 
 
-@inlined
+@jit_inline
 def _weight(fix: Fix) -> float:
     return 1.0 / max(fix.accuracy_m, BEST_ACCURACY_M) ** 2
 
 
-@inlined
-def _start(cluster: Record, fix: Fix) -> None:
+@jit_inline
+def _start(cluster: Row, fix: Fix) -> None:
     cluster.lat, cluster.lon, cluster.since_ms = fix.lat, fix.lon, fix.time_ms
     cluster.weight, cluster.shrink = _weight(fix), shrink_at(fix.lat)
 
 
-@inlined
-def _absorb(cluster: Record, fix: Fix) -> None:
+@jit_inline
+def _absorb(cluster: Row, fix: Fix) -> None:
     cluster.weight += _weight(fix)
     share = _weight(fix) / cluster.weight
     cluster.lat += share * (fix.lat - cluster.lat)

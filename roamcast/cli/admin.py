@@ -14,8 +14,8 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 
 if TYPE_CHECKING:
-    from roamcast.state.redis.namespace import RedisStore
-    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.state.redis.namespace import RedisNamespace
+    from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.kafka.cluster import Cluster
 
 
@@ -112,12 +112,12 @@ def forget(
 
 
 @contextmanager
-def opened(state: str, namespace: str) -> Iterator["RedisStore"]:
+def opened(state: str, namespace: str) -> Iterator["RedisNamespace"]:
     from roamcast.state.redis.connection import FAILURES
-    from roamcast.state.redis.namespace import RedisStore
+    from roamcast.state.redis.namespace import RedisNamespace
 
     try:
-        yield RedisStore(state, namespace)
+        yield RedisNamespace(state, namespace)
     except FAILURES as failure:
         raise RoamcastError(f"Redis failed ({failure}): check --state, and run again") from None
 
@@ -127,15 +127,15 @@ def _is_a_file(state: str) -> bool:
 
 
 @contextmanager
-def _embedded(state: str) -> Iterator["Embedded"]:
+def _embedded(state: str) -> Iterator["EmbeddedEngine"]:
     from roamcast.state.sqlite import SqliteStore
-    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.stream.engine.embedded import EmbeddedEngine
 
     with closing(SqliteStore.open(Path(state))) as store:
-        yield Embedded(store, Settings(**store.options()))
+        yield EmbeddedEngine(store, Settings(**store.options()))
 
 
-def _require_state(store: "RedisStore") -> None:
+def _require_state(store: "RedisNamespace") -> None:
     if not store.check_rule():
         raise RoamcastError(
             f"this Redis holds no namespace {store.namespace}: correct --state or --namespace, "

@@ -40,13 +40,13 @@ def demo(
     import orjson
 
     from roamcast.state.sqlite import SqliteStore
-    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.web.demo import live_on, take
-    from roamcast.web.embedded_service import Alone
+    from roamcast.web.embedded_service import EmbeddedService
 
     say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
     rows, settings = _simulated(users, days, seed, "fixes", 120), Settings(model)
-    service = Alone(Embedded(SqliteStore.in_memory(settings.visit_rule), settings))
+    service = EmbeddedService(EmbeddedEngine(SqliteStore.in_memory(settings.visit_rule), settings))
     latest: deque[Message] = deque(maxlen=1)
     summary = summed(take(service, rows), len(rows), lambda output: latest.extend(output.forecasts))
     if latest:

@@ -51,7 +51,7 @@ def evaluate(
     import orjson
 
     from roamcast.evaluation import amichi_protocol, hgarn_protocol, results, text
-    from roamcast.evaluation.protocol import stream
+    from roamcast.evaluation.protocol import stream_trial
     from roamcast.evaluation.report import page as html
 
     with ExitStack() as stack:
@@ -63,7 +63,7 @@ def evaluate(
             if protocol == "amichi":
                 chosen = amichi_protocol.trial(events, settings, early, day_records)
             else:
-                prepare = hgarn_protocol.trial if protocol == "hgarn" else stream
+                prepare = hgarn_protocol.trial if protocol == "hgarn" else stream_trial
                 chosen = prepare(events, settings, early)
         chosen.counts.update({f"unread for {reason}": n for reason, n in account.unread.items()})
         with progress("forecasting", len(chosen.events)) as advance:

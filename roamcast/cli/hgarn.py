@@ -99,9 +99,9 @@ def worker(
     settings = Settings(zone_m=zone_m)
     require_torch()
 
-    from roamcast.stream.hgarn.job import Visits
+    from roamcast.stream.hgarn.job import HgarnJob
 
-    working.run(lambda store: Visits(model, settings, store, batch, deadline_ms / 1000))
+    working.run(lambda store: HgarnJob(model, settings, store, batch, deadline_ms / 1000))
 
 
 def attention(

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import polars as pl
 
     from roamcast.traces.external_sort import Trace
-    from roamcast.traces.rejections import Account
+    from roamcast.traces.rejections import RejectionLog
     from roamcast.traces.write import Files
 
 
@@ -42,19 +42,19 @@ class Traces:
         return Files(list(paths_in(self.names)))
 
     @contextmanager
-    def read(self, settings: Settings) -> Iterator[tuple["Trace", "Account"]]:
+    def read(self, settings: Settings) -> Iterator[tuple["Trace", "RejectionLog"]]:
         """On leaving, what was assumed and skipped is said, and the rejected rows are written."""
         from roamcast.traces.read import read
-        from roamcast.traces.rejections import REJECTED, Account
+        from roamcast.traces.rejections import REJECTED, RejectionLog
         from roamcast.traces.write import Layout
 
         with ExitStack() as stack:
-            account = Account()
+            account = RejectionLog()
             if self.rejected:
                 lines = stack.enter_context(
                     self.outputs(settings).lines(self.rejected, Layout(REJECTED))
                 )
-                account = Account(lambda rows: lines.write(rows.write_ndjson().encode()))
+                account = RejectionLog(lambda rows: lines.write(rows.write_ndjson().encode()))
             try:
                 with progress("reading", None):
                     trace = read(self.names, self.hints, account)
@@ -68,14 +68,14 @@ class Traces:
         for example in account.examples:
             say(f"skipped {example}")
 
-    def whole(self, settings: Settings) -> tuple["pl.DataFrame", "Account"]:
+    def whole(self, settings: Settings) -> tuple["pl.DataFrame", "RejectionLog"]:
         """As one table, in memory."""
-        from roamcast.replay import through
+        from roamcast.replay import run_engine
         from roamcast.stream.engine.core import Engine
 
         with self.read(settings) as (trace, account):
             if self.rejected:
-                for _ in through(Engine(settings, models=[]), trace, account=account):
+                for _ in run_engine(Engine(settings, models=[]), trace, account=account):
                     pass
             return trace.rows, account
 

@@ -15,7 +15,7 @@ from roamcast.cli.pubsub import run
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
-from roamcast.training.loading import forecaster
+from roamcast.training.loading import load_engine
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from roamcast.stream.engine.summary import Summary
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.traces.external_sort import Trace
-    from roamcast.traces.rejections import Account
+    from roamcast.traces.rejections import RejectionLog
     from roamcast.traces.write import Files
 
 
@@ -70,10 +70,10 @@ def replay(
         _to_kafka(traces, settings, Cluster(kafka, namespace, partitions), speed, append)
         return
 
-    from roamcast.replay import through
+    from roamcast.replay import run_engine
     from roamcast.stream.engine.core import Engine
 
-    beside = forecaster(hgarn, settings)
+    beside = load_engine(hgarn, settings)
     with ExitStack() as stack:
         backfill = None
         if state:
@@ -85,7 +85,7 @@ def replay(
             traces.read(settings) as (trace, account),
         ):
             tables = (backfill.admit(rows, account) for rows in trace) if backfill else trace
-            outputs = through(backfill or Engine(settings), tables, beside, account)
+            outputs = run_engine(backfill or Engine(settings), tables, beside, account)
             summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
             _add_unread(summary, account)
             if backfill and summary.rejections.total() == summary.events:
@@ -111,7 +111,7 @@ def summed(
     return summary
 
 
-def _add_unread(summary: "Summary", account: "Account") -> None:
+def _add_unread(summary: "Summary", account: "RejectionLog") -> None:
     for reason, n in account.unread.items():
         summary.reject_unread(reason, n)
 
@@ -150,7 +150,7 @@ def _to_kafka(
 
 
 async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append: bool) -> None:
-    from roamcast.replay import onto
+    from roamcast.replay import send_to_kafka
     from roamcast.stream.kafka.clients import holds_events
     from roamcast.stream.kafka.sending import sender
 
@@ -161,5 +161,5 @@ async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append:
         )
     async with sender(cluster) as sending:
         with progress("sending", len(trace)) as advance:
-            async for sent in onto(sending, trace, speed):
+            async for sent in send_to_kafka(sending, trace, speed):
                 advance(sent)

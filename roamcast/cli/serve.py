@@ -13,11 +13,11 @@ from roamcast.cli import options as o
 from roamcast.cli.groups import Group
 from roamcast.cli.terminal import say
 from roamcast.models.errors import RoamcastError
-from roamcast.training.loading import forecaster
+from roamcast.training.loading import load_engine
 from roamcast.web.access import PORT, TILES, Access, tokens_in
 
 if TYPE_CHECKING:
-    from roamcast.web.embedded_service import Alone
+    from roamcast.web.embedded_service import EmbeddedService
 
 
 def _http(name: str, help: str, **more: object) -> object:
@@ -59,23 +59,25 @@ def serve(
         )
 
     from roamcast.state.sqlite import SqliteStore
-    from roamcast.stream.engine.embedded import Embedded
+    from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.engine.warmup import warm_up
-    from roamcast.web.embedded_service import Alone
+    from roamcast.web.embedded_service import EmbeddedService
 
     store = SqliteStore.open(Path(state), settings.visit_rule)
     # What is not given goes on as it was in the file.
     for name, value in store.options().items():
         if (source := context.get_parameter_source(name)) and source.name == "DEFAULT":
             settings = replace(settings, **{name: value})
-    service = Alone(Embedded(store, settings, forecaster(hgarn, settings)))
+    service = EmbeddedService(EmbeddedEngine(store, settings, load_engine(hgarn, settings)))
     warm_up(settings)
     until_stopped(service, access)
     say(service.monitor.summary)
 
 
 def until_stopped(
-    service: "Alone", access: Access, beside: Callable[[], Coroutine[Any, Any, None]] | None = None
+    service: "EmbeddedService",
+    access: Access,
+    beside: Callable[[], Coroutine[Any, Any, None]] | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     import asyncio

@@ -15,7 +15,7 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.units import DAY_MS, SECOND_MS
 
 if TYPE_CHECKING:
-    from roamcast.state.redis.namespace import RedisStore
+    from roamcast.state.redis.namespace import RedisNamespace
     from roamcast.stream.worker.job import Job
 
 
@@ -32,23 +32,23 @@ class _Working:
     no_http: Annotated[bool, o.common("no-http", "Listen on no port.")] = False
     access: Http
 
-    def run(self, job_on: Callable[["RedisStore"], "Job"], feeds: tuple[str, ...] = ()) -> None:
+    def run(self, job_on: Callable[["RedisNamespace"], "Job"], feeds: tuple[str, ...] = ()) -> None:
         from roamcast.background import Background
-        from roamcast.state.redis.namespace import RedisStore
+        from roamcast.state.redis.namespace import RedisNamespace
         from roamcast.stream.kafka.cluster import Cluster
         from roamcast.stream.monitoring.monitor import Monitor
         from roamcast.stream.worker import feed_bridge
         from roamcast.stream.worker.app import run_worker
         from roamcast.stream.worker.job import log
-        from roamcast.stream.worker.locations_job import Locations
-        from roamcast.web.cluster_service import Clustered
+        from roamcast.stream.worker.locations_job import LocationsJob
+        from roamcast.web.cluster_service import ClusterService
         from roamcast.web.server import application, listening
 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
         logging.getLogger("roamcast").setLevel(logging.INFO)
         cluster, monitor = Cluster(self.kafka, self.namespace, self.partitions, feeds), Monitor()
-        job = job_on(RedisStore(self.state, self.namespace))
-        monitor.troubles["work"] = "waiting for Kafka and Redis"
+        job = job_on(RedisNamespace(self.state, self.namespace))
+        monitor.problems["work"] = "waiting for Kafka and Redis"
         with ExitStack() as stack:
             # These go on while the worker's own loop is busy with a batch.
             beside = stack.enter_context(Background())
@@ -56,7 +56,9 @@ class _Working:
                 carrying = feed_bridge.open_for(cluster, self.session_timeout_s, monitor)
                 stack.enter_context(beside.entered(carrying))
             if not self.no_http:
-                service = Clustered(job, cluster, monitor) if isinstance(job, Locations) else None
+                service = (
+                    ClusterService(job, cluster, monitor) if isinstance(job, LocationsJob) else None
+                )
                 server = listening(application(self.access, monitor, service), self.access, True)
                 url = stack.enter_context(beside.entered(server))
                 log.info("listening on %s", url)
@@ -88,6 +90,8 @@ def worker(
         raise RoamcastError("--expire-days must be above 0; without it, nobody expires")
     idle_s = expire_days and expire_days * DAY_MS / SECOND_MS
 
-    from roamcast.stream.worker.locations_job import Locations
+    from roamcast.stream.worker.locations_job import LocationsJob
 
-    working.run(lambda store: Locations(settings, store, idle_s, cached_users), tuple(feed or ()))
+    working.run(
+        lambda store: LocationsJob(settings, store, idle_s, cached_users), tuple(feed or ())
+    )

@@ -8,7 +8,7 @@ import polars as pl
 from roamcast.models.crowd.crowd import MIN_VISITORS
 from roamcast.models.history.history import History
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.stream.engine.core import Engine, Output
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.encoding import Trigger
@@ -58,7 +58,7 @@ class _Observer(Engine):
 def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
     """Each visit, in the order that the engine finds them. `time` is its start, `left` its end."""
     observer, found, summary = _Observer(settings), [], Summary()
-    for output in through(observer, events):
+    for output in run_engine(observer, events):
         summary.add(output.summary)
         found += [
             (
@@ -88,7 +88,7 @@ def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:
     return visits.with_columns(scored=scored, held_out=third == 2)
 
 
-def stream(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
+def stream_trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
     """As in production: nothing is filtered."""
     visits, summary = visits_in(events, settings)
     counts = {

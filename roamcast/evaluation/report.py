@@ -118,8 +118,8 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     def by_model(rows: pl.DataFrame) -> dict[str, pl.DataFrame]:
         return {name: rows.filter(moment=moment, model=name) for name in names}
 
-    counted = ~REPEAT if results.repeats_apart else pl.lit(True)
-    scored, moves = by_model(results.rows), by_model(results.rows.filter(counted))
+    count_key = ~REPEAT if results.repeats_apart else pl.lit(True)
+    scored, moves = by_model(results.rows), by_model(results.rows.filter(count_key))
     users = {
         name: rows.group_by("user")
         .agg(hit=_HIT.mean(), ratio=EXPLORED.mean(), moves=pl.len())
@@ -195,7 +195,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     octave = pl.col("visit").log(2).floor()
     lines = {
         n: _means(rows, pl.col("visit"), _HIT, octave)
-        for n, rows in by_model(results.throughout.filter(counted)).items()
+        for n, rows in by_model(results.throughout.filter(count_key)).items()
     }
     longest = max((x for line in lines.values() for x, _ in line), default=1)
     ticks = [4**i for i in range(12) if i < 2 or 4 ** (i - 1) < longest]

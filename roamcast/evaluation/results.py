@@ -9,7 +9,7 @@ import polars as pl
 from roamcast.evaluation import amichi_protocol, metrics
 from roamcast.evaluation.metrics import Figures, Sample
 from roamcast.evaluation.protocol import Trial
-from roamcast.evaluation.runner import judge
+from roamcast.evaluation.runner import run_trial
 from roamcast.models.base import Model
 from roamcast.models.baselines import Decayed, Frequent
 from roamcast.models.errors import RoamcastError
@@ -36,10 +36,10 @@ def evaluate(
 ) -> Results:
     models, hgarn = [_model(name, trial.settings) for name in names], None
     if trained:
-        from roamcast.stream.hgarn.engine import Forecaster
+        from roamcast.stream.hgarn.engine import HgarnEngine
 
         trial = _unseen_by(trained, trial, protocol)
-        hgarn = Forecaster(trained, trial.settings, min_visitors=trial.min_visitors)
+        hgarn = HgarnEngine(trained, trial.settings, min_visitors=trial.min_visitors)
         names = [hgarn.name, *names]
     scored = trial.visits.filter("scored")
     if scored.is_empty():
@@ -47,7 +47,7 @@ def evaluate(
         needs = "five weeks at places with 11 visits" if protocol == "hgarn" else "three visits"
         raise RoamcastError(f"no move to score: {protocol} needs a user with {needs} ({counts})")
     extras = amichi_protocol.variants() if protocol == "amichi" else []
-    rows = judge(trial, models + extras, hgarn, advance)
+    rows = run_trial(trial, models + extras, hgarn, advance)
     throughout, rows = (
         rows.filter("sampled"),
         rows.filter("next_scored").drop("next_scored", "sampled"),

@@ -7,17 +7,17 @@ import polars as pl
 
 from roamcast.evaluation.protocol import Moment, Trial
 from roamcast.models.adaptive.model import Adaptive
-from roamcast.models.base import Model, Prediction, Question
+from roamcast.models.base import Model, Prediction, Query
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History
-from roamcast.replay import through
-from roamcast.state.hgarn import Memory
+from roamcast.replay import run_engine
+from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream.engine.core import Engine, Output
-from roamcast.stream.messages.encoding import Arrival, Trigger
+from roamcast.stream.messages.encoding import NumberedArrival, Trigger
 
 if TYPE_CHECKING:
-    from roamcast.stream.hgarn.engine import Forecaster
+    from roamcast.stream.hgarn.engine import HgarnEngine
 
 DEPTH = 20
 SAMPLED_A_DOUBLING = 24  # about
@@ -117,7 +117,7 @@ class _Judge(Engine):
         super().__init__(trial.settings, Crowd(trial.min_visitors), models)
         self.answers: list[tuple[Any, ...]] = []
         self._moments = trial.moments
-        self._memories: dict[str, Memory] = {}
+        self._memories: dict[str, HgarnUserState] = {}
         # Where repeats are scored apart, a model must not lose a rank for allowing for one.
         moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
         ruled_out = pl.when(moved).then("place")
@@ -142,15 +142,15 @@ class _Judge(Engine):
         for moment, start_ms in starts_ms.items():
             for model in self.models if moment in moments else ():
                 places = ASKED_FOR if isinstance(model, Adaptive) else DEPTH + 1
-                prediction = model.predict(history, self.crowd, Question(time_ms, start_ms, places))
+                prediction = model.predict(history, self.crowd, Query(time_ms, start_ms, places))
                 self.answers.append(
                     answer(model.name, moment, user, history.n_visits, prediction, outcome)
                 )
 
-    def ask_hgarn(self, hgarn: "Forecaster", arrivals: list[Arrival]) -> None:
+    def ask_hgarn(self, hgarn: "HgarnEngine", arrivals: list[NumberedArrival]) -> None:
         """It forecasts on arrival only, and has no use for the next visit's time."""
 
-        def places(arrival: Arrival) -> int:
+        def places(arrival: NumberedArrival) -> int:
             return ASKED_FOR * ((arrival.user, arrival.number) in self._scored)
 
         moment = self._moments[0]
@@ -160,17 +160,17 @@ class _Judge(Engine):
             self.answers.append(answer(hgarn.name, moment, user, visit, prediction, outcome))
 
 
-def judge(
+def run_trial(
     trial: Trial,
     models: Sequence[Model],
-    hgarn: "Forecaster | None" = None,
+    hgarn: "HgarnEngine | None" = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> pl.DataFrame:
     """A row for each forecast of a scored move, beside its outcome."""
     moves = moves_of(trial)
     engine = _Judge(trial, models, moves)
     frames = [pl.DataFrame(schema=_ANSWERS)]
-    for output in through(engine, trial.events):
+    for output in run_engine(engine, trial.events):
         if hgarn:
             engine.ask_hgarn(hgarn, output.visits)
         frames.append(pl.DataFrame(engine.answers, _ANSWERS, orient="row"))

@@ -104,7 +104,7 @@ class Person:
             if self._chance(habit.keeps):
                 leave_s = self._outing(habit.category, max(leave_s, midnight_s + 17 * HOUR_S))
             while self._chance(0.4 * self._appetite) and leave_s < midnight_s + 22 * HOUR_S:
-                category = self._one_of(EVENINGS)
+                category = self._n_partitions(EVENINGS)
                 leave_s = self._outing(category, max(leave_s, midnight_s + 18 * HOUR_S))
             self._go(self.home, leave_s)
         return [*self._stays, Stay(self._at, self._since_s, max(days * DAY_S, self._since_s + 1))]
@@ -122,7 +122,7 @@ class Person:
         leave_s = midnight_s + self._around(self._start_h + 2.5, 1.2)
         for _ in range(self._rng.poisson(1 + 2 * self._appetite)):
             if leave_s < midnight_s + 18 * HOUR_S:
-                leave_s = self._outing(self._one_of(DAYS_OFF), leave_s)
+                leave_s = self._outing(self._n_partitions(DAYS_OFF), leave_s)
         return self._go(self.home, leave_s) + self._around(2.5, 0.7)
 
     def _outing(self, category: str, leave_s: float) -> float:
@@ -153,5 +153,5 @@ class Person:
     def _around(self, hours: float, spread_h: float) -> float:
         return self._rng.normal(hours, spread_h) * HOUR_S
 
-    def _one_of(self, categories: tuple[str, ...]) -> str:
+    def _n_partitions(self, categories: tuple[str, ...]) -> str:
         return categories[self._rng.integers(len(categories))]

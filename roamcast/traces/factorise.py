@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 
-from roamcast.models.jit import compiled
+from roamcast.models.jit import jit
 from roamcast.models.tables import Array
 
 
@@ -19,7 +19,7 @@ def factorise(column: pl.Series) -> tuple[pl.Series, Array]:
     return column.gather(firsts[:n]), codes
 
 
-@compiled
+@jit
 def _number_distinct(hashes: Array, table: Array, codes: Array, firsts: Array) -> int:
     """Fill in each row's code and each code's first row. `table` holds codes, plus one."""
     n = 0

@@ -10,7 +10,7 @@ from roamcast.models.units import DAY_MS
 from roamcast.traces import columns, positions, table, times, user_column
 from roamcast.traces.formats.raw import CRS
 from roamcast.traces.hints import OPTIONAL, REQUIRED, Hints
-from roamcast.traces.rejections import Account
+from roamcast.traces.rejections import RejectionLog
 from roamcast.traces.sources import NotATrace
 
 _ONLY_A_CLOCK = r"(?i)^\s*(\d\d?[:.]\d\d[\d:.,]*|\d{6})\s*([ap]m)?\s*(z|[+-][\d:]+)?\s*$"
@@ -29,11 +29,11 @@ class Origin(NamedTuple):
 class Interpreter:
     """For one file, whose first table decides what holds for the rest."""
 
-    def __init__(self, origin: Origin, hints: Hints, account: Account) -> None:
+    def __init__(self, origin: Origin, hints: Hints, account: RejectionLog) -> None:
         self._origin, self._name, self._hints, self._account = origin, origin.name, hints, account
         self._chosen = dict(hints.columns)
-        self._clock = times.Clock(hints.timezone, hints.date_order)
-        self._owners = user_column.Owners()
+        self._clock = times.TimeParser(hints.timezone, hints.date_order)
+        self._owners = user_column.UserColumnCheck()
         self._is_first, self._has_users = True, False
 
     def usable(self, raw: pl.DataFrame) -> pl.DataFrame:

@@ -9,7 +9,7 @@ import polars as pl
 import shapely
 
 from roamcast.models.errors import RoamcastError
-from roamcast.models.geo.places import Area, Places, circle
+from roamcast.models.geo.places import Area, NamedPlaces, circle
 from roamcast.stream.messages.device_formats import at
 from roamcast.stream.messages.events import MAX_ID_LENGTH
 from roamcast.traces import columns, positions
@@ -21,7 +21,7 @@ from roamcast.traces.sources import reading, sources_in
 MAX_RADIUS_M = 100_000
 
 
-def read_places(path: Path) -> Places:
+def read_places(path: Path) -> NamedPlaces:
     with ExitStack() as stack, reading(path):
         areas = [
             _area(feature, f"{source}, feature {n}")
@@ -30,7 +30,7 @@ def read_places(path: Path) -> Places:
         ]
     if not areas:
         raise RoamcastError(f"{path} holds no GeoJSON feature")
-    return Places(areas, path)
+    return NamedPlaces(areas, path)
 
 
 def read_points(path: Path) -> pl.DataFrame:

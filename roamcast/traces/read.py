@@ -17,16 +17,16 @@ from roamcast.traces.formats import Format, format_of
 from roamcast.traces.formats.raw import TABLE_ROWS, numbered
 from roamcast.traces.hints import Hints
 from roamcast.traces.interpret import Interpreter, Origin
-from roamcast.traces.rejections import SHOWN, Account, origins
+from roamcast.traces.rejections import SHOWN, RejectionLog, origins
 from roamcast.traces.sources import NotATrace, Source, reading, sources_in
 
 
 def read(
-    names: Sequence[Path], hints: Hints | None = None, account: Account | None = None
+    names: Sequence[Path], hints: Hints | None = None, account: RejectionLog | None = None
 ) -> Trace:
     """Rows may come in any order. Ties keep the order of the files, and of their rows."""
     with ExitStack() as stack:
-        reader = _Reader(hints or Hints(), account or Account())
+        reader = _Reader(hints or Hints(), account or RejectionLog())
         trace = Trace(reader.tables(sources_in(names, stack)))
     passed_over = reader.passed_over
     if not len(trace):
@@ -41,7 +41,7 @@ def read(
 
 def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[str]]:
     """A caller's table as a normal one in time order, and how many rows could not be read."""
-    account, name = Account(), "the frame"
+    account, name = RejectionLog(), "the frame"
     raw = numbered(raw, 0).with_columns(origins(account.add_file(name, "row")))
     rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, account).usable(raw)
     if rows.is_empty() and account.examples:
@@ -50,7 +50,7 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
 
 
 class _Reader:
-    def __init__(self, hints: Hints, account: Account) -> None:
+    def __init__(self, hints: Hints, account: RejectionLog) -> None:
         self.hints, self.account = hints, account
         self.passed_over: list[str] = []
 

@@ -19,7 +19,7 @@ def origins(file: int) -> pl.Expr:
     return (pl.col(LINE).cast(pl.Int64) + (file << LINE_BITS)).alias(ORIGIN)
 
 
-class Account:
+class RejectionLog:
     def __init__(self, write: Callable[[pl.DataFrame], object] | None = None) -> None:
         """`write` is given every rejected row, in tables of `REJECTED`."""
         self.unread: Counter[str] = Counter()

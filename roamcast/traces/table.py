@@ -17,7 +17,7 @@ from roamcast.stream.messages.events import END_OF_TIME_MS, MAX_ID_LENGTH, MAX_O
 from roamcast.traces.factorise import factorise
 from roamcast.traces.hints import OPTIONAL
 from roamcast.traces.positions import degrees
-from roamcast.traces.times import Clock
+from roamcast.traces.times import TimeParser
 
 ORIGIN = "#origin"  # a row's file and line, as one number, if it was read from a file
 TIMES = ("time", "until")
@@ -27,10 +27,10 @@ BATCH_FIXES = 1 << 19
 FIXES_PER_VISIT = 128  # what a check-in counts for in a batch, whose forecasts are held in memory
 
 
-def normalise(given: pl.DataFrame, clock: Clock | None = None) -> pl.DataFrame:
+def normalise(given: pl.DataFrame, clock: TimeParser | None = None) -> pl.DataFrame:
     """Convert columns that are named as fields. What cannot be converted becomes null, or
     UNREADABLE in a time."""
-    clock, columns, zone_offset_min = clock or Clock(), {}, None
+    clock, columns, zone_offset_min = clock or TimeParser(), {}, None
     decimal_comma = given["lat"].head(1000).cast(pl.String).str.contains(",").any()
     for column in given:
         if column.name in TEXTS:

@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 from dateutil import parser
 
-from roamcast.models.jit import compiled
+from roamcast.models.jit import jit
 from roamcast.models.tables import Array
 from roamcast.models.units import MINUTE_MS, SECOND_MS
 from roamcast.stream.messages.events import EPOCH_MS_TO, UNREADABLE, epoch_ms
@@ -50,7 +50,7 @@ class Undecided(Exception):
     """A date could be read in two orders. It is the exception's text."""
 
 
-class Clock:
+class TimeParser:
     """Reads the times of one file."""
 
     def __init__(self, timezone: str | None = None, order: DateOrder | None = None) -> None:
@@ -219,7 +219,7 @@ def _from_numbers(numbers: pl.Series) -> pl.Series:
     return pl.Series(_epochs_ms(numbers.to_numpy(writable=True))).set(numbers.is_null(), None)
 
 
-@compiled
+@jit
 def _epochs_ms(numbers: Array) -> Array:
     """Also from microseconds and nanoseconds, as data frames keep them, from 2001 to 2286."""
     times_ms = np.full(len(numbers), UNREADABLE)

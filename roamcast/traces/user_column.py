@@ -10,7 +10,7 @@ from roamcast.traces import columns
 JUMPS = 0.05  # the share of steps that no one receiver would make
 
 
-class Owners:
+class UserColumnCheck:
     """Watches the other columns, as a file's tables go by."""
 
     def __init__(self) -> None:

@@ -6,7 +6,7 @@ import polars as pl
 import torch
 
 from roamcast.evaluation import hgarn_protocol
-from roamcast.evaluation.protocol import stream
+from roamcast.evaluation.protocol import stream_trial
 from roamcast.models.crowd.crowd import shown_at
 from roamcast.models.errors import RoamcastError
 from roamcast.models.hgarn.config import Config
@@ -30,7 +30,7 @@ class Dataset(NamedTuple):
 
 def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | None) -> pl.DataFrame:
     """All the visits in some events, or those before what a protocol scores."""
-    trial = (hgarn_protocol.trial if hold_out == "hgarn" else stream)(events, settings)
+    trial = (hgarn_protocol.trial if hold_out == "hgarn" else stream_trial)(events, settings)
     if hold_out == "hgarn" and trial.visits.is_empty():
         raise RoamcastError(
             "--hold-out hgarn needs a user with five weeks at places with 11 visits"

@@ -9,7 +9,7 @@ from roamcast.models.settings import Settings
 
 if TYPE_CHECKING:
     from roamcast.models.hgarn.folder import Trained
-    from roamcast.stream.hgarn.engine import Forecaster
+    from roamcast.stream.hgarn.engine import HgarnEngine
 
 
 def load(model: Path, settings: Settings | None = None) -> "Trained":
@@ -24,14 +24,14 @@ def load(model: Path, settings: Settings | None = None) -> "Trained":
     return trained
 
 
-def forecaster(model: Path | None, settings: Settings) -> "Forecaster | None":
+def load_engine(model: Path | None, settings: Settings) -> "HgarnEngine | None":
     if model is None:
         return None
     trained = load(model, settings)
 
-    from roamcast.stream.hgarn.engine import Forecaster
+    from roamcast.stream.hgarn.engine import HgarnEngine
 
-    return Forecaster(trained, settings)
+    return HgarnEngine(trained, settings)
 
 
 def require_torch() -> None:

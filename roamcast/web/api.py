@@ -57,8 +57,8 @@ class Api:
         return json_reply({"known": await self._service.forget(request.match_info["user"])})
 
     async def predictions(self, request: web.Request) -> web.StreamResponse:
-        board = self._service.board
-        if len(board.listeners) >= MAX_LISTENERS:
+        broadcast = self._service.broadcast
+        if len(broadcast.listeners) >= MAX_LISTENERS:
             raise Refusal(503, f"there are {MAX_LISTENERS} listeners already")
         await self._service.watch()
         if request.transport is None:
@@ -66,7 +66,7 @@ class Api:
         listener = Listener(request.query.get("user"), request.transport.abort)
         headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
         response, data = web.StreamResponse(headers=headers), b": listening\n\n"
-        with board.listening(listener), suppress(ConnectionError):
+        with broadcast.listening(listener), suppress(ConnectionError):
             await response.prepare(request)
             while True:
                 await response.write(data)

@@ -31,7 +31,7 @@ class Listener:
         return events
 
 
-class Board:
+class Broadcast:
     def __init__(self, scores: Scores) -> None:
         self.scores = scores
         self.listeners: set[Listener] = set()

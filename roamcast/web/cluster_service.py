@@ -18,7 +18,7 @@ from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
 from roamcast.state import codec
-from roamcast.state.position_reader import Positions, Sighted
+from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
 from roamcast.state.redis.partition import Fenced
 from roamcast.stream.admin import erasure
@@ -30,10 +30,10 @@ from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import Message
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.stream.worker.crowd_replica import Shares
+from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import log
-from roamcast.stream.worker.locations_job import Locations
-from roamcast.web.broadcast import Board
+from roamcast.stream.worker.locations_job import LocationsJob
+from roamcast.web.broadcast import Broadcast
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
 PATIENCE_S = 10.0
@@ -43,14 +43,14 @@ STALE_S = 5.0
 Result = TypeVar("Result")
 
 
-class Clustered(Service):
-    def __init__(self, job: Locations, cluster: Cluster, monitor: Monitor) -> None:
-        self.monitor, self.board = monitor, Board(Scores())
+class ClusterService(Service):
+    def __init__(self, job: LocationsJob, cluster: Cluster, monitor: Monitor) -> None:
+        self.monitor, self.broadcast = monitor, Broadcast(Scores())
         self._job, self._store, self._cluster = job, job.store, cluster
         self._stack, self._connecting = AsyncExitStack(), asyncio.Lock()
         self._sender: sending.Sender | None = None
-        self._spare: Shares | None = None
-        self._positions: dict[int, Positions] = {}
+        self._spare: CrowdReplica | None = None
+        self._positions: dict[int, PositionReader] = {}
         self._watching: asyncio.Task[None] | None = None
         self._watched_at, self._subscribed = 0.0, asyncio.Event()
         self._partition = lru_cache(None)(self._store.partition)
@@ -81,16 +81,16 @@ class Clustered(Service):
         return await self._redis(lambda: export(self._store, user))
 
     async def forget(self, user: str) -> bool:
-        self.board.forget(user)
+        self.broadcast.forget(user)
         known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
         return known
 
-    async def positions(self) -> list[Sighted]:
-        def read() -> list[Sighted]:
+    async def positions(self) -> list[UserPositions]:
+        def read() -> list[UserPositions]:
             numbers = self._store.partitions()
             following = self._positions
             for number in set(numbers) - following.keys():
-                following[number] = Positions(self._partition(number))
+                following[number] = PositionReader(self._partition(number))
             # Users are not spread quite evenly.
             most = 5 * MAPPED_USERS // (4 * len(numbers) or 1) + 1
             return [following[number].latest(most) for number in numbers]
@@ -101,7 +101,7 @@ class Clustered(Service):
         self._watched_at = time.monotonic()
         if self._watching is None or self._watching.done():
             self._subscribed.clear()
-            self._watching = asyncio.create_task(self._feed_the_board())
+            self._watching = asyncio.create_task(self._follow_forecasts())
         if wait:
             async with self._kafka():
                 await self._subscribed.wait()
@@ -116,7 +116,7 @@ class Clustered(Service):
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stack.aclose(), 1)
 
-    async def _feed_the_board(self) -> None:
+    async def _follow_forecasts(self) -> None:
         """Only while it is watched, or each worker would pay for all the others' forecasts."""
         batches = clients.subscribe(self._cluster, started=self._subscribed.set)
         forgetting_ms = 0
@@ -127,16 +127,18 @@ class Clustered(Service):
                         break
                     last_ms = await self._redis(self._store.last_forgetting_ms)
                     if last_ms != forgetting_ms:
-                        self.board.verdicts.clear()
+                        self.broadcast.verdicts.clear()
                         self._positions, self._spare, forgetting_ms = {}, None, last_ms
                     forecasts = [Message(orjson.loads(json)["user"], json) for json in batch]
-                    self.board.show(forecasts, self.board.scores.see(batch))
+                    self.broadcast.show(forecasts, self.broadcast.scores.see(batch))
         except (KafkaError, RoamcastError, Unavailable) as failure:
             log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
-            for listener in self.board.listeners:  # or they would miss forecasts, and not know it
+            for (
+                listener
+            ) in self.broadcast.listeners:  # or they would miss forecasts, and not know it
                 listener.cut_off()
         finally:
-            self.board.verdicts.clear()
+            self.broadcast.verdicts.clear()
             self._positions = {}
 
     def _stored(self, user: str) -> tuple[int, bytes] | None:
@@ -157,13 +159,13 @@ class Clustered(Service):
     @contextmanager
     def _crowd(self) -> Iterator[Crowd]:
         """The worker's own, unless it is stuck or has no partitions to keep that fresh for."""
-        shares, lock = self._job.shares, self._job.lock
-        if time.monotonic() - shares.read_at < STALE_S:
+        replica, lock = self._job.replica, self._job.lock
+        if time.monotonic() - replica.read_at < STALE_S:
             if not lock.acquire(timeout=PATIENCE_S):
                 raise Unavailable("this worker is too busy")
             try:
                 self._spare = None
-                yield shares.crowd
+                yield replica.crowd
             finally:
                 lock.release()
             return
@@ -175,7 +177,7 @@ class Clustered(Service):
             except Fenced:
                 spare = None
             if spare is None:
-                (spare := Shares(self._store)).read()
+                (spare := CrowdReplica(self._store)).read()
             self._spare = spare
             yield spare.crowd
 

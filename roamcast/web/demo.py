@@ -11,19 +11,19 @@ from roamcast.simulation.city import DAY_S
 from roamcast.stream import clock
 from roamcast.stream.engine.core import Output
 from roamcast.traces import table
-from roamcast.web.embedded_service import Alone
+from roamcast.web.embedded_service import EmbeddedService
 
 MORE_DAYS = 30
 TICK_S, TICK_MS = 0.5, 30 * SECOND_MS  # a minute a second
 MORNING_MS, NIGHT_MS = 7 * HOUR_MS + 30 * MINUTE_MS, 23 * HOUR_MS
 
 
-def take(service: Alone, rows: pl.DataFrame) -> Iterator[Output]:
+def take(service: EmbeddedService, rows: pl.DataFrame) -> Iterator[Output]:
     now_ms = clock.now_ms()
     return (service.take(table.to_events(batch, now_ms)) for batch in table.batches(rows))
 
 
-async def live_on(service: Alone, users: int, days: int, seed: int) -> None:
+async def live_on(service: EmbeddedService, users: int, days: int, seed: int) -> None:
     """From the day after `days`. Nights pass at once."""
     lives = await asyncio.to_thread(list, simulate.lives(users, days + MORE_DAYS, seed))
 

@@ -10,13 +10,13 @@ from typing import Any
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
-from roamcast.state.position_reader import Positions, Sighted
+from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.stream.engine.core import Output
-from roamcast.stream.engine.embedded import Embedded
+from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.web.broadcast import Board
+from roamcast.web.broadcast import Broadcast
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
 
@@ -28,11 +28,11 @@ class _Batch:
     is_lost: bool = False
 
 
-class Alone(Service):
-    def __init__(self, embedded: Embedded) -> None:
+class EmbeddedService(Service):
+    def __init__(self, embedded: EmbeddedEngine) -> None:
         self.monitor = Monitor()
-        self.board = Board(self.monitor.scores)
-        self._embedded, self._positions = embedded, Positions(embedded.store)
+        self.broadcast = Broadcast(self.monitor.scores)
+        self._embedded, self._positions = embedded, PositionReader(embedded.store)
         self._batch = _Batch()
 
     def take(self, events: Events) -> Output:
@@ -66,11 +66,11 @@ class Alone(Service):
     async def forget(self, user: str) -> bool:
         if not self._batch.is_lost:
             self._commit(self._batch)
-        self.board.forget(user)
+        self.broadcast.forget(user)
         with self._state() as embedded:
             return embedded.forget(user)
 
-    async def positions(self) -> list[Sighted]:
+    async def positions(self) -> list[UserPositions]:
         with self._state():
             return [self._positions.latest(MAPPED_USERS)]
 
@@ -78,10 +78,10 @@ class Alone(Service):
         """Its board is always fed."""
 
     async def recheck(self) -> None:
-        if self.monitor.troubles:
+        if self.monitor.problems:
             with suppress(Unavailable), self._state() as embedded:
                 embedded.store.set_meta("checked", str(time.time()))
-                self.monitor.troubles.clear()
+                self.monitor.problems.clear()
 
     async def close(self) -> None:
         self._embedded.store.close()
@@ -102,13 +102,13 @@ class Alone(Service):
         self._batch = _Batch()
         for output, started_s in batch.outputs:
             verdicts = self.monitor.note(output.summary, (json for _, json in output.forecasts))
-            self.board.show(output.forecasts, verdicts)
+            self.broadcast.show(output.forecasts, verdicts)
             if embedded.hgarn and output.visits:
                 self.monitor.hgarn_batch.observe(len(output.visits))
             self.monitor.latency_s.observe(time.perf_counter() - started_s)
 
     @contextmanager
-    def _state(self) -> Iterator[Embedded]:
+    def _state(self) -> Iterator[EmbeddedEngine]:
         """After a failure, what is in memory may be ahead of what is stored, and is dropped."""
         try:
             if self._batch.is_lost:
@@ -117,7 +117,7 @@ class Alone(Service):
             yield self._embedded
         except sqlite3.Error as error:
             self._batch.is_lost = True
-            why = self.monitor.troubles["store"] = f"SQLite failed: {error}"
+            why = self.monitor.problems["store"] = f"SQLite failed: {error}"
             raise Unavailable(why) from None
         except Exception as error:
             self._batch.is_lost |= type(error) is not RoamcastError  # which only refuses a question

@@ -65,14 +65,14 @@ class LiveMap:
                 "utc_offset_min": int(history.visits.rows["utc_offset_min"][-1]),
                 "places": [(*spot, visits) for spot, visits in places],
                 "forecast": orjson.Fragment(forecast),
-                "verdicts": [v._asdict() for v in service.board.verdicts.get(user, ())],
+                "verdicts": [v._asdict() for v in service.broadcast.verdicts.get(user, ())],
             }
         )
 
     async def _make_everyone(self) -> bytes:
         sighted, summary = await self._service.positions(), self._service.monitor.summary
         trackers = np.concatenate([np.empty(0, TRACKER), *(some.trackers for some in sighted)])
-        models = self._service.board.scores.models
+        models = self._service.broadcast.scores.models
         everyone = {
             "users": list(chain.from_iterable(some.names for some in sighted)),
             "lat": trackers["lat"].round(5),

@@ -38,8 +38,8 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
     async def health(request: web.Request) -> web.Response:
         if service:
             await service.recheck()
-        ailment = monitor.ailment()
-        return json_reply({"status": ailment or "ok"}, 503 if ailment else 200)
+        health_problem = monitor.health_problem()
+        return json_reply({"status": health_problem or "ok"}, 503 if health_problem else 200)
 
     async def metrics(request: web.Request) -> web.Response:
         kind = prometheus_client.CONTENT_TYPE_PLAIN_0_0_4
@@ -78,7 +78,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
         ]
 
         async def hang_up(app: web.Application) -> None:
-            for listener in service.board.listeners:
+            for listener in service.broadcast.listeners:
                 listener.cut_off()
 
         app.on_shutdown.append(hang_up)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from roamcast.models.history.history import History
-from roamcast.state.position_reader import Sighted
+from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.web.broadcast import Board
+from roamcast.web.broadcast import Broadcast
 
 MAPPED_USERS = 10_000
 
@@ -18,7 +18,7 @@ class Unavailable(Exception):
 
 class Service(Protocol):
     monitor: Monitor
-    board: Board
+    broadcast: Broadcast
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Return once the events are durable, with those that are already known to be rejected."""
@@ -32,7 +32,7 @@ class Service(Protocol):
     async def forget(self, user: str) -> bool:
         """Returns whether the user was known."""
 
-    async def positions(self) -> list[Sighted]: ...
+    async def positions(self) -> list[UserPositions]: ...
 
     async def watch(self, wait: bool = True) -> None:
         """Someone is looking at the board: keep it fed for a while, and `wait` until it is."""

@@ -27,7 +27,7 @@ return owners
 """
 
 
-class Lost(RoamcastError):
+class StateLost(RoamcastError):
     def __init__(self, namespace: str) -> None:
         super().__init__(
             f"Redis has lost state of namespace {namespace}: restore it from a backup, or run "
@@ -36,7 +36,7 @@ class Lost(RoamcastError):
         )
 
 
-class RedisStore:
+class RedisNamespace:
     def __init__(self, url: str, namespace: str) -> None:
         check_namespace(namespace)
         self.connection, self.namespace = Connection(url), namespace
@@ -48,7 +48,7 @@ class RedisStore:
         return self.connection.client
 
     @property
-    def hgarn(self) -> "RedisStore":
+    def hgarn(self) -> "RedisNamespace":
         """The HGARN worker's partitions, whose histories are its memories."""
         other = copy.copy(self)
         other._prefix = f"{self.namespace}:hgarn"
@@ -71,7 +71,7 @@ class RedisStore:
         stored = self.client.get(f"{self.namespace}:format")
         if stored is None:
             if has_run:
-                raise Lost(self.namespace)
+                raise StateLost(self.namespace)
             return False
         holder = f"namespace {self.namespace}"
         check_mark(stored.decode(errors="replace"), rule, holder, whose, "--namespace")
@@ -79,7 +79,7 @@ class RedisStore:
             not self.client.hexists(self._owners, "")
             or self.client.zscore(self._forgotten, "") is None
         ):
-            raise Lost(self.namespace)
+            raise StateLost(self.namespace)
         self._was_marked = True
         return True
 
@@ -95,7 +95,7 @@ class RedisStore:
         known = bool(self.client.sismember(listed, number))
         refusal = stored.claim(known, idle_s=0 if from_workers else HELD_S)
         if refusal == "lost":
-            raise Lost(self.namespace)
+            raise StateLost(self.namespace)
         if refusal == "held":
             raise RoamcastError(
                 f"workers hold namespace {self.namespace}: stop them (one that was killed counts "

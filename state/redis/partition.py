@@ -7,11 +7,11 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from roamcast.models.adaptive.model import Weights
-from roamcast.models.crowd.counts import Counted, Landmark, Tally
+from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
 from roamcast.state import codec
 from roamcast.state.store import SCAN, Commit
 
-FEED_S = 60  # a worker further behind than this reads the whole share again
+CHANGE_LOG_S = 60  # a worker further behind than this reads the whole share again
 # No more of a share is read back than a crowd can hold: the highest counts, and the latest times.
 SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
 
@@ -37,10 +37,10 @@ class _Keys(NamedTuple):
     feed: str
 
 
-class FeedPosition(NamedTuple):
+class LogPosition(NamedTuple):
     """How much of a partition's share of the crowd has been read."""
 
-    tallies: int = 0
+    additions: int = 0
     feed_id: bytes = b"0"
 
 
@@ -67,12 +67,16 @@ class PartitionStore:
     def commit(self, commit: Commit) -> None:
         """Write it all, or raise `Fenced` and write nothing."""
         # The token changes, so that a client that retries by itself cannot commit twice.
-        tally, holder = commit.tally, secrets.token_hex(8)
+        added, holder = commit.crowd_counts, secrets.token_hex(8)
         arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
-        arguments += commit.weights, codec.encode_tally(tally) if tally.counts else b"", FEED_S
+        arguments += (
+            commit.weights,
+            codec.encode_counts(added) if added.totals else b"",
+            CHANGE_LOG_S,
+        )
         arguments.append(commit.bookmark)
         tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
-        for table in (*tables, *codec.tally_fields(tally)):
+        for table in (*tables, *codec.count_fields(added)):
             arguments.append(2 * len(table))
             arguments.extend(chain.from_iterable(table.items()))
         self._write("commit", *arguments, len(commit.erased), *commit.erased)
@@ -82,7 +86,7 @@ class PartitionStore:
     def trim_outbox(self) -> None:
         self._run("trim")
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """Show that a worker holds it, and raise `Fenced` if this one no longer does."""
         self._write("beat")
 
@@ -114,19 +118,19 @@ class PartitionStore:
     def users_with_histories(self) -> list[str]:
         return [user.decode() for user in self._client.hkeys(self._keys.histories)]
 
-    def visitors(self, counted: Sequence[Counted]) -> list[int]:
-        fields = list(map(codec.encode_counted, counted))
+    def visitors(self, count_key: Sequence[CountKey]) -> list[int]:
+        fields = list(map(codec.encode_count_key, count_key))
         return [int(n or 0) for n in self._client.zmscore(self._keys.visitors, fields)]
 
-    def all_counts(self) -> Iterator[tuple[Counted, int]]:
+    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
         for name, n in self._client.zscan_iter(self._keys.counts, count=SCAN):
-            yield codec.decode_counted(name), int(n)
+            yield codec.decode_count_key(name), int(n)
 
-    def all_landmarks(self) -> Iterator[tuple[int, Landmark]]:
+    def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         for name, data in self._client.hscan_iter(self._keys.landmarks, count=SCAN):
-            yield codec.decode_counted(name)[1], codec.decode_landmark(data)
+            yield codec.decode_count_key(name)[1], codec.decode_crowd_place(data)
 
-    def share(self) -> tuple[Tally, FeedPosition]:
+    def share(self) -> tuple[CrowdCounts, LogPosition]:
         """What it has added to the crowd."""
         keys = self._keys
         with self._client.pipeline(transaction=True) as read:
@@ -134,25 +138,25 @@ class PartitionStore:
             read.zrevrange(keys.counts, 0, SHARE_COUNTS - 1, withscores=True)
             read.zrevrange(keys.latest, 0, SHARE_LATEST - 1, withscores=True)
             read.hmget(keys.meta, "tallies", "feed_id")
-            visitors, counts, latest_ms, (tallies, feed_id) = read.execute()
-        tally = codec.tally_from_fields(
+            visitors, counts, latest_ms, (additions, feed_id) = read.execute()
+        added = codec.counts_from_fields(
             chain(visitors, counts), latest_ms, lambda fields: self._read(keys.landmarks, fields)
         )
-        return tally, FeedPosition(int(tallies or 0), feed_id or b"0")
+        return added, LogPosition(int(additions or 0), feed_id or b"0")
 
-    def news(self, position: FeedPosition) -> tuple[list[Tally], FeedPosition]:
+    def changes_since(self, position: LogPosition) -> tuple[list[CrowdCounts], LogPosition]:
         """What it has added since `position`. Raises `Fenced` if some is missing."""
-        expected, tallies = int(self._client.hget(self._keys.meta, "tallies") or 0), []
-        if expected == position.tallies:
+        expected, additions = int(self._client.hget(self._keys.meta, "tallies") or 0), []
+        if expected == position.additions:
             return [], position
         for feed_id, entry in self._client.xrange(self._keys.feed, b"(" + position.feed_id):
-            if int(entry[b"number"]) != position.tallies + 1:
+            if int(entry[b"number"]) != position.additions + 1:
                 break
-            tallies.append(codec.decode_tally(entry[b"tally"]))
-            position = FeedPosition(position.tallies + 1, feed_id)
-        if not tallies or position.tallies < expected:
+            additions.append(codec.decode_counts(entry[b"tally"]))
+            position = LogPosition(position.additions + 1, feed_id)
+        if not additions or position.additions < expected:
             raise Fenced("another partition's share of the crowd has to be read again")
-        return tallies, position
+        return additions, position
 
     def _run(self, action: str, *arguments: Any) -> Any:
         return self._script(self._keys, [action, self._holder, self.offset, *arguments])

@@ -9,21 +9,27 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-from roamcast.models.crowd.counts import VISITORS, Counted, Tally, places_in, taken_back
+from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, negated_counts, places_in
 from roamcast.state import codec
-from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.state.redis.namespace import RedisNamespace, digest
 from roamcast.state.redis.partition import Fenced
 from roamcast.state.store import Commit, Store
-from roamcast.state.tracker_cache import Trackers
+from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
 from roamcast.stream import clock
-from roamcast.stream.kafka.records import FORGOTTEN, NO_EVENTS, Outgoing, Record, time_in_header
+from roamcast.stream.kafka.records import (
+    FORGOTTEN,
+    NO_EVENTS,
+    KafkaRecord,
+    OutgoingRecord,
+    time_in_header,
+)
 from roamcast.stream.worker.claim import Claim
 
 USERS_A_COMMIT = 1000
 
 
-def forget(store: RedisStore, user: str, now_ms: Callable[[], int]) -> int:
+def forget(store: RedisNamespace, user: str, now_ms: Callable[[], int]) -> int:
     """Erase a user, and ignore from now on all that was received until the time returned."""
     store.note_forgotten({digest(user): now_ms() - 1})  # or a backlog would bring them back
     store.disown([user])
@@ -42,12 +48,12 @@ def forget(store: RedisStore, user: str, now_ms: Callable[[], int]) -> int:
     return time_ms
 
 
-def forget_now(store: RedisStore, user: str) -> tuple[bool, int]:
+def forget_now(store: RedisNamespace, user: str) -> tuple[bool, int]:
     """Whether the user was known, and when they were forgotten."""
     return bool(store.owned([user])), forget(store, user, clock.now_ms)
 
 
-def expire(store: RedisStore, claim: Claim, users: Sequence[str]) -> None:
+def expire(store: RedisNamespace, claim: Claim, users: Sequence[str]) -> None:
     _on_each_partition(store.hgarn, partial(_erase_memories, users))
     for start in range(0, len(users), USERS_A_COMMIT):
         some = users[start : start + USERS_A_COMMIT]
@@ -55,13 +61,13 @@ def expire(store: RedisStore, claim: Claim, users: Sequence[str]) -> None:
         store.disown(some)
 
 
-def marker(user: str, time_ms: int, partition: int) -> Outgoing:
+def marker(user: str, time_ms: int, partition: int) -> OutgoingRecord:
     """Redis may be lost. On the topic, this outlasts the events that it cancels."""
     headers = ((FORGOTTEN, b"%d" % time_ms),)
-    return Outgoing("locations", digest(user), NO_EVENTS, partition, headers=headers)
+    return OutgoingRecord("locations", digest(user), NO_EVENTS, partition, headers=headers)
 
 
-def markers_in(records: Iterable[Record]) -> dict[bytes, int]:
+def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
     """When each user was forgotten, by digest."""
     found: dict[bytes, int] = {}
     for record in records:
@@ -71,7 +77,7 @@ def markers_in(records: Iterable[Record]) -> dict[bytes, int]:
     return found
 
 
-def honour(store: RedisStore, markers: dict[bytes, int]) -> None:
+def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:
     """Forget again those whose forgetting Redis has lost, and if so raise `Fenced`."""
     noted = zip(markers.items(), store.forgotten_ms(list(markers)), strict=True)
     lost = {key: time_ms for (key, time_ms), noted_ms in noted if noted_ms < time_ms}
@@ -81,7 +87,7 @@ def honour(store: RedisStore, markers: dict[bytes, int]) -> None:
     store.note_forgotten({key: time_ms - 1 for key, time_ms in lost.items()})
     _on_each_partition(store, lambda claim: None)  # so that every worker learns of it
     everyone = chain(
-        *(Trackers(store.partition(n), Users()).everyone() for n in store.partitions()),
+        *(TrackerCache(store.partition(n), Users()).everyone() for n in store.partitions()),
         *(store.hgarn.partition(n).users_with_histories() for n in store.hgarn.partitions()),
     )
     for user in {user for user in everyone if digest(user) in lost}:
@@ -90,7 +96,7 @@ def honour(store: RedisStore, markers: dict[bytes, int]) -> None:
     raise Fenced("Redis did not know that a user was forgotten")
 
 
-def _on_each_partition(store: RedisStore, work: Callable[[Claim], None]) -> None:
+def _on_each_partition(store: RedisNamespace, work: Callable[[Claim], None]) -> None:
     for number in store.partitions():
         done = False
         while not done:
@@ -99,7 +105,7 @@ def _on_each_partition(store: RedisStore, work: Callable[[Claim], None]) -> None
                 done = True
 
 
-def _traces(users: Sequence[str], stored: Store) -> dict[Counted, int]:
+def _traces(users: Sequence[str], stored: Store) -> dict[CountKey, int]:
     """What cancels the counts that are older than these users' histories, found by scanning.
 
     Their own cannot be told from others', except at the places where there are no others.
@@ -107,34 +113,37 @@ def _traces(users: Sequence[str], stored: Store) -> dict[Counted, int]:
     histories = list(map(codec.decode_history, stored.histories(users).values()))
     if all(len(h.visits) == h.n_visits and not h.dropped.bits for h in histories):
         return {}
-    tally = Tally()
+    added = CrowdCounts()
     for history in histories:
-        tally.add(taken_back(history, stored.all_landmarks() if history.dropped.bits else ()))
-    places = [counted for counted in tally.counts if counted[0] == VISITORS]
+        added.add(negated_counts(history, stored.all_places() if history.dropped.bits else ()))
+    places = [count_key for count_key in added.totals if count_key[0] == VISITORS]
     visitors = zip(places, stored.visitors(places), strict=True)
-    theirs = {counted[1] for counted, n in visitors if n + tally.counts[counted] <= 0}
-    return tally.counts | {
-        counted: -n
-        for counted, n in stored.all_counts()
-        if not theirs.isdisjoint(places_in(counted))
+    theirs = {count_key[1] for count_key, n in visitors if n + added.totals[count_key] <= 0}
+    return added.totals | {
+        count_key: -n
+        for count_key, n in stored.all_counts()
+        if not theirs.isdisjoint(places_in(count_key))
     }
 
 
 def without(
-    users: Sequence[str], stored: Store, traces: dict[Counted, int] | None = None
+    users: Sequence[str], stored: Store, traces: dict[CountKey, int] | None = None
 ) -> Commit:
     """What takes users out of a store, and their counts out of its crowd."""
     commit = Commit(erased=users)
     if histories := stored.histories(users):
         for data in histories.values():
-            commit.tally.add(taken_back(codec.decode_history(data)))
-        counts, traces = commit.tally.counts, _traces(users, stored) if traces is None else traces
-        counts |= {counted: min(n, counts.get(counted, 0)) for counted, n in traces.items()}
-    Trackers(stored, Users()).checkpoint(commit)
+            commit.crowd_counts.add(negated_counts(codec.decode_history(data)))
+        counts, traces = (
+            commit.crowd_counts.totals,
+            _traces(users, stored) if traces is None else traces,
+        )
+        counts |= {count_key: min(n, counts.get(count_key, 0)) for count_key, n in traces.items()}
+    TrackerCache(stored, Users()).checkpoint(commit)
     return commit
 
 
-def _erase(users: Sequence[str], claim: Claim, traces: dict[Counted, int] | None = None) -> None:
+def _erase(users: Sequence[str], claim: Claim, traces: dict[CountKey, int] | None = None) -> None:
     commit = replace(without(users, claim.stored, traces), next_offset=claim.stored.offset)
     _commit_without(users, claim, commit)
 

@@ -9,13 +9,13 @@ from roamcast.models.tables import Array
 from roamcast.models.tracking.loop import NOW
 from roamcast.state import codec
 from roamcast.state.hgarn import decode_user_state
-from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.state.redis.namespace import RedisNamespace, digest
 from roamcast.state.store import Store
 from roamcast.state.users import Users
 from roamcast.stream.worker import outbox
 
 
-def export(store: RedisStore, user: str) -> dict[str, Any] | None:
+def export(store: RedisNamespace, user: str) -> dict[str, Any] | None:
     """None if it holds nothing."""
     main, hgarn = ([s.partition(n) for n in s.partitions()] for s in (store, store.hgarn))
     held: dict[str, Any] = {}

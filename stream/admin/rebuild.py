@@ -7,7 +7,7 @@ import numpy as np
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
-from roamcast.state.redis.namespace import Lost, RedisStore
+from roamcast.state.redis.namespace import RedisNamespace, StateLost
 from roamcast.stream.admin import erasure
 from roamcast.stream.kafka import clients, receipt
 from roamcast.stream.kafka.cluster import Cluster
@@ -15,7 +15,7 @@ from roamcast.stream.kafka.records import FORWARDED
 from roamcast.stream.messages.decoding import decode
 
 
-async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> int | None:
+async def rebuild(cluster: Cluster, store: RedisNamespace, settings: Settings) -> int | None:
     """Leave Redis such that workers catch up rightly. Returns how many records they will read,
     or None if only HGARN's state was lost.
 
@@ -46,11 +46,11 @@ async def rebuild(cluster: Cluster, store: RedisStore, settings: Settings) -> in
     return n
 
 
-def _is_whole(store: RedisStore, settings: Settings) -> bool:
+def _is_whole(store: RedisNamespace, settings: Settings) -> bool:
     try:
         store.check_rule(settings.visit_rule, "this command has", has_run=True)
         for number in store.partitions():
             store.claim(number)
-    except Lost:
+    except StateLost:
         return False
     return True

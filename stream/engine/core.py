@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from roamcast.models.adaptive.model import Adaptive, Weights
 from roamcast.models.amichi.framework import Framework, Markov
-from roamcast.models.base import Model, Question
-from roamcast.models.crowd.counts import Tally, taken_back
+from roamcast.models.base import Model, Query
+from roamcast.models.crowd.counts import CrowdCounts, negated_counts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
-from roamcast.models.history.history import History, Step, Visit
+from roamcast.models.history.history import Arrival, History, Step
 from roamcast.models.history.purpose import profile
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
@@ -34,7 +34,7 @@ from roamcast.state import codec
 from roamcast.state.users import Users
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages import encoding
-from roamcast.stream.messages.encoding import Arrival, Message, Standing, Trigger
+from roamcast.stream.messages.encoding import Message, NumberedArrival, Standing, Trigger
 from roamcast.stream.messages.events import Events
 
 _REASONS = {reason.value: reason.name.lower() for reason in Reason}
@@ -51,10 +51,10 @@ class Tracked(NamedTuple):
 @dataclass(slots=True)
 class Output:
     forecasts: list[Message] = field(default_factory=list)
-    visits: list[Arrival] = field(default_factory=list)
+    visits: list[NumberedArrival] = field(default_factory=list)
     rejected: list[tuple[int, str]] = field(default_factory=list)  # the event's index, and why
     undone: set[str] = field(default_factory=set)  # users whose latest forecast no longer holds
-    tally: Tally = field(default_factory=Tally)  # what the crowd learned
+    crowd_counts: CrowdCounts = field(default_factory=CrowdCounts)  # what the crowd learned
     summary: Summary = field(default_factory=Summary)
 
 
@@ -97,10 +97,10 @@ class Engine:
         histories, reasons = self.users.histories, tracked.reasons
         steps = _steps(tracked) if tracked.movers else ()
         for user, (event, flags, step) in zip(tracked.movers, steps, strict=True):
-            history, tally = histories.get(user), self.tally_of(user, output)
+            history, added = histories.get(user), self.tally_of(user, output)
             if history and flags & RESTARTED and self._counts_crowd:
-                self.crowd.absorb(undone := taken_back(history))
-                tally.add(undone)
+                self.crowd.absorb(undone := negated_counts(history))
+                added.add(undone)
             if history is None or flags & RESTARTED:
                 history = histories[user] = History()
             if flags & (UNDONE | RESTARTED):
@@ -109,7 +109,7 @@ class Engine:
                 history.pending, history.expected = [], None
             # Check-ins at one time and spot do not shorten a probation, and could pile up.
             if flags & CONFIRMED or len(history.pending) >= PROBATION_EVENTS:
-                self._catch_up(history, tally)
+                self._catch_up(history, added)
             if not flags & (DEPARTED | ARRIVED):
                 continue
             if flags & PROVISIONAL:
@@ -120,7 +120,7 @@ class Engine:
                     stored.pending.append(step)
                 stored.expected = history.expected
             else:
-                is_new = self._publish(user, history, step, tally, output)
+                is_new = self._publish(user, history, step, added, output)
             if not is_new and (step.place or step.until_ms):
                 reasons[event] = Reason.DUPLICATE
 
@@ -133,9 +133,9 @@ class Engine:
         summary.forecasts = len(output.forecasts)
         return output
 
-    def tally_of(self, user: str, output: Output) -> Tally:
+    def tally_of(self, user: str, output: Output) -> CrowdCounts:
         """Where what a user adds to the crowd is noted. A backfill keeps partitions apart."""
-        return output.tally
+        return output.crowd_counts
 
     def ask(
         self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
@@ -144,7 +144,7 @@ class Engine:
         output.undone.discard(user)
         for model in self.models:
             standing = Standing.of(user, history, trigger, time_ms)
-            prediction = model.predict(history, self.crowd, Question(time_ms))
+            prediction = model.predict(history, self.crowd, Query(time_ms))
             places = prediction.places
             history.expected = prediction.explore, places[0]["place"] if places else ""
             output.forecasts.append(encoding.forecast(standing, model.name, prediction))
@@ -159,7 +159,7 @@ class Engine:
             raise RoamcastError("that time is before the user's current visit began")
         trigger: Trigger = "asked" if at_ms else "departed" if history.left_ms else "arrived"
         time_ms, (model,) = at_ms or max(history.left_ms, history.known_ms), self.models
-        prediction = model.predict(history, self.crowd, Question(time_ms, at_ms))
+        prediction = model.predict(history, self.crowd, Query(time_ms, at_ms))
         standing = Standing.of(user, history, trigger, time_ms)
         return encoding.forecast(standing, model.name, prediction).json
 
@@ -170,49 +170,49 @@ class Engine:
         return copy
 
     def _learn(
-        self, history: History, step: Step, tally: Tally | None
-    ) -> Iterator[tuple[int, Visit | None]]:
+        self, history: History, step: Step, added: CrowdCounts | None
+    ) -> Iterator[tuple[int, Arrival | None]]:
         """Apply a step, pausing with its time after each departure (None) and each arrival."""
         if step.left_ms and history.n_visits and not history.left_ms:
             history.depart(step.left_ms)
             yield step.time_ms, None
         if step.since_ms and (visit := history.recognise(step, self._snap_m, self._named)):
-            if tally is not None:
+            if added is not None:
                 if history.n_visits:
                     for model in self.models:
                         model.learn(history, self.crowd, visit)
                 if self._counts_crowd:
-                    self.crowd.learn(history, visit, tally)
+                    self.crowd.learn(history, visit, added)
             history.arrive(visit)
             yield step.time_ms, visit
             if step.until_ms:
                 history.depart(step.until_ms)
                 yield step.until_ms, None
 
-    def _catch_up(self, history: History, tally: Tally | None) -> None:
+    def _catch_up(self, history: History, added: CrowdCounts | None) -> None:
         """Learn the steps since a leap in time, whose forecasts are already out."""
         pending, history.pending = history.pending, []
         for step in pending:
-            for _ in self._learn(history, step, tally):
+            for _ in self._learn(history, step, added):
                 pass
 
     def _publish(
-        self, user: str, history: History, step: Step, tally: Tally | None, output: Output
+        self, user: str, history: History, step: Step, added: CrowdCounts | None, output: Output
     ) -> bool:
         """Learn a step and forecast from it. Returns whether it began a visit."""
         before = history.n_visits
-        for time_ms, visit in self._learn(history, step, tally):
+        for time_ms, visit in self._learn(history, step, added):
             trigger: Trigger = "departed"
             if visit:
                 trigger = "arrived"
                 kind = profile(history.exploration_ratio)
-                output.visits.append(Arrival(user, history.n_visits, kind, visit))
+                output.visits.append(NumberedArrival(user, history.n_visits, kind, visit))
                 _score(history, visit, output.summary)
             self.ask(user, history, trigger, time_ms, output)
         return history.n_visits > before
 
 
-def _score(history: History, visit: Visit, summary: Summary) -> None:
+def _score(history: History, visit: Arrival, summary: Summary) -> None:
     if history.expected:
         explore, place = history.expected
         summary.moves += 1

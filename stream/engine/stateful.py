@@ -6,14 +6,14 @@ from itertools import islice
 import numpy as np
 
 from roamcast.models.adaptive.model import Adaptive
-from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array, distinct
 from roamcast.state import codec
 from roamcast.state.store import Commit, Store
-from roamcast.state.tracker_cache import Trackers
+from roamcast.state.tracker_cache import TrackerCache
 from roamcast.stream.engine.core import Engine, Output, make_model
 from roamcast.stream.messages.events import Events
 
@@ -21,31 +21,33 @@ CACHED_TRACKERS = 200_000  # by a process, among all its keepers
 CACHED_HISTORIES = 16_384
 
 
-class Keeper:
+class StatefulEngine:
     def __init__(
         self,
         stored: Store,
         settings: Settings,
         crowd: Crowd,
-        one_of: int = 1,
+        n_partitions: int = 1,
         cached_users: int | None = None,
     ) -> None:
-        """It is `one_of` the keepers of a process, which share its caches."""
-        self._stored, self._one_of = stored, one_of
+        """It is `n_partitions` the keepers of a process, which share its caches."""
+        self._stored, self._n_partitions = stored, n_partitions
         self._cached_users = cached_users or CACHED_TRACKERS
         self._model = make_model(settings, stored.weights())
         self.engine = Engine(settings, crowd, [self._model])
-        self.trackers = Trackers(stored, self.engine.users, self._cached_users / CACHED_TRACKERS)
+        self.trackers = TrackerCache(
+            stored, self.engine.users, self._cached_users / CACHED_TRACKERS
+        )
         self._histories = self.engine.users.histories
         self._slots: list[Array] = []
         self._movers: dict[str, None] = {}
-        self._tally = Tally()
+        self._added = CrowdCounts()
 
     @property
     def is_full(self) -> bool:
         """Whether so much waits to be committed that its caches are no longer bounded."""
         return (
-            max(len(self._slots), len(self._movers), len(self._tally.counts) // 16)
+            max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
             > CACHED_HISTORIES
             or len(self.engine.users.names) > self._cached_users
         )
@@ -59,7 +61,7 @@ class Keeper:
         output = self.engine.forecast(tracked)
         self._slots.append(tracked.slots)
         self._movers |= movers
-        self._tally.add(output.tally)
+        self._added.add(output.crowd_counts)
         return output
 
     def histories(self, users: Sequence[str]) -> dict[str, History]:
@@ -75,14 +77,14 @@ class Keeper:
     def changes(self) -> Commit:
         """Since it was last asked. Unless they are then stored, the keeper must be dropped."""
         changed = {user: codec.encode_history(self._histories[user]) for user in self._movers}
-        commit = Commit(histories=changed, tally=self._tally)
-        if self._tally.counts and isinstance(self._model, Adaptive):
+        commit = Commit(histories=changed, crowd_counts=self._added)
+        if self._added.totals and isinstance(self._model, Adaptive):
             commit.weights = codec.encode_weights(self._model.weights)
         if self._slots:
             slots = distinct(np.concatenate(self._slots))
-            self.trackers.store(commit, slots, self._cached_users // self._one_of)
-        self._slots, self._movers, self._tally = [], {}, Tally()
-        excess = len(self._histories) - CACHED_HISTORIES // self._one_of
+            self.trackers.store(commit, slots, self._cached_users // self._n_partitions)
+        self._slots, self._movers, self._added = [], {}, CrowdCounts()
+        excess = len(self._histories) - CACHED_HISTORIES // self._n_partitions
         for user in list(islice(self._histories, max(0, excess))):
             del self._histories[user]
         return commit

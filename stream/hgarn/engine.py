@@ -19,10 +19,10 @@ from roamcast.models.hgarn.model import NOTHING, PLACE, UNKNOWN, slot_and_weekda
 from roamcast.models.hgarn.scorer import Scorer
 from roamcast.models.history.history import History, category_key
 from roamcast.models.settings import Settings
-from roamcast.state.hgarn import Memory, Spot
+from roamcast.state.hgarn import HgarnUserState, Spot
 from roamcast.stream.engine.core import Output
 from roamcast.stream.messages import encoding
-from roamcast.stream.messages.encoding import Arrival
+from roamcast.stream.messages.encoding import NumberedArrival
 
 BATCH = 256
 KNOWN_VISITS = 16  # more than a leap in time can undo and replace
@@ -42,11 +42,11 @@ class _Step(NamedTuple):
 
 class _Queue(NamedTuple):
     user: int
-    memory: Memory
+    memory: HgarnUserState
     steps: list[_Step]
 
 
-class Forecaster:
+class HgarnEngine:
     name = "hgarn"
 
     def __init__(
@@ -68,11 +68,11 @@ class Forecaster:
 
     def forecast(
         self,
-        arrivals: Sequence[Arrival],
-        memories: dict[str, Memory],
+        arrivals: Sequence[NumberedArrival],
+        memories: dict[str, HgarnUserState],
         histories: Histories,
-        places: Callable[[Arrival], int] = lambda arrival: TOP_PLACES,
-    ) -> list[tuple[Arrival, Prediction]]:
+        places: Callable[[NumberedArrival], int] = lambda arrival: TOP_PLACES,
+    ) -> list[tuple[NumberedArrival, Prediction]]:
         """In the order given, less those that are resent or for which no `places` are wanted.
 
         `histories` is asked only about users whose memory is missing, stale or another model's.
@@ -88,7 +88,9 @@ class Forecaster:
                 )
         return [(arrivals[i], answers[i]) for i in sorted(answers)]
 
-    def add_to(self, output: Output, memories: dict[str, Memory], histories: Histories) -> None:
+    def add_to(
+        self, output: Output, memories: dict[str, HgarnUserState], histories: Histories
+    ) -> None:
         """Forecast for a batch's visits. These follow its other forecasts."""
         answers = self.forecast(output.visits, memories, histories)
         output.forecasts += [encoding.forecast(a.standing, self.name, p) for a, p in answers]
@@ -96,14 +98,14 @@ class Forecaster:
 
     def _queues(
         self,
-        arrivals: Sequence[Arrival],
-        memories: dict[str, Memory],
+        arrivals: Sequence[NumberedArrival],
+        memories: dict[str, HgarnUserState],
         histories: Histories,
-        places: Callable[[Arrival], int],
+        places: Callable[[NumberedArrival], int],
     ) -> list[_Queue]:
         queues: list[_Queue] = []
         current: dict[str, _Queue] = {}
-        rebuilds: list[tuple[Arrival, _Queue]] = []
+        rebuilds: list[tuple[NumberedArrival, _Queue]] = []
         for i, arrival in enumerate(arrivals):
             user, number, visit = arrival.user, arrival.number, arrival.visit
             memory = memories.get(user)
@@ -135,11 +137,11 @@ class Forecaster:
                 self._rebuild(queue, known[arrival.user], arrival.number)
         return queues
 
-    def _blank(self) -> Memory:
+    def _blank(self) -> HgarnUserState:
         config = self._scorer.config
         window = np.zeros((config.window, 4), np.int32)
         window[:, PLACE] = NOTHING
-        return Memory(self.id, np.zeros((4, config.hidden), np.float32), window)
+        return HgarnUserState(self.id, np.zeros((4, config.hidden), np.float32), window)
 
     def _rebuild(self, queue: _Queue, history: History, number: int) -> None:
         """Put first in the queue the visits before `number`. The history may be well past it."""
@@ -158,8 +160,8 @@ class Forecaster:
         self,
         queues: list[_Queue],
         turn: int,
-        arrivals: Sequence[Arrival],
-        places: Callable[[Arrival], int],
+        arrivals: Sequence[NumberedArrival],
+        places: Callable[[NumberedArrival], int],
     ) -> Iterator[tuple[int, Prediction]]:
         scorer = self._scorer
         for queue in queues:
@@ -182,7 +184,7 @@ class Forecaster:
         ):
             yield i, self._prediction(queues[j].memory, arrivals[i], *answer)
 
-    def _remember(self, memory: Memory, step: _Step) -> None:
+    def _remember(self, memory: HgarnUserState, step: _Step) -> None:
         window, location = memory.window, self._locations.get(step.key, UNKNOWN)
         window[:-1] = window[1:]
         if location:
@@ -199,8 +201,8 @@ class Forecaster:
 
     def _prediction(
         self,
-        memory: Memory,
-        arrival: Arrival,
+        memory: HgarnUserState,
+        arrival: NumberedArrival,
         ranked: list[int],
         chances: list[float],
         activity: int,

@@ -14,14 +14,14 @@ from roamcast.models.history.history import History
 from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.state.hgarn import decode_user_state, encode_user_state
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.store import Commit
 from roamcast.stream.engine.summary import Summary
-from roamcast.stream.hgarn.engine import Forecaster
+from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.kafka import receipt
-from roamcast.stream.kafka.records import Outgoing, Record
+from roamcast.stream.kafka.records import KafkaRecord, OutgoingRecord
 from roamcast.stream.messages import encoding
-from roamcast.stream.messages.encoding import Arrival
+from roamcast.stream.messages.encoding import NumberedArrival
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.claim import Claim
 from roamcast.stream.worker.job import Job, log
@@ -29,13 +29,13 @@ from roamcast.stream.worker.job import Job, log
 VISIT_BYTES = 256  # about
 
 
-class Visits(Job):
+class HgarnJob(Job):
     topic = "visits"
     writes = ("predictions",)
     group_suffix = ".hgarn"
 
     def __init__(
-        self, model: Path, settings: Settings, store: RedisStore, batch: int, deadline_s: float
+        self, model: Path, settings: Settings, store: RedisNamespace, batch: int, deadline_s: float
     ) -> None:
         self.gather = batch, deadline_s
         # No more at once, since after a change of model each visit may take hundreds of steps.
@@ -54,7 +54,7 @@ class Visits(Job):
         self._claims = {number: Claim(number, self.store) for number in numbers}
         return self._claims
 
-    def apply(self, records: Mapping[int, Sequence[Record]], monitor: Monitor) -> None:
+    def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
         """All partitions are scored as one batch, and then commit one by one."""
         summary = monitor.summary
         arrivals = {number: self._arrivals(fetched, summary) for number, fetched in records.items()}
@@ -66,22 +66,22 @@ class Visits(Job):
         }
         batch = [arrival for found in arrivals.values() for arrival in found]
         monitor.hgarn_batch.observe(len(batch))
-        answers = dict(self._forecaster.forecast(batch, memories, self._histories))
+        answers = dict(self._engine.forecast(batch, memories, self._histories))
         for number, fetched in records.items():
             answered = [(a, answers.pop(a)) for a in arrivals[number] if a in answers]
             sent = [
-                encoding.forecast(a.standing, Forecaster.name, answer) for a, answer in answered
+                encoding.forecast(a.standing, HgarnEngine.name, answer) for a, answer in answered
             ]
             changed = {user: encode_user_state(memories[user]) for user in users[number]}
             self._claims[number].commit_through(
                 fetched[-1],
                 Commit(histories=changed),
-                [Outgoing("predictions", user.encode(), json) for user, json in sent],
+                [OutgoingRecord("predictions", user.encode(), json) for user, json in sent],
             )
             done = Summary(len(arrivals[number]), len(sent), len(sent))
             monitor.note(done, (json for _, json in sent))
 
-    def do_chores(self) -> None:
+    def run_periodic_tasks(self) -> None:
         """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
         if (file := self._file()) != self._file_seen:
             try:
@@ -90,13 +90,13 @@ class Visits(Job):
                 self._main.check_rule(rule, "the new model was trained with")
                 self._take_up(trained)
             except (RoamcastError, torch.OutOfMemoryError) as error:
-                log.warning("%s; keeping model %s", error, self._forecaster.id)
+                log.warning("%s; keeping model %s", error, self._engine.id)
             self._file_seen = file
 
     def _take_up(self, trained: folder.Trained) -> None:
-        self._forecaster = Forecaster(trained, self._settings, self.gather[0])
+        self._engine = HgarnEngine(trained, self._settings, self.gather[0])
         self._rule = trained.vocabulary.visit_rule
-        log.info("scoring with model %s on %s", trained.id, self._forecaster.device)
+        log.info("scoring with model %s on %s", trained.id, self._engine.device)
 
     def _file(self) -> tuple[int, int, int] | None:
         try:
@@ -112,7 +112,7 @@ class Visits(Job):
             for user, data in self._main.partition(number).histories(owned).items()
         }
 
-    def _arrivals(self, records: Sequence[Record], summary: Summary) -> list[Arrival]:
+    def _arrivals(self, records: Sequence[KafkaRecord], summary: Summary) -> list[NumberedArrival]:
         """Less those from before their user was forgotten."""
         arrivals, times_ms = [], []
         for record in records:

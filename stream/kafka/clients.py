@@ -11,7 +11,7 @@ from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.errors import needing
-from roamcast.stream.kafka.records import NO_EVENTS, Outgoing, Topic
+from roamcast.stream.kafka.records import NO_EVENTS, OutgoingRecord, Topic
 from roamcast.stream.kafka.sending import Sender
 from roamcast.stream.messages.decoding import Decoded
 
@@ -26,9 +26,10 @@ async def publish(sender: Sender, decoded: Decoded) -> None:
     received_ms = decoded.events.columns.received_ms.tolist()
     events = zip(decoded.events.users, decoded.sources, received_ms, strict=True)
     records = [
-        Outgoing("locations", u.encode(), e, None, ms if ms > 0 else None) for u, e, ms in events
+        OutgoingRecord("locations", u.encode(), e, None, ms if ms > 0 else None)
+        for u, e, ms in events
     ]
-    records += [Outgoing("locations", None, unusable.data) for unusable in decoded.unusable]
+    records += [OutgoingRecord("locations", None, unusable.data) for unusable in decoded.unusable]
     await sender.send(records)
 
 

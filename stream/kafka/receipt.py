@@ -6,7 +6,7 @@ receipt is stamped with the time of sending, and has the time of receipt in a he
 """
 
 from roamcast.models.units import SECOND_MS
-from roamcast.stream.kafka.records import RECEIVED, Record, time_in_header
+from roamcast.stream.kafka.records import RECEIVED, KafkaRecord, time_in_header
 
 MAX_AGE_MS = 60 * SECOND_MS  # of a receipt that may still serve as the timestamp
 
@@ -16,6 +16,6 @@ def header(received_ms: int) -> tuple[str, bytes]:
     return RECEIVED, b"%d" % received_ms
 
 
-def received_ms(record: Record) -> int:
+def received_ms(record: KafkaRecord) -> int:
     """Return a record's time of receipt, which is negative if its producer gave no timestamp."""
     return (record.headers and time_in_header(record, RECEIVED)) or record.timestamp

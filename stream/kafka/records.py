@@ -14,7 +14,7 @@ RECEIVED = "roamcast-received-ms"  # see receipt.py
 NO_EVENTS = b"[]"  # a null would be a tombstone, which compaction removes
 
 
-class Record(Protocol):
+class KafkaRecord(Protocol):
     """A record as it was read from a topic."""
 
     offset: int
@@ -24,7 +24,7 @@ class Record(Protocol):
     headers: Sequence[tuple[str, bytes | None]]
 
 
-class Outgoing(msgspec.Struct, array_like=True, gc=False):
+class OutgoingRecord(msgspec.Struct, array_like=True, gc=False):
     topic: Topic
     key: bytes | None
     value: bytes
@@ -33,7 +33,7 @@ class Outgoing(msgspec.Struct, array_like=True, gc=False):
     headers: tuple[tuple[str, bytes], ...] = ()
 
 
-def time_in_header(record: Record, name: str) -> int:
+def time_in_header(record: KafkaRecord, name: str) -> int:
     """Return the epoch milliseconds in a record's header, or 0 if it holds none."""
     digits = dict(record.headers).get(name) or b""
     return int(digits) if digits.isdigit() and len(digits) < 15 else 0

@@ -15,7 +15,7 @@ from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.errors import Unreachable, needing
 from roamcast.stream.kafka.internals import abandon, forbid_topic_creation
-from roamcast.stream.kafka.records import Outgoing, Topic
+from roamcast.stream.kafka.records import OutgoingRecord, Topic
 
 BATCH_BYTES = 256 << 10
 PATIENCE_S = 60.0  # for one batch, which is long enough for a partition to get a new leader
@@ -59,10 +59,10 @@ class Sender:
             await self._refresh(producer)
             return [name for name in names if name not in producer.client.cluster.topics()]
 
-    async def send(self, records: Iterable[Outgoing]) -> None:
+    async def send(self, records: Iterable[OutgoingRecord]) -> None:
         """Return once the broker has all the records. Those of one key keep their order."""
         counts: dict[Topic, int] = {}
-        queues: defaultdict[tuple[Topic, int], list[Outgoing]] = defaultdict(list)
+        queues: defaultdict[tuple[Topic, int], list[OutgoingRecord]] = defaultdict(list)
         for record in records:
             partition = record.partition
             if partition is None:
@@ -81,7 +81,7 @@ class Sender:
         if producer:
             await abandon(producer)
 
-    async def _send_queue(self, topic: Topic, partition: int, queue: list[Outgoing]) -> None:
+    async def _send_queue(self, topic: Topic, partition: int, queue: list[OutgoingRecord]) -> None:
         await self.partitions(topic, at_least=partition + 1)
         name, now_ms, sent = self._cluster.topic(topic), clock.now_ms(), 0
         while sent < len(queue):

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import orjson
 
 from roamcast.models.base import Prediction
-from roamcast.models.history.history import History, Visit, place_key
+from roamcast.models.history.history import Arrival, History, place_key
 from roamcast.models.history.purpose import profile
 from roamcast.models.units import SECOND_MS
 from roamcast.stream.messages.schema import decode_visit
@@ -39,11 +39,11 @@ class Standing(NamedTuple):
         return cls(user, history.n_visits, trigger, time_ms, kind, spot, history.since_ms, explored)
 
 
-class Arrival(NamedTuple):
+class NumberedArrival(NamedTuple):
     user: str
     number: int
     profile: str
-    visit: Visit
+    visit: Arrival
 
     @property
     def standing(self) -> Standing:
@@ -80,7 +80,7 @@ def forecast(standing: Standing, model: str, prediction: Prediction) -> Message:
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
 
 
-def visit(arrival: Arrival) -> Message:
+def visit(arrival: NumberedArrival) -> Message:
     user, number, kind, visit = arrival
     fields = {
         "id": _visit_id(user, visit.since_ms, visit.place),
@@ -99,14 +99,14 @@ def visit(arrival: Arrival) -> Message:
     return Message(user, orjson.dumps(fields, option=orjson.OPT_UTC_Z))
 
 
-def parse_visit(json: bytes) -> Arrival:
+def parse_visit(json: bytes) -> NumberedArrival:
     v = decode_visit(json)
     since_ms, time_ms = (round(moment.timestamp() * SECOND_MS) for moment in (v.since, v.time))
     spot, explored = (v.place, v.lat, v.lon), v.move == "explore"
-    found = Visit(
+    found = Arrival(
         *spot, v.category, since_ms, time_ms, v.utc_offset_min, explored, place_key(*spot)
     )
-    return Arrival(v.user, v.visit, v.profile, found)
+    return NumberedArrival(v.user, v.visit, v.profile, found)
 
 
 def lines(messages: Iterable[Message]) -> bytes:

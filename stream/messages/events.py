@@ -8,7 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from roamcast.models.jit import inlined
+from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Array
 from roamcast.models.tracking.loop import Columns
 from roamcast.models.units import SECOND_MS
@@ -69,7 +69,7 @@ def parse_time(value: str | float) -> tuple[int, float]:
     return (moment - _EPOCH) // _MILLISECOND or UNREADABLE, offset / _MINUTE if offset else np.nan
 
 
-@inlined
+@jit_inline
 def epoch_ms(number: float) -> int:
     """Epoch seconds or milliseconds, told apart by their size."""
     if EPOCH_MS_FROM <= number < EPOCH_MS_TO:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
-Move: TypeAlias = Literal["explore", "return"]
+MoveKind: TypeAlias = Literal["explore", "return"]
 Profile: TypeAlias = Literal["routiner", "regular", "scouter"]
 Lat: TypeAlias = Annotated[float, msgspec.Meta(ge=-90, le=90)]
 Lon: TypeAlias = Annotated[float, msgspec.Meta(ge=-180, le=180)]
@@ -33,7 +33,7 @@ class At(msgspec.Struct, frozen=True):
     lat: Lat
     lon: Lon
     since: datetime
-    move: Move
+    move: MoveKind
 
 
 class Place(msgspec.Struct, frozen=True):
@@ -81,7 +81,7 @@ class Forecast(msgspec.Struct, frozen=True):
     model: str
     profile: Profile
     at: At
-    decision: Move
+    decision: MoveKind
     p_explore: P | None
     places: list[Place]
     zone: Zone | None
@@ -101,7 +101,7 @@ class Visit(msgspec.Struct, frozen=True):
     lat: Lat
     lon: Lon
     since: datetime
-    move: Move
+    move: MoveKind
     utc_offset_min: Annotated[int, msgspec.Meta(ge=-18 * 60, le=18 * 60)]
     category: str | None
 

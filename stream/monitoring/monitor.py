@@ -15,7 +15,7 @@ _LATENCIES_S = 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 
 class Monitor:
     def __init__(self) -> None:
         self.summary, self.scores = Summary(), Scores()
-        self.troubles: dict[str, str] = {}  # by what has failed
+        self.problems: dict[str, str] = {}  # by what has failed
         self.alive_at: float | None = None  # if the process should be heard from regularly
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -45,15 +45,15 @@ class Monitor:
             self.alive_at = time.monotonic()
         return self.scores.see(forecasts)
 
-    def beat(self) -> None:
+    def heartbeat(self) -> None:
         """A worker's work goes on."""
-        self.troubles.pop("work", None)
+        self.problems.pop("work", None)
         self.alive_at = time.monotonic()
 
-    def ailment(self) -> str | None:
+    def health_problem(self) -> str | None:
         if self.alive_at and (silent_s := time.monotonic() - self.alive_at) > STUCK_S:
             return f"no progress for {silent_s:.0f} s"
-        return "; ".join(list(self.troubles.values())) or None
+        return "; ".join(list(self.problems.values())) or None
 
     def metrics(self) -> bytes:
         return prometheus.generate_latest(self._registry)

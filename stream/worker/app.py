@@ -51,12 +51,12 @@ async def _watch(
             ) from None
         except FAILURES as failure:
             log.warning("waiting: %s", failure)
-            monitor.troubles["broker"] = "Kafka is not ready: see the log"
+            monitor.problems["broker"] = "Kafka is not ready: see the log"
         else:
             gone_for_s = 0.0
-            monitor.troubles.pop("broker", None)
+            monitor.problems.pop("broker", None)
             if app.consumer.is_spare():  # it gets no polls, and so does no chores
-                monitor.beat()
+                monitor.heartbeat()
 
 
 async def _create_topics(job: Job, cluster: Cluster) -> int:

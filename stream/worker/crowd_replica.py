@@ -4,15 +4,15 @@ import time
 from collections.abc import Container
 
 from roamcast.models.crowd.crowd import Crowd
-from roamcast.state.redis.namespace import RedisStore
-from roamcast.state.redis.partition import FeedPosition
+from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.state.redis.partition import LogPosition
 
 
-class Shares:
-    def __init__(self, store: RedisStore) -> None:
+class CrowdReplica:
+    def __init__(self, store: RedisNamespace) -> None:
         self.crowd, self.read_at = Crowd(), 0.0
         self._store = store
-        self._feeds: dict[int, FeedPosition] = {}
+        self._feeds: dict[int, LogPosition] = {}
 
     def read(self) -> None:
         for number in self._store.partitions():
@@ -24,8 +24,10 @@ class Shares:
         """Read what has been added since. Raises `Fenced` if some of that is gone."""
         for number in self._store.partitions():
             if number not in but:
-                position = self._feeds.get(number, FeedPosition())
-                tallies, self._feeds[number] = self._store.partition(number).news(position)
-                for tally in tallies:
-                    self.crowd.absorb(tally)
+                position = self._feeds.get(number, LogPosition())
+                additions, self._feeds[number] = self._store.partition(number).changes_since(
+                    position
+                )
+                for added in additions:
+                    self.crowd.absorb(added)
         self.read_at = time.monotonic()

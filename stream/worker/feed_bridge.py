@@ -36,7 +36,7 @@ async def open_for(
                 await _run(cluster, session_timeout_s, monitor)
             except Exception as failure:  # the worker goes on, and its health tells
                 log.warning("waiting for --feed: %s", failure)
-                monitor.troubles["feed"] = "a feed cannot be read: see the log"
+                monitor.problems["feed"] = "a feed cannot be read: see the log"
             await asyncio.sleep(RETRY_S)
 
     task = asyncio.create_task(keep_open())
@@ -65,7 +65,7 @@ async def _run(cluster: Cluster, session_timeout_s: float, monitor: Monitor) -> 
             async with sending.sender(cluster) as sender:
                 while True:
                     await _carry(consumer, sender)
-                    monitor.troubles.pop("feed", None)
+                    monitor.problems.pop("feed", None)
     finally:
         await consumer.stop()
 

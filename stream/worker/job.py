@@ -4,8 +4,8 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
-from roamcast.state.redis.namespace import RedisStore
-from roamcast.stream.kafka.records import Record, Topic
+from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.stream.kafka.records import KafkaRecord, Topic
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.claim import Claim
 
@@ -13,7 +13,7 @@ log = logging.getLogger("roamcast.worker")
 
 
 class Job(ABC):
-    store: RedisStore  # where its partitions are
+    store: RedisNamespace  # where its partitions are
     topic: Topic  # that it reads
     writes: tuple[Topic, ...]
     group_suffix = ""
@@ -29,9 +29,9 @@ class Job(ABC):
         """Drop what is in memory, and take these partitions over."""
 
     @abstractmethod
-    def apply(self, records: Mapping[int, Sequence[Record]], monitor: Monitor) -> None:
+    def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
         """Commit each partition's records through its claim."""
 
     @abstractmethod
-    def do_chores(self) -> None:
+    def run_periodic_tasks(self) -> None:
         """Once a second, between batches."""

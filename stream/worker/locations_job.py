@@ -8,28 +8,28 @@ import numpy as np
 
 from roamcast.models.settings import Settings
 from roamcast.models.units import SECOND_MS
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.redis.partition import Fenced
 from roamcast.stream.admin import erasure
 from roamcast.stream.engine.warmup import warm_up
 from roamcast.stream.kafka import receipt
-from roamcast.stream.kafka.records import Record
+from roamcast.stream.kafka.records import KafkaRecord
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.stream.worker.crowd_replica import Shares
+from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import Job
 from roamcast.stream.worker.partition import Partition
 
 SWEEP_S = 3600  # between searches for idle users, or half their time if that is less
 
 
-class Locations(Job):
+class LocationsJob(Job):
     topic = "locations"
     writes = "locations", "predictions", "visits", "rejected"
 
     def __init__(
         self,
         settings: Settings,
-        store: RedisStore,
+        store: RedisNamespace,
         idle_s: float | None = None,
         cached_users: int | None = None,
     ) -> None:
@@ -37,7 +37,7 @@ class Locations(Job):
         self.settings, self.store, self._idle_s = settings, store, idle_s
         self._cached_users = cached_users
         self._partitions: dict[int, Partition] = {}
-        self.shares = Shares(store)
+        self.replica = CrowdReplica(store)
         self.lock = threading.Lock()  # held while the crowd changes, since HTTP reads it too
         self._swept_at = time.monotonic()
         self._reading_ms: dict[int, int] = {}  # of the last record since the last chores
@@ -48,27 +48,27 @@ class Locations(Job):
 
     def claim(self, numbers: Sequence[int]) -> Mapping[int, Partition]:
         self._partitions.clear()  # before the new are made, or memory would hold both
-        shares = self.shares = Shares(self.store)
+        replica = self.replica = CrowdReplica(self.store)
         for n in numbers:
             self._partitions[n] = Partition(
-                n, self.store, self.settings, shares.crowd, len(numbers), self._cached_users
+                n, self.store, self.settings, replica.crowd, len(numbers), self._cached_users
             )
-        shares.read()  # after the claims, so that nothing can be added to a share of ours since
+        replica.read()  # after the claims, so that nothing can be added to a share of ours since
         self._reading_ms = dict.fromkeys(numbers, 0)
         return self._partitions
 
-    def apply(self, records: Mapping[int, Sequence[Record]], monitor: Monitor) -> None:
+    def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
         for number, fetched in records.items():
-            erasure.honour(self.store, erasure.markers_in(fetched))
+            erasure.apply_markers(self.store, erasure.markers_in(fetched))
             with self.lock:
                 output = self._partitions[number].apply(fetched)
             monitor.note(output.summary, (json for _, json in output.forecasts))
             self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
-    def do_chores(self) -> None:
+    def run_periodic_tasks(self) -> None:
         """Read what other workers have added to the crowd, and now and then expire users."""
         with self.lock:
-            self.shares.follow(but=self._partitions)
+            self.replica.follow(but=self._partitions)
         reading_ms, self._reading_ms = self._reading_ms, {}
         if self._idle_s and time.monotonic() - self._swept_at >= min(SWEEP_S, self._idle_s / 2):
             self._swept_at = time.monotonic()
@@ -79,7 +79,7 @@ class Locations(Job):
         expired = 0
         for number, partition in self._partitions.items():
             now_s = min(time.time(), reading_ms.get(number, np.inf) / SECOND_MS)
-            if idle := partition.keeper.trackers.idle_since(now_s - idle_s - 1):
+            if idle := partition.stateful.trackers.idle_since(now_s - idle_s - 1):
                 erasure.expire(self.store, partition, idle)
                 expired += len(idle)
         if expired:

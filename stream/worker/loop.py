@@ -19,7 +19,7 @@ from roamcast.state.redis.partition import Fenced
 from roamcast.state.store import Commit
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.errors import Unreachable, needing
-from roamcast.stream.kafka.records import Record
+from roamcast.stream.kafka.records import KafkaRecord
 from roamcast.stream.kafka.sending import Sender
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker import faust_source
@@ -28,7 +28,7 @@ from roamcast.stream.worker.faust_source import Poll
 from roamcast.stream.worker.job import Job, log
 
 RETRY_S = 1.0
-CHORES_S = 1.0
+PERIODIC_TASKS_S = 1.0
 FAILURES = (Fenced, KafkaError, Unreachable, *connection.FAILURES)
 
 
@@ -49,7 +49,7 @@ class Worker:
         self._next_poll: int | None = None  # None until the consumer is where Redis says
         self._unchecked: set[int] = set()  # partitions whose next record should be the bookmark
         self._read_to: Mapping[int, int] = {}
-        self._chores_at = 0.0
+        self._tasks_due_at = 0.0
 
     async def handle(self, poll: Poll, consumer: faust_source.Consumer) -> None:
         """Whatever fails, the cure is the same: drop what is in memory, and resume from Redis."""
@@ -63,15 +63,15 @@ class Worker:
                     await self._flush(consumer)
                     oldest_ms = min(run[0].timestamp for run in records.values())
                     self.monitor.latency_s.observe(max(0, time.time() - oldest_ms / SECOND_MS))
-                    self._do_chores(consumer)
+                    self._run_periodic_tasks(consumer)
                 self._read_to = poll.read_to
-                self._do_chores(consumer)
+                self._run_periodic_tasks(consumer)
         except FAILURES as failure:
             if isinstance(failure, Fenced):
                 log.info("%s; resuming from Redis", failure)
             else:
                 log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
-                self.monitor.troubles["work"] = f"{type(failure).__name__}: see the log"
+                self.monitor.problems["work"] = f"{type(failure).__name__}: see the log"
             self._next_poll = None
             with suppress(KafkaError):
                 await consumer.report(self._marks())
@@ -86,8 +86,8 @@ class Worker:
             await consumer.report(self._marks())
 
     def _commits(
-        self, polled: Mapping[int, Sequence[Record]]
-    ) -> Iterator[dict[int, Sequence[Record]]]:
+        self, polled: Mapping[int, Sequence[KafkaRecord]]
+    ) -> Iterator[dict[int, Sequence[KafkaRecord]]]:
         """A poll in parts, of which each has a run of each partition's records."""
         runs = [
             _runs(records, self.job.commit_bytes, self._claims[number].published)
@@ -96,15 +96,15 @@ class Worker:
         for part in zip_longest(*runs):
             yield {number: run for number, run in zip(polled, part, strict=True) if run}
 
-    def _do_chores(self, consumer: faust_source.Consumer) -> None:
-        if time.monotonic() >= self._chores_at:
-            self._chores_at = time.monotonic() + CHORES_S
+    def _run_periodic_tasks(self, consumer: faust_source.Consumer) -> None:
+        if time.monotonic() >= self._tasks_due_at:
+            self._tasks_due_at = time.monotonic() + PERIODIC_TASKS_S
             self.job.check(has_run=False)  # it remembers what it has seen
             for claim in self._claims.values():
-                claim.stored.beat()
-            self.job.do_chores()
+                claim.stored.heartbeat()
+            self.job.run_periodic_tasks()
             self._report(consumer)
-            self.monitor.beat()
+            self.monitor.heartbeat()
             done = {
                 tp: max(published, self._read_to.get(tp.partition, 0))
                 for tp, published in self._marks().items()
@@ -119,7 +119,7 @@ class Worker:
         self.job.check(has_run=any(published.values()))
         claims = self.job.claim(sorted(assigned))
         for number, claim in claims.items():
-            claim.stored.beat()
+            claim.stored.heartbeat()
             claim.published = published.get(number, 0)
             if claim.published > claim.stored.offset:
                 log.warning("partition %d is behind what it has published: catching up", number)
@@ -149,7 +149,7 @@ class Worker:
 
     async def _new_records(
         self, poll: Poll, consumer: faust_source.Consumer
-    ) -> dict[int, list[Record]]:
+    ) -> dict[int, list[KafkaRecord]]:
         """Check and drop the records that were read again to show that the log is the same."""
         polled = dict(poll.records)
         for number in self._unchecked & polled.keys():
@@ -197,7 +197,9 @@ class Worker:
         return {TopicPartition(self.topic, n): c.published for n, c in self._claims.items()}
 
 
-def _runs(records: Sequence[Record], most_bytes: int, published: int) -> Iterator[Sequence[Record]]:
+def _runs(
+    records: Sequence[KafkaRecord], most_bytes: int, published: int
+) -> Iterator[Sequence[KafkaRecord]]:
     """Cut records by size, and where those end whose results have been published."""
     ends = list(accumulate(len(record.value or b"") + 1 for record in records))
     known, start = bisect_left(records, published, key=attrgetter("offset")), 0

@@ -2,15 +2,15 @@
 
 import msgspec
 
-from roamcast.state.checksum import seal, unseal
-from roamcast.stream.kafka.records import Outgoing
+from roamcast.state.checksum import add_crc, verify_crc
+from roamcast.stream.kafka.records import OutgoingRecord
 
-_decode = msgspec.msgpack.Decoder(list[Outgoing]).decode
-
-
-def encode(records: list[Outgoing]) -> bytes:
-    return seal(msgspec.msgpack.encode(records)) if records else b""
+_decode = msgspec.msgpack.Decoder(list[OutgoingRecord]).decode
 
 
-def decode(data: bytes) -> list[Outgoing]:
-    return _decode(unseal(data)) if data else []
+def encode(records: list[OutgoingRecord]) -> bytes:
+    return add_crc(msgspec.msgpack.encode(records)) if records else b""
+
+
+def decode(data: bytes) -> list[OutgoingRecord]:
+    return _decode(verify_crc(data)) if data else []

@@ -6,13 +6,13 @@ import numpy as np
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.state.redis.namespace import RedisStore, digest
+from roamcast.state.redis.namespace import RedisNamespace, digest
 from roamcast.stream import clock
 from roamcast.stream.admin import erasure
 from roamcast.stream.engine.core import Output
-from roamcast.stream.engine.stateful import Keeper
+from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
-from roamcast.stream.kafka.records import FORWARDED, Outgoing, Record
+from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord
 from roamcast.stream.messages import encoding
 from roamcast.stream.messages.decoding import Decoded, decode
 from roamcast.stream.worker.claim import Claim
@@ -24,18 +24,18 @@ class Partition(Claim):
     def __init__(
         self,
         number: int,
-        store: RedisStore,
+        store: RedisNamespace,
         settings: Settings,
         crowd: Crowd,
-        one_of: int = 1,
+        n_partitions: int = 1,
         cached_users: int | None = None,
     ) -> None:
         super().__init__(number, store)
-        self.keeper = Keeper(self.stored, settings, crowd, one_of, cached_users)
+        self.stateful = StatefulEngine(self.stored, settings, crowd, n_partitions, cached_users)
         self._store = store
         self._last_forgetting_ms = store.last_forgetting_ms()  # a later one takes the partition
 
-    def apply(self, records: Sequence[Record]) -> Output:
+    def apply(self, records: Sequence[KafkaRecord]) -> Output:
         """Commit what the records change, leaving what they produce in `unsent`."""
         received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
         received_ms[received_ms < 0] = clock.now_ms()  # a producer may leave it out
@@ -47,17 +47,19 @@ class Partition(Claim):
             markers = self._renewed_markers(decoded.take(np.flatnonzero(ignored).tolist()), records)
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
         decoded, forwards = self._ours(decoded)
-        output = self.keeper.process(decoded.events)
+        output = self.stateful.process(decoded.events)
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
         if ignored.any():
             output.summary.reject_unread("forgotten", int(ignored.sum()))
 
         outgoing = markers + forwards + self._outgoing(output, decoded, records)
-        self.commit_through(records[-1], self.keeper.changes(), outgoing)
+        self.commit_through(records[-1], self.stateful.changes(), outgoing)
         return output
 
-    def _renewed_markers(self, ignored: Decoded, records: Sequence[Record]) -> list[Outgoing]:
+    def _renewed_markers(
+        self, ignored: Decoded, records: Sequence[KafkaRecord]
+    ) -> list[OutgoingRecord]:
         """Note again that users were forgotten, if their old events have been copied here since.
 
         Retention would delete the first note before such copies, and a rebuild would apply them.
@@ -72,10 +74,10 @@ class Partition(Claim):
             if sent_ms[user] > time_ms
         ]
 
-    def _ours(self, decoded: Decoded) -> tuple[Decoded, list[Outgoing]]:
+    def _ours(self, decoded: Decoded) -> tuple[Decoded, list[OutgoingRecord]]:
         """Read the trackers that are not cached, and send on the events of others' users."""
         users = decoded.events.users
-        unseen = self.keeper.trackers.load(users)
+        unseen = self.stateful.trackers.load(users)
         if not unseen:
             return decoded, []
         owners = dict(zip(unseen, self._store.adopt(unseen, self.number), strict=True))
@@ -87,17 +89,21 @@ class Partition(Claim):
             else:
                 received_ms = int(decoded.events.columns.received_ms[i])
                 stray = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
-                forwards.append(Outgoing("locations", *stray))
+                forwards.append(OutgoingRecord("locations", *stray))
         return decoded.take(ours) if forwards else decoded, forwards
 
     def _outgoing(
-        self, output: Output, decoded: Decoded, records: Sequence[Record]
-    ) -> list[Outgoing]:
-        outgoing = [Outgoing("predictions", user.encode(), json) for user, json in output.forecasts]
+        self, output: Output, decoded: Decoded, records: Sequence[KafkaRecord]
+    ) -> list[OutgoingRecord]:
+        outgoing = [
+            OutgoingRecord("predictions", user.encode(), json) for user, json in output.forecasts
+        ]
         # Dated by their commit, so that HGARN can tell whether that came before a `forget`.
         now_ms = clock.now_ms()
         visits = map(encoding.visit, output.visits)
-        outgoing += [Outgoing("visits", user.encode(), json, None, now_ms) for user, json in visits]
+        outgoing += [
+            OutgoingRecord("visits", user.encode(), json, None, now_ms) for user, json in visits
+        ]
         for event, reason in output.rejected:
             user, record = decoded.events.users[event], records[decoded.records[event]]
             outgoing.append(self._rejection(record, user.encode(), decoded.sources[event], reason))
@@ -108,8 +114,8 @@ class Partition(Claim):
         return outgoing
 
     def _rejection(
-        self, record: Record, key: bytes | None, data: bytes, reason: str, **more: str
-    ) -> Outgoing:
+        self, record: KafkaRecord, key: bytes | None, data: bytes, reason: str, **more: str
+    ) -> OutgoingRecord:
         headers = {"reason": reason, **more, "source": f"{self.number}/{record.offset}"}
         encoded = tuple((name, text.encode()) for name, text in headers.items())
-        return Outgoing("rejected", key, data, headers=encoded)
+        return OutgoingRecord("rejected", key, data, headers=encoded)

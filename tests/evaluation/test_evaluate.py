@@ -7,10 +7,10 @@ import pytest
 from river import metrics as reference
 
 from roamcast.evaluation import amichi_protocol, hgarn_protocol, metrics, results
-from roamcast.evaluation.protocol import stream
+from roamcast.evaluation.protocol import stream_trial
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
@@ -34,11 +34,11 @@ def events():
 @pytest.fixture(scope="module")
 def streamed(events):
     names = ["adaptive", "markov", "stmp-psp", "frequent"]
-    return results.evaluate("stream", stream(events, Settings()), names)
+    return results.evaluate("stream", stream_trial(events, Settings()), names)
 
 
 def test_what_is_scored_is_what_replay_publishes(events, streamed):
-    outputs = through(Engine(Settings()), events)
+    outputs = run_engine(Engine(Settings()), events)
     forecasts = (orjson.loads(message.json) for output in outputs for message in output.forecasts)
     published = {(f["user"], f["visit"], f["trigger"]): f for f in forecasts}
     rows = streamed.rows.filter(pl.col("moment") != "given", model="adaptive")
@@ -119,7 +119,9 @@ def test_the_bootstrap_draws_users_and_not_moves():
 @pytest.mark.parametrize(("early", "scored"), [(False, "ccb"), (True, "bab")])
 def test_stream_scores_a_third_and_counts_repeats_apart(early, scored):
     events = rows_of([event(i, place=place) for i, place in enumerate("ababab" + "ccb")])
-    figures, rows, *_ = results.evaluate("stream", stream(events, Settings(), early), ["markov"])
+    figures, rows, *_ = results.evaluate(
+        "stream", stream_trial(events, Settings(), early), ["markov"]
+    )
     assert "".join(rows.filter(moment="arrived")["next_place"]) == scored
     assert list(figures["moments"]) == ["arrived", "given"]
     groups = figures["moments"]["arrived"]["markov"]["places"]

@@ -7,11 +7,11 @@ from contextlib import ExitStack
 import polars as pl
 import psutil
 
-from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.replay import through
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.replay import run_engine
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.stream.engine.core import Engine
 from roamcast.traces.read import read
 from tests.support import servers
@@ -26,10 +26,10 @@ from tests.support.helpers import CHECK_INS, event, roamcast, run
 
 
 def replayed(trace):
-    engine, tally = Engine(Settings(), Crowd()), Tally()
-    for output in through(engine, read([trace]).rows):
-        tally.add(output.tally)
-    return engine.users, tally
+    engine, added = Engine(Settings(), Crowd()), CrowdCounts()
+    for output in run_engine(engine, read([trace]).rows):
+        added.add(output.crowd_counts)
+    return engine.users, added
 
 
 def test_null_records_and_events_on_any_partition_without_a_key(live):
@@ -48,13 +48,13 @@ def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
         state, nodes = stack.enter_context(servers.redis_cluster())
         live, store = (
             Deployment(kafka, state, namespace, tmp_path, stack),
-            RedisStore(state, namespace),
+            RedisNamespace(state, namespace),
         )
         live.workers(2)
         live.command("replay", town)
         live.wait_for(len(pl.read_parquet(town)))
-        users, tally = replayed(town)
-        assert_same_state(store, users, tally)
+        users, added = replayed(town)
+        assert_same_state(store, users, added)
         assert all(node.dbsize() for node in nodes)
         roamcast("forget", users.names[0], "--state", state, "--namespace", namespace)
         assert owned_by_anyone(store) == sorted(users.names[1:])
@@ -63,7 +63,7 @@ def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
 
 
 def test_a_worker_carries_on_from_a_backfill(live, town, tmp_path):
-    rows, store = pl.read_parquet(town), RedisStore(live.state, live.namespace)
+    rows, store = pl.read_parquet(town), RedisNamespace(live.state, live.namespace)
     model, part = ("--model", "stmp-psp"), tmp_path / "old.parquet"
     backfill = "replay", part, *model, "--state", live.state, "--namespace", live.namespace
     lines = []

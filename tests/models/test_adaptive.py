@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from roamcast.models.adaptive import network
 from roamcast.models.adaptive.inference import LAYOUT
 from roamcast.models.adaptive.model import Adaptive, Weights
-from roamcast.models.base import Question
-from roamcast.models.crowd.counts import Tally
+from roamcast.models.base import Query
+from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
@@ -80,8 +80,8 @@ def test_the_time_of_the_move_sharpens_the_forecast():
 
     history, eight_ms = engine.users.histories["u"], (START_S + 60 * 86_400) * 1000
     for hours, place in (1.5, "market"), (10.5, "bar"):
-        question = Question(history.since_ms, eight_ms + int(hours * 3_600_000))
-        assert engine.models[0].predict(history, engine.crowd, question).places[0]["place"] == place
+        query = Query(history.since_ms, eight_ms + int(hours * 3_600_000))
+        assert engine.models[0].predict(history, engine.crowd, query).places[0]["place"] == place
 
 
 def test_a_place_is_offered_to_others_only_once_three_have_been_there():
@@ -121,7 +121,7 @@ def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
     engine, _ = taught
     model = Adaptive(Settings(explore_threshold=1))
     for history in engine.users.histories.values():
-        prediction = model.predict(history, engine.crowd, Question(history.since_ms))
+        prediction = model.predict(history, engine.crowd, Query(history.since_ms))
         assert not prediction.explore and not any(c["new"] for c in prediction.places)
 
 
@@ -147,28 +147,28 @@ def test_the_zone_goes_where_a_user_explores():
 @pytest.fixture(scope="module")
 def taught():
     engine = Engine(Settings())
-    return engine, [output.tally for output in through(engine, city(60, 14, seed=5))]
+    return engine, [output.crowd_counts for output in run_engine(engine, city(60, 14, seed=5))]
 
 
 @settings(max_examples=5)
 @given(random=st.randoms(use_true_random=True))
 def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, random):
-    engine, tallies = taught
-    whole, crowd = Tally(), Crowd()
-    for tally in tallies:
-        whole.add(tally)
-    tables = (list(table.items()) for table in (whole.landmarks, whole.counts, whole.latest_ms))
-    crowd.absorb(Tally(*(dict(random.sample(items, len(items))) for items in tables)))
+    engine, additions = taught
+    whole, crowd = CrowdCounts(), Crowd()
+    for added in additions:
+        whole.add(added)
+    tables = (list(table.items()) for table in (whole.places, whole.totals, whole.latest_ms))
+    crowd.absorb(CrowdCounts(*(dict(random.sample(items, len(items))) for items in tables)))
     (model,) = engine.models
     for history in engine.users.histories.values():
-        question = Question(history.since_ms, places=100)
-        expected = model.predict(history, engine.crowd, question)
+        query = Query(history.since_ms, places=100)
+        expected = model.predict(history, engine.crowd, query)
         assert any(candidate["new"] for candidate in expected.places)
-        assert model.predict(history, crowd, question) == expected
+        assert model.predict(history, crowd, query) == expected
 
 
 def test_a_step_follows_the_gradient():
-    rng, kind = np.random.default_rng(0), network.evidence("a b c")
+    rng, kind = np.random.default_rng(0), network.feature_dtype("a b c")
     weights = network.untrained(kind, rng)
     options = rng.exponential(5, (6, 4)).astype("f4").view(kind).ravel()
 
@@ -178,7 +178,7 @@ def test_a_step_follows_the_gradient():
     before = weights[network.LATEST].copy()
     nudges = 1e-3 * np.eye(len(before), dtype="f4")[:-1]
     gradient = [(loss(before + nudge) - loss(before - nudge)) / 2e-3 for nudge in nudges]
-    network.choose(weights, network.score(before, options.copy()), 2)
+    network.train_on_choice(weights, network.score(before, options.copy()), 2)
     step = (before - weights[network.LATEST])[:-1] / network.RATE
     assert np.abs(step).max() > 0.02
     assert step == pytest.approx(gradient, abs=2e-3)

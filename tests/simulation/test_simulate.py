@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
@@ -30,7 +30,7 @@ def test_the_stays_that_were_simulated_are_found(interval_s, recall):
     true = found = invented = 0
     for life in simulate.lives(10, 7, seed=3):
         stays = simulate.stays_of(life).to_dicts()
-        outputs = through(Engine(Settings(), models=[]), simulate.fixes_of(life, interval_s))
+        outputs = run_engine(Engine(Settings(), models=[]), simulate.fixes_of(life, interval_s))
         visits = [arrival for output in outputs for arrival in output.visits]
         for arrival in visits:
             current = [s for s in stays if s["time"] <= arrival.visit.time_ms][-1]

@@ -16,13 +16,13 @@ import pytest
 from roamcast import Forecaster
 from roamcast.models.settings import Settings
 from roamcast.state import codec
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.sqlite import TABLES
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
-from roamcast.stream.hgarn.job import Visits
+from roamcast.stream.hgarn.job import HgarnJob
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.stream.worker.locations_job import Locations
+from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.training import dataset
 from roamcast.training.fit import Fit
 from tests.support.deployment import assert_alike, contents
@@ -50,7 +50,7 @@ FUTURE = [*check_ins("abcz", range(20, 23)), *stay(15, 40, 3000, user="d")]
 def work(store, model, events):
     """Both jobs, on one partition. Returns their outboxes, which it leaves unsent."""
     sent = []
-    for job in Locations(Settings(), store), Visits(model, Settings(), store, 256, 0):
+    for job in LocationsJob(Settings(), store), HgarnJob(model, Settings(), store, 256, 0):
         job.check(has_run=False)
         claim = job.claim([0])[0]
         waiting = len(claim.unsent)
@@ -127,4 +127,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "sqlite":
         write_sqlite_fixture(FIXTURES / f"sqlite-{TABLES}")
     else:
-        write_fixture(RedisStore(sys.argv[1], "fixture"), FIXTURES / str(codec.FORMAT))
+        write_fixture(RedisNamespace(sys.argv[1], "fixture"), FIXTURES / str(codec.FORMAT))

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.state import codec
-from roamcast.state.checksum import Damaged
-from roamcast.state.hgarn import Memory, decode_user_state, encode_user_state
+from roamcast.state.checksum import CorruptState
+from roamcast.state.hgarn import HgarnUserState, decode_user_state, encode_user_state
 from roamcast.state.users import Users
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages import decoding as limits
@@ -53,7 +53,7 @@ def live(events, model):
 def replayed(events, model):
     rows = table.normalise(pl.DataFrame(events, strict=False))
     rows = table.in_time_order(rows.filter(table.faults(rows).is_null()))
-    return [f for output in through(Engine(Settings(model)), rows) for f in output.forecasts]
+    return [f for output in run_engine(Engine(Settings(model)), rows) for f in output.forecasts]
 
 
 @pytest.mark.parametrize("way", [live, replayed])
@@ -124,7 +124,7 @@ def test_input_past_a_limit_is_refused_by_name(value, reason):
     assert [u.reason.name for u in unusable] == ([reason] if reason else [])
 
 
-_ODD = st.one_of(
+_ODD = st.n_partitions(
     st.none()
     | st.booleans()
     | st.floats()
@@ -163,7 +163,7 @@ def test_every_record_is_an_event_or_a_rejection(values):
 @pytest.fixture(scope="module")
 def stored():
     engine = Engine(Settings(), Crowd())
-    tally, users = run(CHECK_INS, engine).output.tally, engine.users
+    added, users = run(CHECK_INS, engine).output.crowd_counts, engine.users
     slots, ones = users.find(["u"]), np.ones((4, 4))
     return [
         (codec.encode_history(users.histories["u"]), codec.decode_history),
@@ -172,10 +172,10 @@ def stored():
             codec.encode_each_tracker(users, slots)["u"],
             lambda data: codec.decode_each_tracker(Users(), {"u": data}),
         ),
-        (codec.encode_tally(tally), codec.decode_tally),
+        (codec.encode_counts(added), codec.decode_counts),
         (codec.encode_weights(engine.models[0].weights), codec.decode_weights),
-        (encode_user_state(Memory("model", ones, ones)), decode_user_state),
-        (outbox.encode([outbox.Outgoing("visits", b"u", b"{}")]), outbox.decode),
+        (encode_user_state(HgarnUserState("model", ones, ones)), decode_user_state),
+        (outbox.encode([outbox.OutgoingRecord("visits", b"u", b"{}")]), outbox.decode),
     ]
 
 
@@ -185,5 +185,5 @@ def test_a_damaged_value_is_never_read(stored, data):
     whole, read = stored[data.draw(st.integers(0, len(stored) - 1))]
     read(whole)
     if (damaged := data.draw(mutated(st.just(whole)))) != whole:
-        with pytest.raises(Damaged):
+        with pytest.raises(CorruptState):
             read(damaged)

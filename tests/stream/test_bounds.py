@@ -4,7 +4,7 @@ import orjson
 import pytest
 
 from roamcast.models.crowd import crowd as crowd_limits
-from roamcast.models.crowd.counts import taken_back
+from roamcast.models.crowd.counts import negated_counts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.stream.engine import stateful as caches
@@ -37,7 +37,7 @@ def test_a_full_crowd_keeps_its_public_places_and_still_names_no_home(small_crow
     assert set().union(*named) == named[-3] == {f"shop {i}" for i in range(5)}
 
     for history in engine.users.histories.values():
-        crowd.absorb(taken_back(history))
+        crowd.absorb(negated_counts(history))
     (forecast,) = run([event(0, user="last", place="alone")], engine).forecasts
     assert [c["place"] for c in forecast["places"]] == ["alone"]
 
@@ -48,10 +48,10 @@ def test_a_partition_caches_and_does_not_load_everyone(store, monkeypatch):
     partition = opened(store)
     for first in range(0, 300, 10):
         take(partition, list(townspeople(range(first, first + 10))))
-        users = partition.keeper.engine.users
+        users = partition.stateful.engine.users
         assert len(users.names) <= 50 and len(users.histories) <= 20
     partition = opened(store)
-    assert len(partition.keeper.engine.users.names) <= 50
+    assert len(partition.stateful.engine.users.names) <= 50
     (forecast,) = take(partition, [event(999, user=0, place="shop 0")])
     assert orjson.loads(forecast.value)["visit"] == 4
 

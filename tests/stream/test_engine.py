@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roamcast.models.base import Question
+from roamcast.models.base import Query
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import history as limits
 from roamcast.models.history.history import place_key
@@ -60,7 +60,7 @@ def test_predicting_changes_nothing(model):
     history = engine.users.histories["u"]
     before = codec.encode_history(history)
     first, second = (
-        engine.models[0].predict(history, engine.crowd, Question(NOW_MS)) for _ in range(2)
+        engine.models[0].predict(history, engine.crowd, Query(NOW_MS)) for _ in range(2)
     )
     assert first == second
     assert codec.encode_history(history) == before

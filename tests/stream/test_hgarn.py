@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from roamcast.models.hgarn import folder
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.state.hgarn import decode_user_state, encode_user_state
 from roamcast.stream.engine.core import Engine
-from roamcast.stream.hgarn.engine import Forecaster
+from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.messages import encoding
 from roamcast.traces.read import read
 from tests.support.deployment import assert_alike
@@ -30,7 +30,7 @@ def trained(model_folder):
 def lived(town):
     """The town's visits, and the histories at their end."""
     engine = Engine(Settings(), models=[])
-    arrivals = [a for output in through(engine, read([town]).rows) for a in output.visits]
+    arrivals = [a for output in run_engine(engine, read([town]).rows) for a in output.visits]
     return arrivals, engine.users.histories
 
 
@@ -39,7 +39,7 @@ def answers(trained, arrivals, memories=None, histories=None, **options):
         assert histories is not None, "a visit should have cost one step"
         return histories
 
-    forecaster = Forecaster(trained, Settings(), **options)
+    forecaster = HgarnEngine(trained, Settings(), **options)
     found = forecaster.forecast(arrivals, {} if memories is None else memories, stored)
     return [orjson.loads(encoding.forecast(a.standing, "hgarn", p).json) for a, p in found]
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import ModelName, Settings
 from roamcast.state import tracker_cache
-from roamcast.state.redis.namespace import Lost, RedisStore
-from roamcast.state.redis.partition import FeedPosition, Fenced
+from roamcast.state.redis.namespace import RedisNamespace, StateLost
+from roamcast.state.redis.partition import Fenced, LogPosition
 from roamcast.state.store import Commit
 from roamcast.stream.engine import stateful as caches
 from roamcast.stream.engine.core import Engine
@@ -32,7 +32,7 @@ def dump(store):
 def test_restarts_checkpoints_and_evictions_change_nothing(
     state, model, events, data, journal_bytes
 ):
-    store = RedisStore(state, uuid.uuid4().hex)
+    store = RedisNamespace(state, uuid.uuid4().hex)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tracker_cache, "JOURNAL_BYTES", journal_bytes)
         patch.setattr(caches, "CACHED_TRACKERS", 2)
@@ -115,13 +115,13 @@ def test_a_share_of_the_crowd_can_be_followed_as_it_grows(store, namespace):
     share, position = partition.stored.share()
     take(partition, [event(1, 5000, place="b")])
     take(partition, [event(2, place="a"), event(3, 5000, place="b")])
-    tallies, latest = partition.stored.news(position)
-    for tally in tallies:
-        share.add(tally)
+    additions, latest = partition.stored.changes_since(position)
+    for added in additions:
+        share.add(added)
     assert (share, latest) == partition.stored.share()
     store.client.xtrim(f"{namespace}:{{0}}:feed", 1, approximate=False)
     with pytest.raises(Fenced):
-        partition.stored.news(FeedPosition())
+        partition.stored.changes_since(LogPosition())
 
 
 def test_state_of_another_rule_or_format_is_refused_untouched(store, namespace):
@@ -151,14 +151,14 @@ def test_an_evicted_key_is_never_taken_for_an_empty_one(store, namespace):
     for key in keys:
         store.client.delete(key)
         with pytest.raises(Fenced):
-            partition.stored.beat()
-        with pytest.raises(Lost, match="roamcast rebuild"):
+            partition.stored.heartbeat()
+        with pytest.raises(StateLost, match="roamcast rebuild"):
             opened(store)
         store.client.restore(key, 0, whole[key])
-    partition.stored.beat()
+    partition.stored.heartbeat()
     for key in (key for key in whole if b"{" not in key and b"partitions" not in key):
         store.client.delete(key)
-        with pytest.raises(Lost):
+        with pytest.raises(StateLost):
             store.check(Settings())
         store.client.restore(key, 0, whole[key])
 

@@ -10,17 +10,17 @@ import pytest
 
 from roamcast.models.history import history as limits
 from roamcast.models.settings import Settings
-from roamcast.state.redis.namespace import RedisStore
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.redis.partition import Fenced
 from roamcast.state.store import Commit
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
 from roamcast.stream.admin.rebuild import rebuild
 from roamcast.stream.kafka.cluster import Cluster
-from roamcast.stream.kafka.records import FORWARDED, Outgoing
+from roamcast.stream.kafka.records import FORWARDED, OutgoingRecord
 from roamcast.stream.kafka.sending import sender
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.stream.worker.locations_job import Locations
+from roamcast.stream.worker.locations_job import LocationsJob
 from tests.support import servers
 from tests.support.deployment import Deployment, contents
 from tests.support.helpers import CAFE, NOW_MS, days_of, event, records, roamcast, stay
@@ -37,7 +37,7 @@ def forget(store, user):
 
 
 def test_a_forgotten_user_leaves_the_state_of_one_who_never_came(state, namespace):
-    store, without = (RedisStore(state, f"{namespace}-{i}") for i in range(2))
+    store, without = (RedisNamespace(state, f"{namespace}-{i}") for i in range(2))
     others = days_of("b") + days_of("cc")
     take(opened(without), others)
     partition = opened(store)
@@ -54,10 +54,10 @@ def test_a_forgotten_user_leaves_the_state_of_one_who_never_came(state, namespac
     forget(store, "secret")
     assert not holds(store, "secret") and export(store, "secret") is None
     ours, theirs = (s.partition(0).share()[0] for s in (store, without))
-    assert (ours.counts, ours.landmarks) == (theirs.counts, theirs.landmarks)
+    assert (ours.totals, ours.places) == (theirs.totals, theirs.places)
     assert export(store, "b") == export(without, "b") is not None
     with pytest.raises(Fenced):
-        partition.stored.beat()
+        partition.stored.heartbeat()
 
 
 def test_nothing_is_left_of_places_that_are_older_than_the_history(store):
@@ -103,7 +103,7 @@ def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh
 
 
 def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
-    job = Locations(Settings("markov"), store)
+    job = LocationsJob(Settings("markov"), store)
     job.claim([0])
     store.hgarn.claim(0).commit(Commit(0, histories={"secret": b"memory"}))
     job.apply({0: records(days_of("secret"))}, Monitor())
@@ -120,7 +120,7 @@ def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
 def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, store):
     def stray(user):
         value = orjson.dumps(event(0, user=user))
-        return Outgoing("locations", user.encode(), value, 1, headers=((FORWARDED, b""),))
+        return OutgoingRecord("locations", user.encode(), value, 1, headers=((FORWARDED, b""),))
 
     async def rebuilt():
         async with sender(cluster := Cluster(kafka, store.namespace, 2)) as sending:
@@ -140,9 +140,9 @@ def test_only_idle_users_expire_and_a_backlog_is_not_idleness(store):
 
     def sweep():
         job._swept_at -= 100
-        job.do_chores()
+        job.run_periodic_tasks()
 
-    job = Locations(Settings("markov"), store, idle_s=100)
+    job = LocationsJob(Settings("markov"), store, idle_s=100)
     claims = job.claim([0])
     hear("secret", 500)
     sweep()
@@ -159,7 +159,7 @@ def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path
 
     with ExitStack() as stack:
         state, _ = stack.enter_context(servers.redis_server())
-        store = RedisStore(state, namespace)
+        store = RedisNamespace(state, namespace)
         live = Deployment(kafka, state, namespace, tmp_path, stack)
         workers = [live.worker(), live.worker(hgarn=model_folder)]
         live.send(pl.DataFrame(days_of("secret") + days_of("b")), "--partitions", 2)
@@ -194,7 +194,7 @@ def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path
 
 
 def test_a_worker_expires_users_if_it_is_told_to(live):
-    store = RedisStore(live.state, live.namespace)
+    store = RedisNamespace(live.state, live.namespace)
     live.send(pl.DataFrame(days_of("secret")), "--partitions", 1)
     worker = live.worker("--expire-days", 1 / 86_400)
     wait_until(lambda: "1 idle users have expired" in worker.log.read_text(), "the expiry")

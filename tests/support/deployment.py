@@ -9,9 +9,9 @@ import orjson
 import pytest
 from confluent_kafka import Producer
 
-from roamcast.models.crowd.counts import Tally
+from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.state import codec
-from roamcast.state.tracker_cache import Trackers
+from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
 from roamcast.stream.kafka.clients import all_records
 from roamcast.stream.kafka.cluster import Cluster
@@ -133,18 +133,18 @@ def owned_by_anyone(store):
     return sorted(user.decode() for user in store.client.hkeys(f"{store.namespace}:owners") if user)
 
 
-def assert_same_state(store, expected, tally):
+def assert_same_state(store, expected, added):
     """Redis holds these users, each once, and its shares of the crowd add up to this tally."""
-    users, whole = Users(), Tally()
+    users, whole = Users(), CrowdCounts()
     assert owned_by_anyone(store) == sorted(expected.names)
     for number, owned in store.owned(expected.names).items():
         stored = store.partition(number)
-        assert not Trackers(stored, users).load(owned)
+        assert not TrackerCache(stored, users).load(owned)
         users.histories |= {u: codec.decode_history(h) for u, h in stored.histories(owned).items()}
         whole.add(stored.share()[0])
     assert _comparable(users) == _comparable(expected)
-    assert whole.counts == {counted: n for counted, n in tally.counts.items() if n}
-    assert whole.landmarks.keys() == tally.landmarks.keys()
+    assert whole.totals == {count_key: n for count_key, n in added.totals.items() if n}
+    assert whole.places.keys() == added.places.keys()
 
 
 def _comparable(users):

@@ -13,14 +13,14 @@ from hypothesis import strategies as st
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.events import parse_time
 from roamcast.traces.external_sort import Trace
 from roamcast.traces.hints import Hints
 from roamcast.traces.read import read
-from roamcast.traces.rejections import Account
-from roamcast.traces.times import Clock
+from roamcast.traces.rejections import RejectionLog
+from roamcast.traces.times import TimeParser
 from tests.support.helpers import roamcast
 
 CLEAN = """user,time,lat,lon,place
@@ -30,7 +30,7 @@ CLEAN = """user,time,lat,lon,place
 
 
 def forecasts(*paths):
-    outputs = through(Engine(Settings("stmp-jsp")), read(paths).rows)
+    outputs = run_engine(Engine(Settings("stmp-jsp")), read(paths).rows)
     return [message.json for output in outputs for message in output.forecasts]
 
 
@@ -81,7 +81,7 @@ def test_ids_stay_text_and_an_offset_is_kept(tmp_path):
     ids=range(13),
 )
 def test_a_csv_as_people_save_it(content, tmp_path):
-    saved = read([written(tmp_path, content, "saved.csv")], account=(account := Account()))
+    saved = read([written(tmp_path, content, "saved.csv")], account=(account := RejectionLog()))
     assert saved.rows.equals(read([written(tmp_path, CLEAN)]).rows)
     assert not account.unread
 
@@ -109,7 +109,9 @@ def test_bad_rows_are_counted_shown_and_written_with_their_lines(tmp_path):
 def test_json_lines_keep_going_after_a_broken_one(tmp_path):
     good = '{"user": 7, "time": 1714543200, "lat": "45.75", "lon": 4.83}'
     lines = [good, good[:20], "", "5", f"[{good}, {good}]", good.replace("7,", "[7],")]
-    trace = read([written(tmp_path, "\n".join(lines), "a.jsonl")], account=(account := Account()))
+    trace = read(
+        [written(tmp_path, "\n".join(lines), "a.jsonl")], account=(account := RejectionLog())
+    )
     assert trace.rows.rows() == [("7", 1714543200000, 45.75, 4.83)] * 3
     assert account.unread == Counter(not_json=1, bad_field=2)
     assert "a.jsonl, line 2: not JSON" in account.examples[0]
@@ -148,7 +150,7 @@ _MOMENTS = st.datetimes(datetime(1971, 1, 1), datetime(2200, 1, 1), timezones=_Z
 
 @given(st.lists(st.builds(datetime.isoformat, _MOMENTS, st.just("T"), _PRECISIONS), min_size=1))
 def test_a_file_and_a_topic_agree_on_iso_times(texts):
-    times_ms, offsets_min = Clock().read(pl.Series(texts))
+    times_ms, offsets_min = TimeParser().read(pl.Series(texts))
     expected_ms, expected_min = zip(*map(parse_time, texts), strict=True)
     assert times_ms.to_list() == list(expected_ms)
     found_min = [None] * len(texts) if offsets_min is None else offsets_min.to_list()
@@ -242,7 +244,7 @@ def test_one_late_date_or_accent_decides_for_the_whole_file(tmp_path):
 
 def test_times_without_a_zone_are_utc_unless_one_is_given(tmp_path):
     path = written(tmp_path, "date,time,lat,lon\n2024-05-01,08:00,45.75,4.83", "u.csv")
-    assert read([path], account=(account := Account())).rows["time"][0] == 1714550400000
+    assert read([path], account=(account := RejectionLog())).rows["time"][0] == 1714550400000
     assert any("read as UTC" in note for note in account.notes)
     assert read([path], Hints(timezone="Europe/Paris")).rows.rows() == [(*MAY_1[0], 120)]
 
@@ -268,7 +270,7 @@ def test_what_is_not_a_trace_is_passed_over_only_in_a_folder(tmp_path):
     written(tmp_path, CLEAN)
     written(tmp_path, bytes(range(256)) + b"\x81", "photo.raw")
     notes = written(tmp_path, "Trips in May", "README.txt")
-    assert len(read([tmp_path], account=(account := Account()))) == 2
+    assert len(read([tmp_path], account=(account := RejectionLog()))) == 2
     assert any("README.txt" in note for note in account.notes)
     with pytest.raises(RoamcastError, match="expected the columns"):
         read([tmp_path / "trace.csv", notes])

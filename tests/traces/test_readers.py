@@ -10,14 +10,14 @@ from confluent_kafka import Producer
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
-from roamcast.replay import through
+from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.decoding import decode
 from roamcast.traces import table
 from roamcast.traces.places import read_places
 from roamcast.traces.read import read
-from roamcast.traces.rejections import Account
+from roamcast.traces.rejections import RejectionLog
 from tests.support import writers
 from tests.support.helpers import LYON, NOW_MS, event, roamcast, run, stay, table_of
 from tests.support.samples import FEEDS, FIXES, LIFE, saved
@@ -31,8 +31,8 @@ KINDS = {
 
 
 def visits_in(folder):
-    account = Account()
-    outputs = list(through(Engine(Settings("markov")), read([folder], account=account)))
+    account = RejectionLog()
+    outputs = list(run_engine(Engine(Settings("markov")), read([folder], account=account)))
     visits = [(a.user, a.visit._replace(utc_offset_min=0)) for o in outputs for a in o.visits]
     totals = [sum(len(o.forecasts) for o in outputs), sum(o.summary.events for o in outputs)]
     return visits, totals, account.unread

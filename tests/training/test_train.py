@@ -131,8 +131,8 @@ def test_too_little_to_learn_from_is_refused(town):
 
 def test_the_attention_between_activities_is_a_share_of_one(model_folder):
     rows = attention_between_activities(folder.load(model_folder))
-    shares = rows.group_by("activity").agg(pl.col("^head_.*$").sum()).drop("activity").to_numpy()
-    assert shares.shape[1] == 2 and len(shares) > 1 and ((shares > 0) & (shares < 1)).all()
+    replica = rows.group_by("activity").agg(pl.col("^head_.*$").sum()).drop("activity").to_numpy()
+    assert replica.shape[1] == 2 and len(replica) > 1 and ((replica > 0) & (replica < 1)).all()
 
 
 def test_a_missing_damaged_or_later_model_is_refused(model_folder, tmp_path):

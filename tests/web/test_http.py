@@ -19,12 +19,12 @@ import pytest
 from roamcast import Forecaster
 from roamcast.models.settings import Settings
 from roamcast.state.sqlite import SqliteStore
-from roamcast.stream.engine.embedded import Embedded
+from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.messages.decoding import decode_objects
 from roamcast.stream.monitoring import monitor
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.web import specs
-from roamcast.web.embedded_service import Alone
+from roamcast.web.embedded_service import EmbeddedService
 from roamcast.web.service import Unavailable
 from tests.support import brokers, servers, writers
 from tests.support.helpers import START_S, event, roamcast, run, stay
@@ -198,7 +198,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
 
 def test_posts_that_share_a_failed_commit_are_all_refused_and_can_be_sent_again(monkeypatch):
     store = SqliteStore.in_memory(Settings().visit_rule)
-    service = Alone(Embedded(store, Settings()))
+    service = EmbeddedService(EmbeddedEngine(store, Settings()))
 
     async def post_both():
         posts = (service.post(decode_objects(day_of(user))) for user in "ab")
@@ -207,9 +207,9 @@ def test_posts_that_share_a_failed_commit_are_all_refused_and_can_be_sent_again(
     with monkeypatch.context() as patch:
         patch.setattr(store, "commit", Mock(side_effect=sqlite3.OperationalError("disk is full")))
         assert list(map(type, asyncio.run(post_both()))) == [Unavailable] * 2
-    assert "disk is full" in service.monitor.ailment()
+    assert "disk is full" in service.monitor.health_problem()
     asyncio.run(service.recheck())
-    assert service.monitor.ailment() is None
+    assert service.monitor.health_problem() is None
     assert asyncio.run(post_both()) == [[], []]
     assert store.histories(["a", "b"]).keys() == {"a", "b"} and service.monitor.summary.visits == 12
 
@@ -320,9 +320,9 @@ def test_a_worker_without_a_broker_is_not_healthy(state, namespace, tmp_path):
 def test_a_silent_worker_is_stuck():
     watched = monitor.Monitor()
     watched.alive_at = time.monotonic()
-    assert watched.ailment() is None
+    assert watched.health_problem() is None
     watched.alive_at -= monitor.STUCK_S + 1
-    assert "no progress" in watched.ailment()
+    assert "no progress" in watched.health_problem()
 
 
 def test_falling_accuracy_is_flagged_until_it_recovers():
