@@ -20,7 +20,7 @@ from roamcast.models.settings import check_namespace
 from roamcast.models.units import DAY_MS
 from roamcast.stream.kafka import security
 from roamcast.stream.kafka.errors import Unreachable, needing
-from roamcast.stream.kafka.internals import forbid_topic_creation
+from roamcast.stream.kafka.internals import forbid_topic_creation, make_stop_safe
 from roamcast.stream.kafka.records import Topic
 
 TOPICS: tuple[Topic, ...] = get_args(Topic)
@@ -89,6 +89,7 @@ class Cluster:
             fetch_max_wait_ms=FETCH_WAIT_MS,
         )
         forbid_topic_creation(consumer)
+        make_stop_safe(consumer)
         return consumer
 
     async def missing(self, names: Collection[str]) -> list[str]:

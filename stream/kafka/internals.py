@@ -1,6 +1,6 @@
 """What roamcast needs from aiokafka's clients and cannot ask of their public interface.
 
-This file and fetches.py use private parts of aiokafka, which is why its version is pinned.
+This file and stream/worker/faust_source.py use private parts of aiokafka, so it is pinned.
 """
 
 import asyncio
@@ -37,6 +37,28 @@ async def _update_metadata(
                 cluster.update_metadata(metadata)
                 return True
     return False
+
+
+def make_stop_safe(consumer: AIOKafkaConsumer) -> None:
+    """Let a consumer stop while it is waiting to retry a fetch from a broker that is down.
+
+    Its own `stop` cancels that wait, and then lets the cancellation escape half way through.
+    """
+    stop = consumer.stop
+
+    async def stop_safely() -> None:
+        try:
+            await stop()
+        except asyncio.CancelledError:
+            if (caller := asyncio.current_task()) and caller.cancelling():
+                raise
+            fetches = list(consumer._fetcher._pending_tasks)
+            for fetch in fetches:
+                fetch.cancel()
+            await asyncio.gather(*fetches, return_exceptions=True)
+            await consumer._client.close()
+
+    consumer.stop = stop_safely
 
 
 async def abandon(producer: AIOKafkaProducer) -> None:
