@@ -10,7 +10,9 @@ demo: .venv/.base
 	$(BIN)/roamcast demo
 
 test: .venv/.dev redis kafka chromium
-	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1  # compile once, not in each process
+	@# Compile once here, and not in each of the hundreds of processes that the tests start.
+	@$(BIN)/python -m compileall -q models state stream roamcast
+	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/.dev

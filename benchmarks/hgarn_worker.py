@@ -14,13 +14,14 @@ import psutil
 from benchmarks.hgarn import ACTIVITIES, LOCATIONS, SIZES, USERS, nyc
 from benchmarks.worker import PERSISTENCE, draining
 from roamcast.models.hgarn import folder
-from roamcast.models.history.history import Arrival, place_key
+from roamcast.models.history.history import place_key
 from roamcast.models.units import HOUR_MS
 from roamcast.simulation.simulate import START_MS
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.records import OutgoingRecord
 from roamcast.stream.kafka.sending import sender
-from roamcast.stream.messages import encoding
+from roamcast.stream.messages.encoding import encode, to_datetime
+from roamcast.stream.messages.schema import Visit
 from tests.support import brokers, servers
 
 LIVE_USERS, VISITS_EACH = 10_000, 10
@@ -46,10 +47,10 @@ def vocabulary():
 def visits():
     drawn = np.random.default_rng(0).integers(1, LOCATIONS, (VISITS_EACH, LIVE_USERS))
     for (turn, user), place in np.ndenumerate(drawn):
-        spot, time_ms = SPOTS[place], START_MS + turn * HOUR_MS
-        visit = Arrival(*spot, None, time_ms, time_ms, 0, True, 0)
-        message = encoding.visit(encoding.NumberedArrival(str(user), turn + 1, "scouter", visit))
-        yield OutgoingRecord("visits", message.user.encode(), message.json)
+        spot, time = SPOTS[place], to_datetime(START_MS + turn * HOUR_MS)
+        who = f"{user}/{turn}", str(user), turn + 1
+        visit = Visit(*who, time, "scouter", *spot, time, "explore", 0, None)
+        yield OutgoingRecord("visits", visit.user.encode(), encode(visit))
 
 
 async def publish(cluster):

@@ -55,6 +55,7 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
     from roamcast.models.tracking.loop import Columns
     from roamcast.state import codec
     from roamcast.stream.engine.core import Engine
+    from roamcast.stream.messages.encoding import encode
     from roamcast.stream.messages.events import Events
 
     class Fix(faust.Record):
@@ -94,8 +95,8 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
                     await client.hset(
                         f"{prefix}:histories", fix.user, codec.encode_history(history)
                     )
-                for user, json in output.forecasts:
-                    await predictions.send(key=user.encode(), value=json)
+                for forecast in output.forecasts:
+                    await predictions.send(key=forecast.user.encode(), value=encode(forecast))
                 meter.count()
 
         await app.start()

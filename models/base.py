@@ -1,76 +1,138 @@
-"""What every model answers, and how it is asked."""
+"""The interface that every model implements: `Model`, and the types of its answers."""
 
-from typing import NamedTuple, TypedDict
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple, TypeAlias
 
-from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.history.history import Arrival, History
+import msgspec
+
+from roamcast.models.context import Context
+from roamcast.models.history.history import Arrival, PlainSpot
 from roamcast.models.jit import jit_inline
-from roamcast.models.tables import Array
 
 TOP_PLACES = 10
 
-
-@jit_inline
-def published(p: float) -> float:
-    """A probability to four decimals, rounded down so that a list never sums to more than 1."""
-    return int(p * 10_000 + 1e-9) / 10_000
+Lat: TypeAlias = Annotated[float, msgspec.Meta(ge=-90, le=90)]
+Lon: TypeAlias = Annotated[float, msgspec.Meta(ge=-180, le=180)]
+Probability: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
 
-class Query(NamedTuple):
-    """When a forecast is made, and what else is known by then."""
+class Place(msgspec.Struct, frozen=True, gc=False):
+    """A place that may be next, with its probability `p`. It is `new` if the user never went."""
 
-    time_ms: int
-    start_ms: int = 0  # of the next visit, if that is given
-    places: int = TOP_PLACES  # how many to rank
-
-
-class Candidate(TypedDict):
     place: str
-    lat: float
-    lon: float
-    p: float
+    lat: Lat
+    lon: Lon
+    p: Probability
     new: bool
 
 
-class Zone(TypedDict):
-    lat: float
-    lon: float
+class Zone(msgspec.Struct, frozen=True, gc=False):
+    """A square, given by its centre and its side.
+
+    `p` is the probability that the next place is in the square, if the user explores.
+    """
+
+    lat: Lat
+    lon: Lon
     side_m: int
-    p: float | None
+    p: Probability | None
 
 
-class Activity(TypedDict):
+class Activity(msgspec.Struct, frozen=True, gc=False):
+    """The likeliest category of the next visit, with its probability `p`."""
+
     category: str
-    p: float
+    p: Probability
+
+
+class Query(NamedTuple):
+    """Says when a forecast is made, and how many places it should rank.
+
+    `start_ms` is 0, unless the caller asks where the user would go if the next visit began at
+    that time. Times are milliseconds since the epoch.
+    """
+
+    time_ms: int
+    start_ms: int = 0
+    n_places: int = TOP_PLACES
 
 
 class Prediction(NamedTuple):
-    """None stands for what the model does not estimate."""
+    """A model's answer about one user's next move. A model leaves out what it does not estimate.
 
-    explore: bool
-    places: list[Candidate]
-    zone: Zone | None = None
+    `places` pairs each candidate with its probability, likeliest first. `explore` says whether
+    the next place will be new to the user, and `p_explore` is the probability of that. `zone` is
+    where a new place would be. `leave_ms` holds the 10th, 50th and 90th percentile of the time at
+    which the current visit will end.
+    """
+
+    places: Sequence[tuple[PlainSpot, float]]
+    explore: bool = False
     p_explore: float | None = None
-    leave_ms: tuple[int, int, int] | None = None  # the 10th, 50th and 90th percentile
+    zone: Zone | None = None
+    leave_ms: tuple[int, int, int] | None = None
     activity: Activity | None = None
 
 
-def own_places(history: History, rows: Array, p: Array) -> list[Candidate]:
-    spots = map(history.spots.__getitem__, rows.tolist())
-    return [
-        {"place": name, "lat": lat, "lon": lon, "p": p, "new": False}
-        for (name, lat, lon), p in zip(spots, p.tolist(), strict=True)
-    ]
-
-
 class Model:
-    """`predict` must change nothing. Only a model that has weights needs `learn`."""
+    """The base class of every forecasting model. A subclass must be callable with no arguments.
 
-    name: str
-    uses_crowd = False
+    Only `predict_one` is required. This model expects the user to go wherever they go most:
 
-    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
-        raise NotImplementedError
+    >>> from roamcast import Forecaster, Model, Prediction
+    >>> class Favourite(Model):
+    ...     def predict_one(self, context, query):
+    ...         places = context.places()
+    ...         total = sum(places.values())
+    ...         return Prediction([(spot, visits / total) for spot, visits in places.items()])
+    >>> forecaster = Forecaster(Favourite())
+    >>> for hour, place in enumerate(["depot", "shop", "depot", "depot"]):
+    ...     time = f"2024-05-01T{hour:02}:00Z"
+    ...     event = {"user": "van-7", "time": time, "lat": 45.76, "lon": 4.84, "place": place}
+    ...     (forecast,) = forecaster.learn_one(event)
+    >>> forecast.model, forecast.places[0].place, forecast.places[0].p
+    ('Favourite', 'depot', 0.75)
 
-    def learn(self, history: History, crowd: Crowd, visit: Arrival) -> None:
-        """Learn from a move that neither the history nor the crowd has counted yet."""
+    Attributes:
+        name: The name in the model's forecasts, and the key of its stored state. It defaults to
+            the name of the class.
+        state_version: The version of the bytes that `dump` and `learn_one` return. Raise it when
+            their layout changes. State of a later version than this is refused.
+        uses_crowd: Whether the model reads the crowd. If not, a replay skips counting it.
+        shares_positions: Whether anything that the model learns from one user could put their
+            position into another's forecast. If so, its zones are moved onto a fixed grid.
+    """
+
+    name = "Model"
+    state_version = 1
+    uses_crowd = True
+    shares_positions = True
+
+    def __init_subclass__(cls) -> None:
+        if "name" not in vars(cls):  # An inherited name would share its parent's stored state.
+            cls.name = cls.__name__
+
+    def predict_one(self, context: Context, query: Query) -> Prediction:
+        """Forecast the next move of the user whom `context` describes, and change nothing."""
+        raise NotImplementedError("a model must define predict_one")
+
+    def learn_one(self, context: Context, arrival: Arrival) -> bytes | None:
+        """Learn that the user moved from `context.here` to `arrival`.
+
+        `context` does not include the arrival yet. Return up to 4,096 bytes to have them stored
+        with this user, in place of `context.user_state`, or None to leave that as it is.
+        """
+        return None
+
+    def dump(self) -> bytes:
+        """Return all that the model has learned across users, to be stored."""
+        return b""
+
+    def load(self, data: bytes, version: int) -> None:
+        """Replace what the model has learned with what `dump` returned at that `state_version`."""
+
+
+@jit_inline
+def round_down(p: float) -> float:
+    """Round a probability down to four decimals, so that a list never sums to more than 1."""
+    return int(p * 10_000 + 1e-9) / 10_000

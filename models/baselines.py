@@ -1,10 +1,10 @@
-"""Rules with nothing learned in them, for the models to beat."""
+"""Two simple rules with nothing trained in them, which `evaluate` gives the models to beat."""
 
 import numpy as np
 
 from roamcast.models.adaptive.model import EXPLORE_FROM
-from roamcast.models.base import Model, Prediction, Query, Zone, own_places
-from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.base import Model, Prediction, Query, Zone
+from roamcast.models.context import Context, packed_tables
 from roamcast.models.history.history import History
 from roamcast.models.units import SECOND_MS
 
@@ -12,40 +12,49 @@ HALF_LIFE_VISITS = 30
 
 
 class Frequent(Model):
-    """The user's own totals: places by visits, their share of explorations, and their stays."""
+    """Goes by the user's own totals: their visits to each place, their explorations and stays."""
 
     name = "frequent"
+    uses_crowd = shares_positions = False
 
-    def __init__(self, side_m: int) -> None:
-        self._side_m = side_m
-
-    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
+    def predict_one(self, context: Context, query: Query) -> Prediction:
+        """Rank places by their visits, and centre the zone on the current place."""
+        history, _ = packed_tables(context)
         places, p_explore = history.places.rows, history.exploration_ratio
-        order = np.lexsort((places["last"], places["visits"]))[::-1][: query.places]
+        order = np.lexsort((places["last"], places["visits"]))[::-1][: query.n_places]
         p = places["visits"] / places["visits"].sum() * (1 - p_explore)
         _, lat, lon = history.spots[history.here]
-        zone: Zone = {"lat": lat, "lon": lon, "side_m": self._side_m, "p": None}
-        candidates = own_places(history, order, p[order])
         return Prediction(
-            p_explore >= EXPLORE_FROM, candidates, zone, p_explore, _own_quantiles(history)
+            history.ranked(order, p[order]),
+            p_explore >= EXPLORE_FROM,
+            p_explore,
+            Zone(lat, lon, context.zone_m, None),
+            _own_quantiles(history),
         )
 
 
 class Decayed(Model):
-    """Places by their visits, each of which counts half as much 30 visits later."""
+    """Ranks the user's places by their visits, each of which halves in weight in 30 visits."""
 
     name = "decayed"
+    uses_crowd = shares_positions = False
 
-    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
+    def predict_one(self, context: Context, query: Query) -> Prediction:
+        """Rank places by their decayed counts, and expect a return."""
+        history, _ = packed_tables(context)
         rows = history.visits.rows["place"]
         weights = 0.5 ** (np.arange(len(rows))[::-1] / HALF_LIFE_VISITS)
         counts = np.bincount(rows + 1, weights, len(history.names) + 1)[1:]
-        order = np.argsort(-counts, kind="stable")[: query.places]
-        return Prediction(False, own_places(history, order, counts[order] / weights.sum()))
+        order = np.argsort(-counts, kind="stable")[: query.n_places]
+        # Two sums of the same weights may differ in their last bit.
+        return Prediction(history.ranked(order, np.minimum(counts[order] / weights.sum(), 1)))
 
 
 def _own_quantiles(history: History) -> tuple[int, int, int] | None:
-    """Of the user's earlier stays, but never before the moment at which this one is known."""
+    """Return when the visit would end if it were as long as the user's earlier ones.
+
+    No percentile lies before the moment at which the visit became certain.
+    """
     visits = history.visits.rows
     if len(visits) < 2:
         return None

@@ -2,4 +2,12 @@
 
 
 class RoamcastError(Exception):
-    """Something the user can put right. The message is one line, and says how."""
+    """Reports a problem that the user can put right, in one line that says how."""
+
+
+class BadRequest(RoamcastError):
+    """Refuses a question that has no answer. Nothing has failed, and no state has changed."""
+
+
+class ModelError(RoamcastError):
+    """Reports that a model cannot be loaded, raised an exception, or gave an invalid answer."""

@@ -3,6 +3,9 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
@@ -14,9 +17,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Casts for compiled code, where a bare number is a double, or a type of its own.
 f32 = cast(Callable[[Any], float], np.float32)
-
-
 i64 = cast(Callable[[Any], int], np.int64)
+
+
+@cache
+def _digest_of_sources() -> bytes:
+    """Return a digest of every module in this package, which compiled code anywhere may call."""
+    paths = sorted(Path(__file__).parent.rglob("*.py"))
+    return sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 def _compiler(function: Function, **options: Any) -> Function:
@@ -25,6 +33,9 @@ def _compiler(function: Function, **options: Any) -> Function:
     dispatcher = numba.njit(**options)(function)
     with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
         dispatcher.enable_caching()
+        # Numba checks only the function's own file, although it compiles in others' code too.
+        index = dispatcher._cache._cache_file
+        index._source_stamp = index._source_stamp, _digest_of_sources()
     return cast(Function, dispatcher)
 
 

@@ -1,8 +1,9 @@
 """The choices that decide what is forecast. Light to import, for the command line's sake."""
 
 import re
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
 
 from roamcast.models.errors import RoamcastError
 
@@ -16,7 +17,7 @@ ZONE_SIDES_M = (800, 1000, 2000, 4000)
 
 @dataclass(frozen=True)
 class Settings:
-    model: ModelName = "adaptive"
+    model: str = "adaptive"  # A `ModelName`, or the path of a class.
     visits: VisitRule = "stays"
     radius_m: float = 150.0
     dwell_s: float = 600.0
@@ -25,11 +26,10 @@ class Settings:
     places: "NamedPlaces | None" = None
 
     def __post_init__(self) -> None:
-        for name, choices in (
-            ("model", get_args(ModelName)),
-            ("visits", get_args(VisitRule)),
-            ("zone_m", ZONE_SIDES_M),
-        ):
+        if self.model not in get_args(ModelName) and not is_class_path(self.model):
+            built_in = ", ".join(get_args(ModelName))
+            raise self._refusal("model", f"one of {built_in}, or package.module:Class")
+        for name, choices in (("visits", get_args(VisitRule)), ("zone_m", ZONE_SIDES_M)):
             if getattr(self, name) not in choices:
                 raise self._refusal(name, f"one of {', '.join(map(str, choices))}")
         for name, low, high in (
@@ -57,6 +57,27 @@ class Settings:
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")
         return RoamcastError(f"--{option} must be {allowed}, not {getattr(self, name)}")
+
+
+def is_class_path(model: object) -> bool:
+    """Tell whether a model is named as `package.module:Class`, and so is a user's own."""
+    return isinstance(model, str) and bool(re.fullmatch(r"[\w.]+:[\w.<>]+", model))
+
+
+def inherited_options(
+    stored: Mapping[str, Any], given: Container[str], holder: object
+) -> dict[str, Any]:
+    """Return the options that a state file was last used with, except those that are given now.
+
+    A stored class path is refused, since importing it would run code that a file has chosen.
+    """
+    inherited = {name: value for name, value in stored.items() if name not in given}
+    if is_class_path(model := inherited.get("model")):
+        raise RoamcastError(
+            f"{holder} was last used with the model {model}, and roamcast imports no code that a "
+            "file names: give that model again, or another"
+        )
+    return inherited
 
 
 def check_namespace(namespace: str) -> None:

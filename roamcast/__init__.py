@@ -1,4 +1,7 @@
-"""A streaming next-place predictor. What is named here is the Python API, loaded on first use."""
+"""roamcast is a streaming next-place predictor. The names in `__all__` are its Python API.
+
+Each is imported when it is first used, so that the command line starts quickly.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -6,23 +9,45 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from roamcast.clients import Publisher, subscribe
     from roamcast.forecaster import Forecaster
-    from roamcast.models.errors import RoamcastError
+    from roamcast.models.base import Activity, Model, Prediction, Query, Zone
+    from roamcast.models.context import Context, PastVisit, Spot
+    from roamcast.models.errors import ModelError, RoamcastError
+    from roamcast.models.history.history import Arrival
     from roamcast.stream.messages.schema import Event, Forecast
 
-__all__ = ["Event", "Forecast", "Forecaster", "Publisher", "RoamcastError", "subscribe"]
+__all__ = [
+    "Activity",
+    "Arrival",
+    "Context",
+    "Event",
+    "Forecast",
+    "Forecaster",
+    "Model",
+    "ModelError",
+    "PastVisit",
+    "Prediction",
+    "Publisher",
+    "Query",
+    "RoamcastError",
+    "Spot",
+    "Zone",
+    "subscribe",
+]
 
-_MODULES = {
-    "Event": "stream.messages.schema",
-    "Forecast": "stream.messages.schema",
-    "Forecaster": "forecaster",
-    "Publisher": "clients",
-    "RoamcastError": "models.errors",
-    "subscribe": "clients",
+_NAMES_BY_MODULE = {
+    "clients": ("Publisher", "subscribe"),
+    "forecaster": ("Forecaster",),
+    "models.base": ("Activity", "Model", "Prediction", "Query", "Zone"),
+    "models.context": ("Context", "PastVisit", "Spot"),
+    "models.errors": ("ModelError", "RoamcastError"),
+    "models.history.history": ("Arrival",),
+    "stream.messages.schema": ("Event", "Forecast"),
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
-            raise AttributeError(f"module 'roamcast' has no attribute {name!r}")
-        return getattr(import_module(f"roamcast.{_MODULES[name]}"), name)
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                return getattr(import_module(f"roamcast.{module}"), name)
+        raise AttributeError(f"module 'roamcast' has no attribute {name!r}")

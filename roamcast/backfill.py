@@ -1,91 +1,130 @@
-"""Old traces into Redis, through one engine, so that workers carry on from them."""
+"""Learning old traces in one process, and storing the result in Redis for workers to carry on."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import polars as pl
 
-from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
-from roamcast.state import codec
 from roamcast.state.redis.namespace import RedisNamespace, digest
-from roamcast.state.redis.partition import Fenced
+from roamcast.state.redis.partition import Fenced, PartitionStore
 from roamcast.state.store import Commit
 from roamcast.state.tracker_cache import TrackerCache
-from roamcast.stream.engine.core import Engine, Output, make_model
+from roamcast.state.users import Users
+from roamcast.stream.engine.core import BatchModel, Engine
+from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.traces.rejections import RejectionLog
 
-USERS_A_COMMIT = 2000
+USERS_PER_COMMIT = 2000
 
 
-class Backfill(Engine):
-    """Nothing of a user is written before `finish`, and then all of it or none."""
+class Backfill:
+    """Claims a whole namespace, and runs one engine over all its partitions.
 
-    def __init__(self, settings: Settings, store: RedisNamespace, partitions: int) -> None:
-        """`partitions` counts only if the namespace is new."""
-        store.check(settings)
-        numbers = range(max(store.partitions(), default=partitions - 1) + 1)
-        self._store, self._stored = store, [store.claim(n, from_workers=False) for n in numbers]
-        super().__init__(settings, Crowd(), [make_model(settings, self._stored[0].weights())])
-        for stored in self._stored:
-            self.crowd.absorb(stored.share()[0])
-        self._trackers = [TrackerCache(stored, self.users) for stored in self._stored]
-        self._commits: list[tuple[int, list[str], CrowdCounts]] = []
-        self._additions: dict[str, CrowdCounts] = {}
+    Pass each table through `admit` and then to `engine`. Nothing of a user is written before
+    `finish`, and then all of it or none.
+    """
 
-    def admit(self, rows: pl.DataFrame, account: RejectionLog) -> pl.DataFrame:
-        """Read what is stored of these rows' users. Returns the rows, less the forgotten."""
+    def __init__(
+        self,
+        settings: Settings,
+        namespace: RedisNamespace,
+        partitions: int,
+        hgarn: BatchModel | None = None,
+    ) -> None:
+        """Claim the namespace's partitions, or `partitions` new ones if it has none yet."""
+        namespace.check(settings)
+        numbers = range(max(namespace.partitions(), default=partitions - 1) + 1)
+        self._namespace = namespace
+        self._stores = [namespace.claim(number, from_workers=False) for number in numbers]
+        self._owners: dict[str, int] = {}
+        # Users are committed in groups, each with its partition and what it adds to the crowd.
+        self._groups: list[tuple[int, list[str], CrowdCounts]] = []
+        self._counts: dict[str, CrowdCounts] = {}
+        crowd = Crowd()
+        for store in self._stores:
+            crowd.absorb(store.share()[0])
+        engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
+        self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)
+
+    def admit(self, rows: pl.DataFrame, log: RejectionLog) -> pl.DataFrame:
+        """Give each new user a partition, and return the rows that no `forget` has cancelled."""
         everyone = rows["user"].unique().to_list()
-        forgotten_ms = self._store.forgotten_ms(list(map(digest, everyone)))
+        forgotten_ms = self._namespace.forgotten_ms(list(map(digest, everyone)))
         if any(forgotten_ms):
             old = rows["time"] <= rows["user"].replace_strict(everyone, forgotten_ms)
-            account.unread.update({"forgotten": int(old.sum())} if old.any() else {})
+            log.unread.update({"forgotten": int(old.sum())} if old.any() else {})
             rows = rows.filter(~old)
-        users = [u for u in rows["user"].unique(maintain_order=True) if u not in self._additions]
-        owned = defaultdict(list, self._store.owned(users) if users else {})
+        users = [u for u in rows["user"].unique(maintain_order=True) if u not in self._owners]
+        owned = defaultdict(list, self._namespace.owned(users) if users else {})
         known = {user for some in owned.values() for user in some}
         for user in users:
             if user not in known:
-                owned[partition_of(user.encode(), len(self._stored))].append(user)
+                owned[partition_of(user.encode(), len(self._stores))].append(user)
         for number, theirs in owned.items():
-            for start in range(0, len(theirs), USERS_A_COMMIT):
-                some, added = theirs[start : start + USERS_A_COMMIT], CrowdCounts()
-                self._trackers[number].load(some)
-                for user, data in self._stored[number].histories(some).items():
-                    self.users.histories[user] = codec.decode_history(data)
-                self._commits.append((number, some, added))
-                self._additions |= dict.fromkeys(some, added)
+            self._owners |= dict.fromkeys(theirs, number)
+            for start in range(0, len(theirs), USERS_PER_COMMIT):
+                group, added = theirs[start : start + USERS_PER_COMMIT], CrowdCounts()
+                self._groups.append((number, group, added))
+                self._counts |= dict.fromkeys(group, added)
         return rows
 
-    def tally_of(self, user: str, output: Output) -> CrowdCounts:
-        return self._additions[user]
-
     def finish(self) -> None:
-        (model,) = self.models
+        """Store everything. A partition that has a state for the model keeps its own."""
+        learned = self.engine.learned()
         try:
-            for stored in self._stored:
+            for store in self._stores:
                 # Before any user is given an owner, this also finds out whether it is still ours.
-                commit = Commit(stored.offset, stored.outbox())
-                if isinstance(model, Adaptive) and stored.weights() is None:
-                    commit.weights = codec.encode_weights(model.weights)
-                stored.commit(commit)
-            for number, users, added in self._commits:
-                self._write(number, users, added)
+                commit = Commit(model_states=learned | store.model_states())
+                TrackerCache(store, Users()).checkpoint(commit)
+                _commit(store, commit)
+            for number, users, added in self._groups:
+                self._namespace.adopt(users, number)
+                commit = replace(self.engine.changes_of(users), crowd_counts=added)
+                _commit(self._stores[number], commit)
         except Fenced:
             raise RoamcastError(
-                f"a worker took namespace {self._store.namespace} during the backfill: "
+                f"a worker took namespace {self._namespace.namespace} during the backfill: "
                 "stop it, and run this again"
             ) from None
 
-    def _write(self, number: int, users: list[str], added: CrowdCounts) -> None:
-        stored, histories = self._stored[number], self.users.histories
-        changed = {
-            user: codec.encode_history(histories[user]) for user in users if user in histories
-        }
-        commit = Commit(stored.offset, stored.outbox(), histories=changed, crowd_counts=added)
-        self._trackers[number].checkpoint(commit, self.users.find(users))
-        self._store.adopt(users, number)
-        stored.commit(commit)
+
+class _AllPartitions:
+    """Reads the partitions of a namespace as one `UserStore`, given who owns each user."""
+
+    def __init__(self, stores: Sequence[PartitionStore], owners: dict[str, int]) -> None:
+        self._stores, self._owners = stores, owners
+
+    def journal(self, start: int = 0, end: int = -1) -> list[bytes]:
+        return [entry for store in self._stores for entry in store.journal(start, end)]
+
+    def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
+        return self._read(PartitionStore.trackers, users)
+
+    def histories(self, users: Sequence[str]) -> dict[str, bytes]:
+        return self._read(PartitionStore.histories, users)
+
+    def model_states(self) -> dict[str, ModelState]:
+        return self._stores[0].model_states()
+
+    def _read(
+        self, read: Callable[[PartitionStore, list[str]], dict[str, bytes]], users: Sequence[str]
+    ) -> dict[str, bytes]:
+        owned = defaultdict(list)
+        for user in users:
+            owned[self._owners[user]].append(user)
+        found: dict[str, bytes] = {}
+        for number, theirs in owned.items():
+            found |= read(self._stores[number], theirs)
+        return found
+
+
+def _commit(store: PartitionStore, commit: Commit) -> None:
+    """Write a commit that leaves the partition's offset and outbox as they are."""
+    store.commit(replace(commit, next_offset=store.offset, outbox=store.outbox()))

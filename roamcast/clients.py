@@ -9,7 +9,8 @@ from roamcast.stream.kafka import clients
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import sender
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.schema import Forecast, decode_forecast
+from roamcast.stream.messages.encoding import decode_forecast
+from roamcast.stream.messages.schema import Forecast
 
 
 class Publisher:

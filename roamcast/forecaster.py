@@ -1,4 +1,4 @@
-"""The engine for Python programs and notebooks."""
+"""`Forecaster`: the engine for Python programs and notebooks."""
 
 import sqlite3
 from collections.abc import Mapping
@@ -12,38 +12,66 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
 import polars as pl
 
 from roamcast import frames
-from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import ModelName, Settings, VisitRule
+from roamcast.models.base import Model
+from roamcast.models.errors import ModelError, RoamcastError
+from roamcast.models.registry import host_for
+from roamcast.models.settings import Settings, VisitRule, inherited_options
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream import clock
 from roamcast.stream.engine.core import Output
 from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.summary import Summary
-from roamcast.stream.messages import encoding
 from roamcast.stream.messages.decoding import EventLike, decode_objects
+from roamcast.stream.messages.encoding import decode_forecast, encode_lines
 from roamcast.stream.messages.events import Events, parse_time
-from roamcast.stream.messages.schema import Forecast, decode_forecast
+from roamcast.stream.messages.schema import Forecast
 from roamcast.traces import output_schemas, table
 from roamcast.traces.hints import DateOrder, Hints
 from roamcast.traces.read import read_frame
+from roamcast.training.loading import load_engine
 
 if TYPE_CHECKING:
     from roamcast.models.geo.places import NamedPlaces
 
-Frame = TypeVar("Frame")  # of pandas or of Polars
+Frame = TypeVar("Frame")  # A data frame of pandas or of Polars.
 File: TypeAlias = str | PathLike[str]
 
 
 class Forecaster:
-    """Learns from location events, and forecasts each user's next move.
+    """Learns from location events, and forecasts each user's next move. It needs no server.
 
-    The arguments are the command line's options of the same names. `places` is a GeoJSON file,
-    and `hgarn` a model folder. `summary` counts what went in and came out, and what was rejected.
+    Here a van checks in at a depot and at a shop in turn:
+
+    >>> from roamcast import Forecaster
+    >>> forecaster = Forecaster("markov")
+    >>> for hour, place in enumerate(["depot", "shop", "depot"]):
+    ...     time = f"2024-05-01T{hour:02}:00Z"
+    ...     event = {"user": "van-7", "time": time, "lat": 45.76, "lon": 4.84, "place": place}
+    ...     forecasts = forecaster.learn_one(event)
+    >>> forecast = forecaster.predict_one("van-7")
+    >>> forecast.decision, forecast.places[0].place
+    ('return', 'shop')
+    >>> forecaster.summary.visits
+    3
+
+    Args:
+        model: The name of a built-in model, `"package.module:Class"`, or an instance of a `Model`.
+        visits: How visits are found: `"stays"` (time spent in one spot) or `"cells"` (each change
+            of 200 m grid cell).
+        radius_m: How far the fixes of a stay may lie from its centre.
+        dwell_s: How long a user must remain in one spot for that to be a stay.
+        zone_m: The side of the square that is forecast for an exploration.
+        explore_threshold: Users who explore no more often than this are always expected to return.
+        places: A GeoJSON file of named areas, which are used ahead of grid cells.
+        hgarn: The folder of a trained HGARN, which then forecasts beside the model.
+
+    Attributes:
+        summary: Counts of the events, visits and forecasts so far, and of rejections by reason.
     """
 
     def __init__(
         self,
-        model: ModelName = Settings.model,
+        model: str | Model = Settings.model,
         *,
         visits: VisitRule = Settings.visits,
         radius_m: float = Settings.radius_m,
@@ -53,20 +81,37 @@ class Forecaster:
         places: File | None = None,
         hgarn: File | None = None,
     ) -> None:
-        settings = Settings(model, visits, radius_m, dwell_s, zone_m, explore_threshold)
+        if isinstance(model, Model):
+            name, instance = f"{type(model).__module__}:{type(model).__qualname__}", model
+        elif isinstance(model, str):
+            name, instance = model, None
+        else:
+            raise ModelError(f"model must be a name or an instance of a Model, not {model!r}")
+        settings = Settings(name, visits, radius_m, dwell_s, zone_m, explore_threshold)
         self._settings = replace(settings, places=_places(places))
-        self._hgarn = None
-        if hgarn:
-            from roamcast.training.loading import load_engine
-
-            self._hgarn = load_engine(Path(hgarn), settings)
+        self._model = host_for(settings, instance)
+        self._hgarn = load_engine(Path(hgarn) if hgarn else None, settings)
         self.summary = Summary()
-        self._take_up(SqliteStore.in_memory(settings.visit_rule))
+        self._open(SqliteStore.in_memory(settings.visit_rule))
 
     def learn_one(self, event: EventLike) -> list[Forecast]:
-        """Returns the forecasts that the event causes. Most fixes cause none."""
+        """Learn one event, and return the forecasts that it causes. Most fixes cause none.
+
+        Raises `RoamcastError` if the event is malformed. An event that is only rejected, such as
+        a late one, is counted in `summary`. If the model fails, the event is learned all the
+        same, and `ModelError` is raised.
+
+        >>> fix = {"user": "van-7", "lat": 45.76, "lon": 4.84}
+        >>> forecaster = Forecaster("markov")
+        >>> forecaster.learn_one(fix | {"time": "2024-05-01T08:00Z"})
+        []
+        >>> [forecast.trigger for forecast in forecaster.learn_one(fix | {"time": 1714551000})]
+        ['arrived']
+        """
         output = self._process(decode_objects([event]).events)
-        return [decode_forecast(json) for _, json in output.forecasts]
+        if output.model_error:
+            raise output.model_error
+        return output.forecasts
 
     def learn_many(
         self,
@@ -78,7 +123,25 @@ class Forecaster:
         date_order: DateOrder | None = None,
         crs: str | None = None,
     ) -> Frame:
-        """Learn rows in any order, which are read as a file's would be. Returns their forecasts."""
+        """Learn the rows of a pandas or Polars frame, and return their forecasts in a like frame.
+
+        Rows may come in any order, and are read as a file's would be. If the model fails, every
+        row is learned all the same, and `ModelError` is raised.
+
+        >>> import polars as pl
+        >>> times = ["2024-05-01T08:00Z", "2024-05-01T09:00Z", "2024-05-01T10:00Z"]
+        >>> rows = pl.DataFrame({"time": times, "lat": 45.76, "lon": 4.84, "place": list("aba")})
+        >>> Forecaster("markov").learn_many(rows, user="van-7")["next_place"].to_list()
+        [None, 'a', 'b']
+
+        Args:
+            frame: The events, one in each row.
+            columns: Says which column holds a field, such as `{"lat": "Y"}`, where that is unclear.
+            user: The user to assign to a frame that has no user column.
+            timezone: The zone of times that have none, instead of UTC.
+            date_order: How to read dates such as 03/04/2024.
+            crs: The coordinate system of positions that are in metres, such as `"EPSG:2154"`.
+        """
         is_polars = isinstance(frame, pl.DataFrame)
         if not is_polars and not hasattr(frame, "reset_index"):
             raise TypeError(f"expected a pandas or Polars DataFrame, not {type(frame).__name__}")
@@ -86,16 +149,20 @@ class Forecaster:
         rows, unread = read_frame(given, Hints(columns or {}, user, timezone, date_order, crs))
         for reason, n in unread.items():
             self.summary.reject_unread(reason, n)
-        now_ms = clock.now_ms()
-        outputs = (self._process(table.to_events(batch, now_ms)) for batch in table.batches(rows))
-        lines = b"".join(encoding.lines(output.forecasts) for output in outputs)
-        forecasts = output_schemas.FORECASTS.scan(lines).collect()
+        now_ms, lines, error = clock.now_ms(), [], None
+        for batch in table.batches(rows):
+            output = self._process(table.to_events(batch, now_ms))
+            lines.append(encode_lines(output.forecasts))
+            error = error or output.model_error
+        if error:
+            raise error
+        forecasts = output_schemas.FORECASTS.scan(b"".join(lines)).collect()
         return cast(Frame, forecasts if is_polars else frames.to_pandas(forecasts))
 
     def predict_one(self, user: str, at: date | str | float | None = None) -> Forecast | None:
-        """The user's latest forecast; or with `at`, where they would go if they moved then.
+        """Return the user's latest forecast, or None if they have made no visit. Nothing changes.
 
-        It changes nothing, and is None until the user has made a visit.
+        With `at`, forecast instead where they would go if they moved at that time.
         """
         at_ms = 0 if at is None else parse_time(at.isoformat() if isinstance(at, date) else at)[0]
         if at_ms < 0:
@@ -104,11 +171,18 @@ class Forecaster:
         return decode_forecast(json) if json else None
 
     def export(self, user: str) -> dict[str, Any] | None:
-        """All that is held about a user."""
+        """Return all that is held about a user as plain data, or None if nothing is."""
         return self._embedded.export(str(user))
 
     def forget(self, user: str) -> bool:
-        """Erase a user. Returns whether they were known."""
+        """Erase a user, and return whether they were known.
+
+        >>> forecaster = Forecaster("markov")
+        >>> forecaster.learn_one({"user": "van-7", "time": 1714543200, "lat": 45.76, "lon": 4.84})
+        []
+        >>> forecaster.forget("van-7"), forecaster.export("van-7")
+        (True, None)
+        """
         return self._embedded.forget(str(user))
 
     def save(self, path: File) -> None:
@@ -121,21 +195,28 @@ class Forecaster:
 
     @classmethod
     def load(cls, path: File, **options: Any) -> Self:
-        """From `save`, or from `roamcast serve`, with its settings unless `options` has others.
+        """Open a file that `save` or `roamcast serve` wrote. The file itself is left as it is.
 
-        `places` and `hgarn` are files of their own, and have to be given again.
+        The settings are those in the file, except where `options` has others. `places`, `hgarn`
+        and a model of your own are not in the file, and have to be given again.
+
+        >>> import tempfile
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     Forecaster("markov").save(f"{folder}/state.db")
+        ...     Forecaster.load(f"{folder}/state.db")
+        Forecaster('markov')
         """
         with closing(SqliteStore.open(Path(path))) as stored:
             store = stored.copy_in_memory()
-        loaded = cls(**store.options() | options)
-        loaded._take_up(store)
+        loaded = cls(**inherited_options(store.options(), options, path) | options)
+        loaded._open(store)
         return loaded
 
     def __repr__(self) -> str:
         return f"Forecaster({self._settings.model!r})"
 
-    def _take_up(self, store: SqliteStore) -> None:
-        self._embedded = EmbeddedEngine(store, self._settings, self._hgarn)
+    def _open(self, store: SqliteStore) -> None:
+        self._embedded = EmbeddedEngine(store, self._settings, [self._model], self._hgarn)
 
     def _process(self, events: Events) -> Output:
         output = self._embedded.process(events)

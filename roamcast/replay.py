@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 import polars as pl
 
 from roamcast.models.units import SECOND_MS
-from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream import clock
 from roamcast.stream.engine.core import Engine, Output
 from roamcast.stream.kafka.records import OutgoingRecord
@@ -17,7 +16,7 @@ from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
 
 if TYPE_CHECKING:
-    from roamcast.stream.hgarn.engine import HgarnEngine
+    from roamcast.stream.engine.stateful import StatefulEngine
     from roamcast.stream.kafka.sending import Sender
     from roamcast.traces.rejections import RejectionLog
 
@@ -25,21 +24,22 @@ SEND_ROWS = 50_000
 
 
 def run_engine(
-    engine: Engine,
+    engine: "Engine | StatefulEngine",
     tables: pl.DataFrame | Iterable[pl.DataFrame],
-    hgarn: "HgarnEngine | None" = None,
-    account: "RejectionLog | None" = None,
+    log: "RejectionLog | None" = None,
 ) -> Iterator[Output]:
-    """The output of each batch of normal tables. HGARN's forecasts follow the batch's others."""
-    memories: dict[str, HgarnUserState] = {}
+    """Run tables of events through an engine, and yield the output of each batch.
+
+    Rejected events are noted in `log`. Raises `ModelError` as soon as a model fails.
+    """
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
     for rows in chain.from_iterable(map(table.batches, tables)):
         output = engine.process(table.to_events(rows, received_ms))
-        if account:
-            account.refuse(rows, output.rejected)
-        if hgarn:
-            hgarn.add_to(output, memories, lambda _: engine.users.histories)
+        if output.model_error:
+            raise output.model_error
+        if log:
+            log.refuse(rows, output.rejected)
         yield output
 
 

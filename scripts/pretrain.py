@@ -11,8 +11,9 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.adaptive.inference import Networks
-from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive, Weights
+from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive
 from roamcast.models.adaptive.network import AVERAGE, LATEST
+from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS, HOUR_MS
 from roamcast.replay import run_engine
@@ -109,13 +110,12 @@ def cities():
 
 
 def main():
-    weights = Weights.untrained(SEED)
+    networks = Networks.untrained(SEED)
     engine, visits = Engine(Settings()), 0
     events = table.in_time_order(pl.concat(cities(), how="diagonal"))
     for part, side_m in zip(events.iter_slices(len(events) // 400), cycle(SIDES_M)):
-        engine.models = [Adaptive(Settings(zone_m=side_m), weights)]
+        engine.models = [ModelHost(Adaptive(networks), Settings(zone_m=side_m))]
         visits += sum(len(output.visits) for output in run_engine(engine, part))
-    networks = weights.networks
     for network in networks:
         network[LATEST] = network[AVERAGE]
         network[:, -1] = STEPS

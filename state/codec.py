@@ -1,35 +1,30 @@
-"""Stored state, format 1: MessagePack arrays, with tables as little-endian packed rows.
+"""Encoding and decoding stored values in the current format.
 
-The order of the fields below and the dtypes that they name *are* the format. Changing either
-takes a new `FORMAT` and a migration. Every value is sealed.
+A value is a MessagePack array, in which a table is its packed little-endian rows, followed by a
+checksum. The order of the fields below and the dtypes that they name *are* the format. Changing
+either takes a migration: docs/architecture.md has the recipe.
 """
 
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import msgspec
 import numpy as np
-from river import stats
 
-from roamcast.models.adaptive.inference import LAYOUT, Networks
-from roamcast.models.adaptive.model import Weights
 from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CountKey, CrowdCounts, CrowdPlace
-from roamcast.models.errors import RoamcastError
 from roamcast.models.history.bloom import BloomFilter
-from roamcast.models.history.history import OWN_PLACE, VISIT, History, Step
-from roamcast.models.history.purpose import Ieip, Stmp
+from roamcast.models.history.history import OWN_PLACE, VISIT, History, ModelState, Step
+from roamcast.models.history.purpose import Ieip, Moments, Stmp, moments_of, variance_from
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.loop import BEFORE_LEAP, NOW
 from roamcast.models.tracking.stays import TRACKER
-from roamcast.state.checksum import CorruptState, add_crc, verify_crc
+from roamcast.state.checksum import CorruptState, add_crc
+from roamcast.state.migrations import read_value
 from roamcast.state.users import Users
 
-FORMAT = 1
-
-_Spread: TypeAlias = tuple[float, float, float]  # count, mean, variance
-_COUNTED = struct.Struct("<Bqq")
+_COUNT_KEY = struct.Struct("<Bqq")
 _LANE = struct.Struct("<qB")
 _pack = msgspec.msgpack.Encoder().encode
 
@@ -42,19 +37,20 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     dropped: bytearray
     n_visits: int
     n_explorations: int
-    stmp: tuple[bool, int, _Spread, _Spread]
-    ieip: tuple[int, _Spread]
+    stmp: tuple[bool, int, Moments, Moments]
+    ieip: tuple[int, Moments]
     expected: tuple[bool, str] | None
     pending: list[Step]
+    model_states: dict[str, ModelState]
 
 
 _decode_history = msgspec.msgpack.Decoder(_History).decode
 _decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes, bytes]).decode
 _decode_crowd_place = msgspec.msgpack.Decoder(CrowdPlace).decode
-_decode_tally = msgspec.msgpack.Decoder(
+_decode_counts = msgspec.msgpack.Decoder(
     tuple[dict[int, CrowdPlace], dict[CountKey, int], dict[tuple[int, int], int]]
 ).decode
-_decode_weights = msgspec.msgpack.Decoder(tuple[int, list[bytearray], dict[str, float]]).decode
+_decode_model_states = msgspec.msgpack.Decoder(dict[str, ModelState]).decode
 
 
 def encode_history(history: History) -> bytes:
@@ -68,16 +64,17 @@ def encode_history(history: History) -> bytes:
             history.dropped.bits,
             history.n_visits,
             history.n_explorations,
-            (stmp.exploring, stmp.run, _spread(stmp.explore_runs), _spread(stmp.return_runs)),
-            (ieip.explored_ms, _spread(ieip.intervals_s)),
+            (stmp.exploring, stmp.run, moments_of(stmp.explore_runs), moments_of(stmp.return_runs)),
+            (ieip.explored_ms, moments_of(ieip.intervals_s)),
             history.expected,
             history.pending,
+            history.model_states,
         )
     )
 
 
 def decode_history(data: bytes) -> History:
-    stored = _decode_history(verify_crc(data))
+    stored = _decode_history(read_value("history", data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
     return History(
@@ -88,10 +85,11 @@ def decode_history(data: bytes) -> History:
         BloomFilter(stored.dropped),
         stored.n_visits,
         stored.n_explorations,
-        Stmp(exploring, run, _variance(explore_runs), _variance(return_runs)),
-        Ieip(explored_ms, _variance(intervals_s)),
+        Stmp(exploring, run, variance_from(explore_runs), variance_from(return_runs)),
+        Ieip(explored_ms, variance_from(intervals_s)),
         stored.expected,
         stored.pending,
+        stored.model_states,
     )
 
 
@@ -106,7 +104,7 @@ def encode_trackers(users: Users, slots: Array) -> bytes:
 
 def decode_trackers(users: Users, data: bytes) -> Array:
     """Put trackers back, and return their slots."""
-    names, now, before = _decode_trackers(verify_crc(data))
+    names, now, before = _decode_trackers(read_value("journal entry", data))
     return _restore(users, names, now, before)
 
 
@@ -121,7 +119,7 @@ def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
-    values = list(map(verify_crc, stored.values()))
+    values = [read_value("trackers", value) for value in stored.values()]
     now = b"".join(data[: TRACKER.itemsize] for data in values)
     before = b"".join(data[TRACKER.itemsize :] for data in values)
     _restore(users, list(stored), now, before)
@@ -132,17 +130,17 @@ def encode_counts(added: CrowdCounts) -> bytes:
 
 
 def decode_counts(data: bytes) -> CrowdCounts:
-    return CrowdCounts(*_decode_tally(verify_crc(data)))
+    return CrowdCounts(*_decode_counts(read_value("crowd counts", data)))
 
 
 def encode_count_key(count_key: CountKey) -> bytes:
-    return _COUNTED.pack(*count_key)
+    return _COUNT_KEY.pack(*count_key)
 
 
 def decode_count_key(field: bytes) -> CountKey:
-    if len(field) != _COUNTED.size:
+    if len(field) != _COUNT_KEY.size:
         raise CorruptState
-    return _COUNTED.unpack(field)
+    return _COUNT_KEY.unpack(field)
 
 
 def encode_crowd_place(landmark: CrowdPlace) -> bytes:
@@ -150,7 +148,7 @@ def encode_crowd_place(landmark: CrowdPlace) -> bytes:
 
 
 def decode_crowd_place(data: bytes) -> CrowdPlace:
-    return _decode_crowd_place(verify_crc(data))
+    return _decode_crowd_place(read_value("crowd place", data))
 
 
 def count_fields(added: CrowdCounts) -> list[dict[bytes, Any]]:
@@ -174,7 +172,7 @@ def counts_from_fields(
     """`landmarks` is asked for those that the counts speak of."""
     try:
         added = CrowdCounts(
-            totals={_COUNTED.unpack(count_key): int(n) for count_key, n in counts},
+            totals={_COUNT_KEY.unpack(count_key): int(n) for count_key, n in counts},
             latest_ms={_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
         )
     except struct.error:
@@ -189,16 +187,14 @@ def _place_field(key: int) -> bytes:
     return encode_count_key((VISITORS, key, 0))
 
 
-def encode_weights(weights: Weights) -> bytes:
-    networks = [_packed(network.ravel()) for network in weights.networks]
-    return _encode((LAYOUT, networks, weights.purpose))
+def encode_model_states(states: Mapping[str, ModelState]) -> bytes:
+    """Encode what the models have learned across users. The bytes of each are its own affair."""
+    return _encode(states)
 
 
-def decode_weights(data: bytes) -> Weights:
-    layout, networks, purpose = _decode_weights(verify_crc(data))
-    if layout != LAYOUT:
-        raise RoamcastError("the stored weights are of a later `adaptive`: upgrade roamcast")
-    return Weights(Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks)), purpose)
+def decode_model_states(data: bytes | None) -> dict[str, ModelState]:
+    """Decode the models' states by name. A store that has none gives None, which means none."""
+    return _decode_model_states(read_value("model states", data)) if data else {}
 
 
 def _encode(value: object) -> bytes:
@@ -215,11 +211,3 @@ def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> A
 
 def _packed(rows: Array) -> Any:
     return rows.view(np.uint8).data
-
-
-def _spread(variance: stats.Var) -> _Spread:
-    return variance.n, variance.mean.get(), variance.get()
-
-
-def _variance(spread: _Spread) -> stats.Var:
-    return stats.Var._from_state(*spread, ddof=0)

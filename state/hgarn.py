@@ -1,15 +1,14 @@
-"""What HGARN remembers of a user, format 1. It can always be rebuilt from their history."""
+"""What HGARN remembers of a user. It can always be rebuilt from their history."""
 
 from dataclasses import dataclass, field
-from typing import TypeAlias
 
 import msgspec
 import numpy as np
 
+from roamcast.models.history.history import PlainSpot
 from roamcast.models.tables import Array
-from roamcast.state.checksum import add_crc, verify_crc
-
-Spot: TypeAlias = tuple[str, float, float]  # name, latitude and longitude
+from roamcast.state.checksum import add_crc
+from roamcast.state.migrations import read_value
 
 
 @dataclass(slots=True)
@@ -20,7 +19,7 @@ class HgarnUserState:
     answered: list[tuple[int, int]] = field(default_factory=list)  # the last starts and numbers
     been: set[int] = field(default_factory=set)  # to these of the model's locations
     # The places in the window, by key: their number there, and the spot where this user has them.
-    spots: dict[int, tuple[int, Spot]] = field(default_factory=dict)
+    spots: dict[int, tuple[int, PlainSpot]] = field(default_factory=dict)
 
     @property
     def visits(self) -> int:
@@ -28,7 +27,9 @@ class HgarnUserState:
 
 
 _decode = msgspec.msgpack.Decoder(
-    tuple[str, bytearray, bytearray, list[tuple[int, int]], set[int], dict[int, tuple[int, Spot]]]
+    tuple[
+        str, bytearray, bytearray, list[tuple[int, int]], set[int], dict[int, tuple[int, PlainSpot]]
+    ]
 ).decode
 
 
@@ -38,6 +39,6 @@ def encode_user_state(m: HgarnUserState) -> bytes:
 
 
 def decode_user_state(data: bytes) -> HgarnUserState:
-    model, state, window, answered, been, spots = _decode(verify_crc(data))
+    model, state, window, answered, been, spots = _decode(read_value("hgarn user state", data))
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
     return HgarnUserState(model, *arrays, answered, been, spots)

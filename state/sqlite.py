@@ -8,15 +8,16 @@ from typing import Any
 
 import orjson
 
-from roamcast.models.adaptive.model import Weights
 from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
 from roamcast.state import codec
-from roamcast.state.store import SCAN, Commit, check_mark, mark
+from roamcast.state.format_mark import check_mark, new_mark, raised_mark
+from roamcast.state.store import SCAN, Commit
 
 _APPLICATION_ID = int.from_bytes(b"roam")
-TABLES = 1  # the version of the schema; that of the values is `codec.FORMAT`
+TABLES = 1  # the version of the schema; that of the values is `formats.FORMAT`
 _SCHEMA = f"""
 PRAGMA user_version = {TABLES};
 PRAGMA application_id = {_APPLICATION_ID};
@@ -35,6 +36,7 @@ _BY_USER = "trackers", "histories", "forecasts"
 class SqliteStore:
     def __init__(self, db: sqlite3.Connection, name: object) -> None:
         self._db, self._name = db, name
+        self._is_mark_current = False
 
     @classmethod
     def in_memory(cls, rule: str) -> "SqliteStore":
@@ -87,6 +89,8 @@ class SqliteStore:
         `forecasts` are users' latest, and empty for those whose latest no longer holds.
         """
         with self._db as db:
+            if not self._is_mark_current and commit != Commit():
+                self._raise_mark()
             if commit.checkpoint:
                 self._write("trackers", commit.checkpoint)
                 db.execute("DELETE FROM journal")
@@ -94,7 +98,8 @@ class SqliteStore:
                 db.execute("INSERT INTO journal (data) VALUES (?)", (commit.packed_trackers,))
             self._write("histories", commit.histories)
             self._write("forecasts", forecasts)
-            self._write("meta", {"weights": commit.weights} if commit.weights else {})
+            if commit.model_states:
+                self._write("meta", {"weights": codec.encode_model_states(commit.model_states)})
             if commit.crowd_counts.totals:
                 self._count(commit.crowd_counts)
             if commit.erased:
@@ -146,9 +151,8 @@ class SqliteStore:
     def forecasts(self, users: Sequence[str]) -> dict[str, bytes]:
         return self._read("forecasts", users)
 
-    def weights(self) -> Weights | None:
-        data = self._read("meta", ["weights"]).get("weights")
-        return codec.decode_weights(data) if data else None
+    def model_states(self) -> dict[str, ModelState]:
+        return codec.decode_model_states(self._read("meta", ["weights"]).get("weights"))
 
     def visitors(self, count_key: Sequence[CountKey]) -> list[int]:
         query = "SELECT total(n) FROM counts WHERE (kind, a, b) = (?, ?, ?)"
@@ -191,9 +195,16 @@ class SqliteStore:
                 ) from None
             raise RoamcastError(f"cannot use {self._name} as roamcast's state: {error}") from None
 
+    def _raise_mark(self) -> None:
+        """Shut older releases out, in the transaction that first writes what they cannot read."""
+        mark = str(self.meta("format"))
+        self._is_mark_current = raised_mark(mark) == mark  # Not before it is seen to be committed.
+        if not self._is_mark_current:
+            self._write("meta", {"format": raised_mark(mark)})
+
     def _create(self, rule: str) -> None:
         self._db.executescript(f"BEGIN; {_SCHEMA}")
-        self.set_meta("format", mark(rule))
+        self.set_meta("format", new_mark(rule))
 
     def _count(self, added: CrowdCounts) -> None:
         each = self._db.executemany

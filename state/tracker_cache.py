@@ -11,59 +11,76 @@ import numpy as np
 from roamcast.models.tables import Array, distinct
 from roamcast.models.tracking.loop import NOW
 from roamcast.state import codec
-from roamcast.state.store import Commit, Store
+from roamcast.state.store import Commit, Store, UserStore
 from roamcast.state.users import UNKNOWN, Users
 
 JOURNAL_BYTES = 8 << 20
 
 
 class TrackerCache:
-    def __init__(self, stored: Store, users: Users, scale: float = 1) -> None:
-        """With `scale` times the users in memory, the journal is as many times as long."""
-        self._scale = scale
-        self._stored, self._users = stored, users
+    """Reads a store's trackers into `users` as they are needed, and adds changed ones to commits.
+
+    Creating it reads the whole journal, since a user's entry there cannot be found on its own.
+    """
+
+    def __init__(self, stored: UserStore, users: Users, journal_scale: float = 1) -> None:
+        """The journal may grow to `journal_scale` times its usual size before a checkpoint."""
+        self._stored, self._users, self._journal_scale = stored, users, journal_scale
         journal = stored.journal()
         self._journal_bytes = sum(map(len, journal))
         self._journaled = [codec.decode_trackers(users, data) for data in journal]
+        self._absent: set[str] = set()  # Saves `slots_of` from asking the store a second time.
 
     def load(self, names: Sequence[str]) -> list[str]:
-        """Read those that are not in memory. Returns the users who have none here."""
-        unknown = (self._users.find(names) == UNKNOWN).nonzero()[0]
-        if not len(unknown):
-            return []
-        uncached = list(dict.fromkeys(names[i] for i in unknown.tolist()))
-        stored = self._stored.trackers(uncached)
-        codec.decode_each_tracker(self._users, stored)
-        return [user for user in uncached if user not in stored]
+        """Read the trackers that are not in memory, and return the users who have none stored."""
+        return self._load(names, self._users.find(names))
 
-    def store(self, commit: Commit, slots: Array, cached: int) -> None:
-        """Add changed ones to a commit, and keep about `cached` at most in memory."""
+    def slots_of(self, names: Sequence[str]) -> Array:
+        """Return the slot of each user's tracker, which is read or created if need be."""
+        slots = self._users.find(names)
+        if (slots == UNKNOWN).any():
+            self._load(names, slots)
+            self._users.admit_unknown(names, slots)
+        self._absent.clear()
+        return slots
+
+    def add_to(self, commit: Commit, slots: Array, max_cached: int) -> None:
+        """Put changed trackers into a commit, and empty the cache if it is over `max_cached`."""
         self._journaled.append(slots)
-        full = len(self._users.names) > cached
-        if full or self._journal_bytes >= JOURNAL_BYTES * self._scale:
+        is_full = len(self._users.names) > max_cached
+        if is_full or self._journal_bytes >= JOURNAL_BYTES * self._journal_scale:
             self.checkpoint(commit)
         else:
             commit.packed_trackers = codec.encode_trackers(self._users, slots)
             self._journal_bytes += len(commit.packed_trackers)
-        if full:  # one in the journal cannot be read back alone, so they go only at a checkpoint
+        if is_full:  # Only after a checkpoint can each be read back on its own.
             self._users.drop_trackers()
 
-    def checkpoint(self, commit: Commit, changed: Array | None = None) -> None:
-        slots = np.concatenate([np.empty(0, int) if changed is None else changed, *self._journaled])
+    def checkpoint(self, commit: Commit) -> None:
+        """Put every tracker of the journal into the commit's checkpoint, which replaces it."""
+        slots = np.concatenate([np.empty(0, int), *self._journaled])
         commit.checkpoint = codec.encode_each_tracker(self._users, distinct(slots))
         self._journal_bytes, self._journaled = 0, []
 
-    def everyone(self) -> list[str]:
-        return self.idle_since(np.inf)
+    def _load(self, names: Sequence[str], slots: Array) -> list[str]:
+        unknown = (slots == UNKNOWN).nonzero()[0].tolist()
+        uncached = list(dict.fromkeys(map(names.__getitem__, unknown)))
+        if unread := [user for user in uncached if user not in self._absent]:
+            stored = self._stored.trackers(unread)
+            codec.decode_each_tracker(self._users, stored)
+            self._absent.update(user for user in unread if user not in stored)
+        return [user for user in uncached if user in self._absent]
 
-    def idle_since(self, time_s: float) -> list[str]:
-        """The users who have not been heard from since then."""
-        idle = _unheard(self._users, time_s)
-        for stored in self._stored.all_trackers():
-            codec.decode_each_tracker(some := Users(), stored)
-            unheard = _unheard(some, time_s)
-            idle += [unheard[i] for i in np.flatnonzero(self._users.find(unheard) == UNKNOWN)]
-        return list(dict.fromkeys(idle))
+
+def idle_users(stored: Store, since_s: float = np.inf) -> list[str]:
+    """Return the users from whom nothing was received at or after a time; by default, all users."""
+    TrackerCache(stored, journaled := Users())
+    idle = _unheard(journaled, since_s)
+    for trackers in stored.all_trackers():
+        codec.decode_each_tracker(some := Users(), trackers)
+        unheard = _unheard(some, since_s)
+        idle += [unheard[i] for i in np.flatnonzero(journaled.find(unheard) == UNKNOWN)]
+    return list(dict.fromkeys(idle))
 
 
 def _unheard(users: Users, time_s: float) -> list[str]:

@@ -29,14 +29,18 @@ class Users:
         return np.fromiter(map(self._slots.get, names, repeat(UNKNOWN)), np.int64, len(names))
 
     def admit(self, names: Sequence[str]) -> Array:
-        """The slot of each user, with a blank tracker for those who had none."""
+        """Return the slot of each user, giving a blank tracker to those who had none."""
         slots = self.find(names)
+        self.admit_unknown(names, slots)
+        return slots
+
+    def admit_unknown(self, names: Sequence[str], slots: Array) -> None:
+        """Fill in the slots that an earlier `find` left UNKNOWN, adding the users who are new."""
         unknown = (slots == UNKNOWN).nonzero()[0]
         if len(unknown):
             theirs = list(map(names.__getitem__, unknown.tolist()))
-            new = dict(zip(dict.fromkeys(theirs), count(len(self.names))))
-            self._slots |= new
+            new = [name for name in dict.fromkeys(theirs) if name not in self._slots]
+            self._slots.update(zip(new, count(len(self.names))))
             self.names += new
             self.trackers.extend(len(new))
-            slots[unknown] = list(map(new.__getitem__, theirs))
-        return slots
+            slots[unknown] = list(map(self._slots.__getitem__, theirs))

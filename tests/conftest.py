@@ -19,6 +19,9 @@ settings.register_profile(
     database=None,
     suppress_health_check=list(HealthCheck),
 )
+settings.register_profile(
+    "random", settings.get_profile("seeded"), derandomize=False, print_blob=True
+)
 settings.load_profile("seeded")
 
 
@@ -29,10 +32,13 @@ def pytest_configure():
             del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("exhaustive") and not config.getoption("exhaustive"):
             item.add_marker(pytest.mark.skip(reason="It is slow, and runs with --exhaustive."))
+        if {"state", "kafka"} & set(item.fixturenames) or item.path.parent.name == "integration":
+            item.add_marker(pytest.mark.servers)
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +59,17 @@ def pytest_generate_tests(metafunc):
 @pytest.fixture
 def trace(request, simulated):
     return request.param or simulated
+
+
+@pytest.fixture
+def public_trace():
+    """A function that gives the path of a data set in ROAMCAST_DATA, or else skips the test."""
+
+    def path_of(name):
+        path = Path(os.environ.get("ROAMCAST_DATA", "")) / f"{name}.parquet"
+        return path if path.exists() else pytest.skip(f"ROAMCAST_DATA holds no {path.name}.")
+
+    return path_of
 
 
 @pytest.fixture

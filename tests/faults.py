@@ -33,7 +33,7 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
-from roamcast.stream.messages import encoding
+from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
 from tests.support import brokers, servers
 from tests.support.deployment import assert_alike, assert_same_state, records_on
@@ -174,12 +174,13 @@ class Harness:
     def compare(self):
         """Returns what was compared."""
         settings, added = Settings(self._model), CrowdCounts()
-        engine, hgarn = Engine(settings, Crowd()), HgarnEngine(folder.load(self._hgarn), settings)
+        hgarn = HgarnEngine(folder.load(self._hgarn), settings)
+        engine = Engine(settings, Crowd(), batch_model=hgarn)
         expected = {"predictions": [], "visits": []}
-        for output in run_engine(engine, self._rows[: self._sent], hgarn):
+        for output in run_engine(engine, self._rows[: self._sent]):
             added.add(output.crowd_counts)
-            expected["predictions"] += [message.json for message in output.forecasts]
-            expected["visits"] += [encoding.visit(arrival).json for arrival in output.visits]
+            expected["predictions"] += [encode(message) for message in output.forecasts]
+            expected["visits"] += [encode(arrival) for arrival in output.visits]
         servers.wait_until(lambda: self._offsets() == self._ends, "the last events")
         visits = Counter(r.partition for r in records_on(self._cluster, "visits"))
         ends = [visits[partition] for partition in range(PARTITIONS)]

@@ -4,6 +4,7 @@ import ast
 import re
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from importlib.metadata import packages_distributions
 from pathlib import Path
 
@@ -43,6 +44,24 @@ def test_imports_run_one_way(layer):
         if m[0] == "roamcast"
     ]
     assert ours and not [(source, part) for source, part in ours if part not in allowed]
+
+
+def module_of(source):
+    name = source.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+    return name if source.startswith("roamcast") else f"roamcast.{name}"
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = set(map(module_of, SOURCES))
+    imported = {
+        module_of(source): {
+            next(name for name in (".".join(parts), ".".join(parts[:-1])) if name in modules)
+            for parts in imports_of(source)
+            if parts[0] == "roamcast"
+        }
+        for source in SOURCES
+    }
+    assert set(TopologicalSorter(imported).static_order()) == modules  # It raises on a circle.
 
 
 def test_every_library_is_declared_and_only_hgarn_needs_pytorch():

@@ -1,6 +1,5 @@
 """One forecast, or one lesson, through all five networks."""
 
-import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +7,6 @@ import numpy as np
 from roamcast.models.adaptive import discoveries, leave, novelty, returns, zone
 from roamcast.models.adaptive.network import (
     AVERAGE,
-    HIDDEN,
     LATEST,
     ForwardPass,
     score,
@@ -25,7 +23,7 @@ from roamcast.models.adaptive.situation import (
     offset_m,
     situate,
 )
-from roamcast.models.base import published
+from roamcast.models.base import round_down
 from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo import grid
 from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
@@ -38,8 +36,6 @@ _OPTIONS = (
     zone.ZONE_FEATURES,
     leave.SPAN_FEATURES,
 )
-# Weights mean nothing under any other evidence, so this is stored with them.
-LAYOUT = zlib.crc32(repr((HIDDEN, [option.names for option in _OPTIONS])).encode())
 
 
 class Networks(NamedTuple):
@@ -89,7 +85,7 @@ def forecast(
     best = scores.argmax()
     lat = min(max(now.lat + centres[best, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
     lon = (now.lon + centres[best, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
-    square = round(lat, 6), round(lon, 6), published(1 / (1 + np.exp(-scores[best])))
+    square = round(lat, 6), round(lon, 6), round_down(1 / (1 + np.exp(-scores[best])))
     left_ms = 0, 0, 0
     if moment == AT_ARRIVAL:
         p_span = softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
@@ -106,7 +102,7 @@ def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Arra
     for i in range(len(p)):
         p[i] = chances[i] * (p_explore if options[i] < 0 else 1 - p_explore) * (1 - 1e-6)
     best = top(p, k)
-    return options[best], np.array([published(p[i]) for i in best])
+    return options[best], np.array([round_down(p[i]) for i in best])
 
 
 @jit

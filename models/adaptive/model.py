@@ -1,146 +1,162 @@
-"""`adaptive`: the networks' choices, with a river model that has the last word on exploring."""
+"""`adaptive`, the default model: five small networks, and a logistic regression on top of them.
+
+The networks rank places, choose a zone and time the departure. The regression, from river, turns
+their odds of an exploration and two statistics of Amichi et al. into `p_explore`.
+"""
 
 import math
-from dataclasses import dataclass
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 import numpy as np
 from river import linear_model, optim, stats
 
 from roamcast.models.adaptive import inference
 from roamcast.models.adaptive.inference import Networks, TrueMove
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
-from roamcast.models.base import Candidate, Model, Prediction, Query, published
+from roamcast.models.base import Model, Prediction, Query, Zone, round_down
+from roamcast.models.context import Context, packed_tables
 from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.history.history import Arrival, History
-from roamcast.models.settings import Settings
-from roamcast.models.tables import Array
+from roamcast.models.history.history import Arrival, History, PlainSpot
+from roamcast.models.privacy import UserInCrowd
 from roamcast.models.units import HOUR_MS
 
-EXPLORE_FROM = 1 / 3  # explorations are the rarer kind, and waiting for even odds misses most
+EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
 PURPOSE_RATE = 0.001
-FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # a user who moves more often teaches the others nothing
+FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # A user who moves more often than this is not learned.
 STARTING_WEIGHTS = "start.npz"
 
-
-@dataclass(slots=True)
-class Weights:
-    """All that the model has learned."""
-
-    networks: Networks
-    purpose: dict[str, float]  # the logistic regression's
-
-    @classmethod
-    def untrained(cls, seed: int) -> "Weights":
-        return cls(Networks.untrained(seed), {"networks": 1.0})
-
-    @classmethod
-    def starting(cls) -> "Weights":
-        with files(__package__).joinpath(STARTING_WEIGHTS).open("rb") as file:
-            return cls(Networks(**np.load(file)), {"networks": 1.0})
+_decode_state = msgspec.msgpack.Decoder(tuple[list[bytearray], dict[str, float]]).decode
 
 
 class Adaptive(Model):
+    """Forecasts with weights that all users share, and takes a training step at every move."""
+
     name = "adaptive"
-    uses_crowd = True
+    # Raise this when a feature is added, removed or rescaled: old weights would misread it.
+    state_version = 1
+    shares_positions = False  # Its features are distances and counts, never coordinates.
 
-    def __init__(self, settings: Settings, weights: Weights | None = None) -> None:
-        weights = weights or Weights.starting()
-        self._settings = settings
-        self._networks = weights.networks
-        self._purpose: Any = linear_model.LogisticRegression(
-            optim.SGD(PURPOSE_RATE), intercept_lr=0
-        )
-        self._purpose._weights.update(weights.purpose)  # type: ignore[arg-type]
+    def __init__(self, networks: Networks | None = None) -> None:
+        """Start from `networks`, which it trains in place, or else from the shipped weights."""
+        self._networks = networks or Networks(*map(np.copy, _starting_networks()))
+        self._purpose = _regression({"networks": 1.0})
 
-    @property
-    def weights(self) -> Weights:
-        return Weights(self._networks, dict(self._purpose.weights))
-
-    def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
-        moment = (
-            AT_GIVEN_TIME if query.start_ms else AT_DEPARTURE if history.left_ms else AT_ARRIVAL
-        )
-        side_m = self._settings.zone_m
-        log_odds, options, chances, (lat, lon, p_zone), left_ms = inference.forecast(
+    def predict_one(self, context: Context, query: Query) -> Prediction:
+        """Forecast the places, the chance of exploring, the zone and the time of leaving."""
+        history, crowd = packed_tables(context)
+        moment = AT_DEPARTURE if history.left_ms else AT_ARRIVAL
+        moment = AT_GIVEN_TIME if query.start_ms else moment
+        log_odds, options, chances, (lat, lon, p_zone), remaining_ms = inference.forecast(
             self._networks,
             history.places.rows,
             history.visits.rows,
             crowd.tables_from(history.key),
             moment,
             query.start_ms,
-            side_m,
+            context.zone_m,
         )
         time_ms = query.start_ms or history.left_ms or history.since_ms
-        p_explore = self._purpose.predict_proba_one(_purpose_features(history, time_ms, log_odds))[
-            True
-        ]
-        hard_to_predict = history.exploration_ratio > self._settings.explore_threshold
-        if not hard_to_predict:
+        features = _purpose_features(history, time_ms, log_odds)
+        p_explore = self._purpose.predict_proba_one(features)[True]
+
+        may_explore = history.exploration_ratio > context.explore_threshold
+        if not may_explore:
             options, chances = options[options >= 0], chances[options >= 0]
-        places = _named(*inference.rank(options, chances, p_explore, query.places), history, crowd)
+        options, chances = inference.rank(options, chances, p_explore, query.n_places)
+        own, others = history.spots, crowd.spots
+        spots = [own[option] if option >= 0 else others[~option] for option in options.tolist()]
 
         leave_ms = None
         if moment == AT_ARRIVAL:
-            known_ms = history.known_ms
-            leave_ms = known_ms + left_ms[0], known_ms + left_ms[1], known_ms + left_ms[2]
+            p10, p50, p90 = remaining_ms
+            leave_ms = history.known_ms + p10, history.known_ms + p50, history.known_ms + p90
         elif history.left_ms:
             leave_ms = (history.left_ms,) * 3
         return Prediction(
-            hard_to_predict and (p_explore >= EXPLORE_FROM or any(c["new"] for c in places[:1])),
-            places,
-            {"lat": lat, "lon": lon, "side_m": side_m, "p": p_zone},
-            max(published(p_explore), 0.0001),
+            list(zip(spots, chances.tolist(), strict=True)),
+            may_explore and (p_explore >= EXPLORE_FROM or _leads_with_new(spots, history, crowd)),
+            max(round_down(p_explore), 0.0001),
+            Zone(lat, lon, context.zone_m, p_zone),
             leave_ms,
         )
 
-    def learn(self, history: History, crowd: Crowd, visit: Arrival) -> None:
-        if history.n_visits > FLOOD_VISITS and _floods(history, visit):
+    def learn_one(self, context: Context, arrival: Arrival) -> None:
+        """Take a step of gradient descent in each network and in the regression."""
+        history, crowd = packed_tables(context)
+        if _is_flooding(history, arrival):
             return
-        row = history.rows.get(visit.place, -1)
+        row = history.rows.get(arrival.place, -1)
         log_odds = inference.learn(
             self._networks,
             history.places.rows,
             history.visits.rows,
             crowd.tables_from(history.key),
-            TrueMove(row, visit.key, visit.explored, visit.lat, visit.lon, visit.since_ms),
-            self._settings.zone_m,
+            TrueMove(
+                row, arrival.key, arrival.explored, arrival.lat, arrival.lon, arrival.since_ms
+            ),
+            context.zone_m,
         )
         features = _purpose_features(history, history.left_ms or history.since_ms, log_odds)
-        self._purpose.learn_one(features, visit.explored)
+        self._purpose.learn_one(features, arrival.explored)
+
+    def dump(self) -> bytes:
+        """Return each network's weights as little-endian floats, and the regression's by name."""
+        networks = [network.tobytes() for network in self._networks]
+        return msgspec.msgpack.encode((networks, dict(self._purpose.weights)))
+
+    def load(self, data: bytes, version: int) -> None:
+        """Replace all weights with those that `dump` returned."""
+        networks, purpose = _decode_state(data)
+        self._networks = Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks))
+        self._purpose = _regression(purpose)
 
 
-def _floods(history: History, visit: Arrival) -> bool:
-    return bool(visit.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
+@cache
+def _starting_networks() -> Networks:
+    with files(__package__).joinpath(STARTING_WEIGHTS).open("rb") as file:
+        return Networks(**np.load(file))
 
 
-def _named(options: Array, chances: Array, history: History, crowd: Crowd) -> list[Candidate]:
-    """A name stands once, and for the user's own place if they have one by that name."""
-    places: dict[str, Candidate] = {}
-    for option, p in zip(options.tolist(), chances.tolist(), strict=True):
-        name, lat, lon = history.spots[option] if option >= 0 else crowd.spots[~option]
-        if option >= 0 or (name not in history.rows and name not in places):
-            new = option < 0 and name not in history.dropped
-            places[name] = {"place": name, "lat": lat, "lon": lon, "p": p, "new": new}
-    return list(places.values())
+def _regression(weights: dict[str, float]) -> Any:
+    regression: Any = linear_model.LogisticRegression(optim.SGD(PURPOSE_RATE), intercept_lr=0)
+    regression._weights.update(weights)  # river has no public way to set them, hence its pin.
+    return regression
+
+
+def _is_flooding(history: History, arrival: Arrival) -> bool:
+    """Tell whether the user moves too often to be trusted with the weights that all share."""
+    if history.n_visits <= FLOOD_VISITS:
+        return False
+    return bool(arrival.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
+
+
+def _leads_with_new(spots: list[PlainSpot], history: History, crowd: Crowd) -> bool:
+    """Tell whether the first place that the user will be shown is new to them."""
+    audience = UserInCrowd(history, crowd)
+    for spot in spots:
+        if place := audience.place(spot, 0):
+            return place.new
+    return False
 
 
 def _purpose_features(history: History, time_ms: int, log_odds: float) -> dict[str, float]:
-    """What the networks, STMP and IEIP each make of the next move."""
+    """Return the regression's inputs. Their names are stored with their weights."""
     stmp, ieip = history.stmp, history.ieip
     run = _deviations(stmp.run, stmp.finished_runs)
     interval = _deviations(ieip.elapsed_s(time_ms), ieip.intervals_s)
     return {
         "constant": 1.0,
-        "networks": log_odds,
-        "explore_run": run if stmp.exploring else 0.0,
-        "return_run": 0.0 if stmp.exploring else run,
-        "interval": interval,
-        "odd_interval": abs(interval),
+        "networks": log_odds,  # The networks' log-odds that the user explores.
+        "explore_run": run if stmp.exploring else 0.0,  # How unusually long they have explored.
+        "return_run": 0.0 if stmp.exploring else run,  # How unusually long they have returned.
+        "interval": interval,  # How overdue their next exploration is.
+        "odd_interval": abs(interval),  # How unusual that wait is, whether short or long.
     }
 
 
 def _deviations(value: float, variance: stats.Var) -> float:
-    """How far a value is from the mean, squashed to between -1 and 1."""
+    """Return how many deviations a value is from the mean, squashed to between -1 and 1."""
     return math.tanh((value - variance.mean.get()) / (math.sqrt(variance.get()) + 1))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from roamcast.models.base import published
+from roamcast.models.base import round_down
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array, top
 
@@ -41,5 +41,5 @@ def rank(places: Array, chain: Array, here: int, k: int) -> tuple[Array, Array]:
     best = top(scores, k)
     p = np.empty(len(best))
     for i in range(len(best)):
-        p[i] = published(counts[best[i]] / total)
+        p[i] = round_down(counts[best[i]] / total)
     return best, p

@@ -7,7 +7,7 @@ moves serves every zone size, and the size can change without touching what is s
 import numpy as np
 
 from roamcast.models.amichi.markov import by_count_then_recency
-from roamcast.models.base import Zone, published
+from roamcast.models.base import Zone, round_down
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History
@@ -33,7 +33,7 @@ def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
 
 def _zone(cell: int, side_m: int, p: float | None) -> Zone:
     lat, lon = grid.centre_of(cell, side_m)
-    return {"lat": lat, "lon": lon, "side_m": side_m, "p": p and published(p)}
+    return Zone(lat, lon, side_m, p and round_down(p))
 
 
 @jit

@@ -18,7 +18,7 @@ from roamcast.models.crowd.counts import (
 )
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS
-from roamcast.models.history.history import Arrival, History, category_key
+from roamcast.models.history.history import Arrival, History, PlainSpot, category_key
 from roamcast.models.jit import jit, jit_inline
 from roamcast.models.tables import Array, Index, Table, bucket, find
 
@@ -121,6 +121,10 @@ class Crowd:
             self.min_visitors,
         )
 
+    def public_rows_near(self, lat: float, lon: float, radius_m: float) -> Array:
+        """Return the rows of the public places within a distance of a point, by scanning all."""
+        return _public_rows_near(self.places.rows, self.min_visitors, lat, lon, float(radius_m))
+
     def may_name_zone(self, side_m: int, cell: int) -> bool:
         return self._zone_visitors[side_m, cell] >= self.min_visitors
 
@@ -143,6 +147,8 @@ class Crowd:
         elif kind == VISITORS:
             if _count_visitors(places, self._categories, row, n) >= self.min_visitors:
                 self._list(row)
+            elif n < 0:
+                self.public_spots.discard(self.spots[row])
         elif (origin := self._rows.get(a)) is not None:
             moves = self._moves.get(a)
             if moves is None:
@@ -173,10 +179,9 @@ class Crowd:
                 moves[key] = Table(rows)
         self._hold([self.spots[row] for row in kept.tolist()], places[kept], moves)
 
-    def _hold(
-        self, spots: list[tuple[str, float, float]], places: Array, moves: dict[int, Table]
-    ) -> None:
+    def _hold(self, spots: list[PlainSpot], places: Array, moves: dict[int, Table]) -> None:
         self.spots = spots  # name, latitude and longitude, by row
+        self.public_spots: set[PlainSpot] = set()
         self.places = Table(places)
         self._moves, self._n_moves = moves, sum(map(len, moves.values()))
         self._rows: dict[int, int] = {key: row for row, key in enumerate(places["key"].tolist())}
@@ -195,6 +200,7 @@ class Crowd:
 
     def _list(self, row: int) -> None:
         """Give a public place its rank in each tile that holds it."""
+        self.public_spots.add(self.spots[row])
         tiles = self._tiles_of.get(row)
         if tiles is None:
             _, lat, lon = self.spots[row]
@@ -237,6 +243,22 @@ def _times(moves: Array) -> Array:
 def _plus(count: int, n: int) -> int:
     """A user who is forgotten may take back what thinning has already dropped."""
     return max(count + n, 0)
+
+
+@jit
+def _public_rows_near(
+    places: Array, min_visitors: int, lat: float, lon: float, radius_m: float
+) -> Array:
+    rows, n, shrink = np.empty(len(places), np.int64), 0, grid.shrink_at(lat)
+    for row in range(len(places)):
+        place = places[row]
+        if (
+            place.visitors >= min_visitors
+            and grid.distance_m(lat, lon, place.lat, place.lon, shrink) <= radius_m
+        ):
+            rows[n] = row
+            n += 1
+    return rows[:n]
 
 
 @jit

@@ -1,9 +1,9 @@
 """What is remembered of one user's visits. Every part of it is bounded."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -26,6 +26,10 @@ MAX_PLACES = 384
 MAX_NAME_BYTES = 10_000
 MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # of a table that is full
+
+# A place's id, latitude and longitude. A named tuple would take several times as long to make.
+PlainSpot: TypeAlias = tuple[str, float, float]
+ModelState: TypeAlias = tuple[int, bytes]  # A model's `state_version`, and the bytes it wrote.
 
 OWN_PLACE = np.dtype(
     [
@@ -66,12 +70,18 @@ class Step(NamedTuple):
 
 
 class Arrival(NamedTuple):
+    """The beginning of a visit.
+
+    The visit began at `since_ms`, and that became certain at `time_ms`. It `explored` if the user
+    had never been to the place. `key` identifies the place across users.
+    """
+
     place: str
     lat: float
     lon: float
     category: str | None
     since_ms: int
-    time_ms: int  # when it became certain
+    time_ms: int
     utc_offset_min: int
     explored: bool
     key: int
@@ -106,10 +116,11 @@ class History:
     ieip: Ieip = field(default_factory=Ieip)
     expected: tuple[bool, str] | None = None  # the last forecast: explore?, and its top place
     pending: list[Step] = field(default_factory=list)  # since a leap in time not yet believed
+    model_states: dict[str, ModelState] = field(default_factory=dict)  # by the model's name
 
     # These follow from the tables, and are quicker to read than they are.
     rows: dict[str, int] = field(init=False)
-    spots: list[tuple[str, float, float]] = field(init=False)  # name, latitude and longitude
+    spots: list[PlainSpot] = field(init=False)
     here: int = field(init=False, default=-1)
     key: int = field(init=False, default=0)  # of that place
     since_ms: int = field(init=False, default=0)
@@ -129,6 +140,29 @@ class History:
     @property
     def exploration_ratio(self) -> float:
         return self.n_explorations / self.n_visits
+
+    def copy(self) -> "History":
+        """Return a copy that shares nothing that either of the two would change."""
+        return replace(
+            self,
+            names=self.names.copy(),
+            places=Table(self.places.rows.copy()),
+            chain=Table(self.chain.rows.copy()),
+            visits=Table(self.visits.rows.copy()),
+            dropped=BloomFilter(self.dropped.bits),
+            stmp=self.stmp.copy(),
+            ieip=self.ieip.copy(),
+            pending=self.pending.copy(),
+            model_states=self.model_states.copy(),
+        )
+
+    def ranked(self, rows: Array, p: Array) -> list[tuple[PlainSpot, float]]:
+        """Pair the places in these rows with their probabilities, as a `Prediction` lists them."""
+        return list(zip(map(self.spots.__getitem__, rows.tolist()), p.tolist(), strict=True))
+
+    def has_place_near(self, lat: float, lon: float, radius_m: float) -> bool:
+        """Tell whether one of the user's places lies within a distance of a point."""
+        return _nearest(self.places.rows, lat, lon, radius_m) >= 0
 
     def recognise(
         self, step: Step, radius_m: float, named: "NamedPlaces | None" = None

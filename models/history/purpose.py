@@ -6,12 +6,31 @@ spatial mobility prediction", ACM SIGSPATIAL 2021.
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
 
 from river import stats
 
 from roamcast.models.units import SECOND_MS
 
 ROUTINER_RATIO, REGULAR_RATIO = 0.2, 0.4
+
+
+Profile: TypeAlias = Literal["routiner", "regular", "scouter"]
+Moments: TypeAlias = tuple[float, float, float]  # The count, the mean and the variance.
+
+
+def moments_of(variance: stats.Var) -> Moments:
+    """Return the three numbers that a running variance consists of."""
+    return variance.n, variance.mean.get(), variance.get()
+
+
+def variance_from(moments: Moments) -> stats.Var:
+    """Return a running variance that carries on from these moments."""
+    return stats.Var._from_state(*moments, ddof=0)  # river has no public way, hence its pin.
+
+
+def _copied(variance: stats.Var) -> stats.Var:
+    return variance_from(moments_of(variance))
 
 
 def _new_variance() -> stats.Var:
@@ -38,6 +57,10 @@ class Stmp:
         """The lengths of earlier runs of the current kind."""
         return self.explore_runs if self.exploring else self.return_runs
 
+    def copy(self) -> "Stmp":
+        """Return an independent copy."""
+        return Stmp(self.exploring, self.run, _copied(self.explore_runs), _copied(self.return_runs))
+
     def learn(self, explored: bool) -> None:
         if self.run and explored != self.exploring:
             self.finished_runs.update(self.run)
@@ -58,6 +81,10 @@ class Ieip:
     explored_ms: int = 0
     intervals_s: stats.Var = field(default_factory=_new_variance)
 
+    def copy(self) -> "Ieip":
+        """Return an independent copy."""
+        return Ieip(self.explored_ms, _copied(self.intervals_s))
+
     def learn(self, explored: bool, time_ms: int) -> None:
         if explored:
             if self.explored_ms:
@@ -71,7 +98,7 @@ class Ieip:
         return (time_ms - self.explored_ms) / SECOND_MS
 
 
-def profile(exploration_ratio: float) -> str:
+def profile(exploration_ratio: float) -> Profile:
     """The paper's name for someone who explores this often."""
     if exploration_ratio <= ROUTINER_RATIO:
         return "routiner"

@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from typing import Annotated
 
 import typer
 
@@ -35,9 +36,28 @@ for subcommand in hgarn.train, hgarn.worker, hgarn.attention:
 app.add_typer(hgarn_app, name="hgarn")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"roamcast {version('roamcast')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Print the version and exit.", callback=_print_version),
+    ] = False,
+) -> None:
+    """Declare the options that come before a command's name."""
+
+
 def main() -> None:
     # Events make objects by the million and cycles hardly ever; the default would hunt every 700.
     gc.set_threshold(100_000)
+    sys.path.append("")  # `--model module:Class` may be in the working directory, tried last.
     try:
         app()
     except RoamcastError as error:

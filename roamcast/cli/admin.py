@@ -132,7 +132,7 @@ def _embedded(state: str) -> Iterator["EmbeddedEngine"]:
     from roamcast.stream.engine.embedded import EmbeddedEngine
 
     with closing(SqliteStore.open(Path(state))) as store:
-        yield EmbeddedEngine(store, Settings(**store.options()))
+        yield EmbeddedEngine(store, Settings(**store.options()), models=())
 
 
 def _require_state(store: "RedisNamespace") -> None:

@@ -18,7 +18,7 @@ from roamcast.web.access import Access
 if TYPE_CHECKING:
     import polars as pl
 
-    from roamcast.stream.messages.encoding import Message
+    from roamcast.stream.messages.schema import Forecast
 
 Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
 Users = Annotated[int, typer.Option(help="How many people.", min=1, max=1_000_000)]
@@ -39,19 +39,23 @@ def demo(
     """Run a simulated city through the engine, and then watch it on a map. Needs no server."""
     import orjson
 
+    from roamcast.models.registry import host_for
     from roamcast.state.sqlite import SqliteStore
     from roamcast.stream.engine.embedded import EmbeddedEngine
+    from roamcast.stream.messages.encoding import encode
     from roamcast.web.demo import live_on, take
     from roamcast.web.embedded_service import EmbeddedService
 
     say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
     rows, settings = _simulated(users, days, seed, "fixes", 120), Settings(model)
-    service = EmbeddedService(EmbeddedEngine(SqliteStore.in_memory(settings.visit_rule), settings))
-    latest: deque[Message] = deque(maxlen=1)
+    service = EmbeddedService(
+        EmbeddedEngine(SqliteStore.in_memory(settings.visit_rule), settings, [host_for(settings)])
+    )
+    latest: deque[Forecast] = deque(maxlen=1)
     summary = summed(take(service, rows), len(rows), lambda output: latest.extend(output.forecasts))
     if latest:
         say("The last forecast, with three of its places:")
-        shown = orjson.loads(latest[0].json)
+        shown = orjson.loads(encode(latest[0]))
         del shown["places"][3:]
         print(orjson.dumps(shown, option=orjson.OPT_INDENT_2).decode(), flush=True)
     say(summary)

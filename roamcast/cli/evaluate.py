@@ -11,7 +11,7 @@ from roamcast.cli import options as o
 from roamcast.cli.inputs import Input
 from roamcast.cli.terminal import progress
 from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import ModelName
+from roamcast.models.settings import ModelName, is_class_path
 from roamcast.training.loading import load
 
 CONTENDERS = (*get_args(ModelName), "frequent", "decayed")
@@ -25,7 +25,11 @@ def evaluate(
         typer.Option(help="As in production, or as in the first or the second paper."),
     ] = "stream",
     model: Annotated[
-        list[str] | None, typer.Option(help=f"Only these, of: {', '.join(CONTENDERS)}. Repeat it.")
+        list[str] | None,
+        typer.Option(
+            help=f"Score only this model: {', '.join(CONTENDERS)}, or your own as "
+            "package.module:Class. Repeat it for several."
+        ),
     ] = None,
     hgarn: o.Hgarn = None,
     as_json: Annotated[bool, typer.Option("--json", help="Every figure, for programs.")] = False,
@@ -45,8 +49,11 @@ def evaluate(
 ) -> None:
     """Score the models side by side on your traces, forecasting each move before learning it."""
     names = list(dict.fromkeys(model or CONTENDERS))
-    if unknown := [name for name in names if name not in CONTENDERS]:
-        raise RoamcastError(f"--model must be one of {', '.join(CONTENDERS)}, not {unknown[0]}")
+    if unknown := [name for name in names if not (name in CONTENDERS or is_class_path(name))]:
+        raise RoamcastError(
+            f"--model must be one of {', '.join(CONTENDERS)}, or package.module:Class, "
+            f"not {unknown[0]}"
+        )
 
     import orjson
 

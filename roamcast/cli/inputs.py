@@ -75,7 +75,7 @@ class Traces:
 
         with self.read(settings) as (trace, account):
             if self.rejected:
-                for _ in run_engine(Engine(settings, models=[]), trace, account=account):
+                for _ in run_engine(Engine(settings, models=[]), trace, account):
                     pass
             return trace.rows, account
 

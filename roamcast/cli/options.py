@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import typer
 
@@ -17,7 +17,15 @@ def common(name: str, help: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=help, **more)
 
 
-Model = Annotated[ModelName, common("model", "The forecaster.")]
+Model = Annotated[
+    str,
+    common(
+        "model",
+        f"The model to forecast with: {', '.join(get_args(ModelName))}, or your own as "
+        "package.module:Class.",
+        metavar="NAME",
+    ),
+]
 Visits = Annotated[VisitRule, common("visits", "Stays, or the first paper's changes of cell.")]
 RadiusM = Annotated[float, common("radius-m", "How far a stay's fixes lie from its centre.")]
 DwellS = Annotated[float, common("dwell-s", "How long it takes to become a stay.")]

@@ -79,13 +79,15 @@ def replay(
         if state:
             from roamcast.backfill import Backfill
 
-            backfill = Backfill(settings, stack.enter_context(opened(state, namespace)), partitions)
+            store = stack.enter_context(opened(state, namespace))
+            backfill = Backfill(settings, store, partitions, beside)
+        engine = backfill.engine if backfill else Engine(settings, batch_model=beside)
         with (
             _writing(traces.outputs(settings), out, visits_out) as write,
             traces.read(settings) as (trace, account),
         ):
             tables = (backfill.admit(rows, account) for rows in trace) if backfill else trace
-            outputs = run_engine(backfill or Engine(settings), tables, beside, account)
+            outputs = run_engine(engine, tables, account)
             summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
             _add_unread(summary, account)
             if backfill and summary.rejections.total() == summary.events:
@@ -120,13 +122,13 @@ def _add_unread(summary: "Summary", account: "RejectionLog") -> None:
 def _writing(
     files: "Files", out: Path | None, visits_out: Path | None
 ) -> Iterator["Callable[[Output], None]"]:
-    from roamcast.stream.messages.encoding import lines, visit
+    from roamcast.stream.messages.encoding import encode_lines
     from roamcast.traces.output_schemas import FORECASTS, VISITS
 
     def write(output: "Output") -> None:
-        forecasts.write(lines(output.forecasts))
+        forecasts.write(encode_lines(output.forecasts))
         if visits:
-            visits.write(lines(map(visit, output.visits)))
+            visits.write(encode_lines(output.visits))
 
     with ExitStack() as stack:
         enter = stack.enter_context

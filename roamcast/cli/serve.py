@@ -13,6 +13,7 @@ from roamcast.cli import options as o
 from roamcast.cli.groups import Group
 from roamcast.cli.terminal import say
 from roamcast.models.errors import RoamcastError
+from roamcast.models.settings import inherited_options
 from roamcast.training.loading import load_engine
 from roamcast.web.access import PORT, TILES, Access, tokens_in
 
@@ -58,17 +59,18 @@ def serve(
             "`serve` keeps its state in a file: pass --state FILE, or run a `worker`"
         )
 
+    from roamcast.models.registry import host_for
     from roamcast.state.sqlite import SqliteStore
     from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.engine.warmup import warm_up
     from roamcast.web.embedded_service import EmbeddedService
 
     store = SqliteStore.open(Path(state), settings.visit_rule)
-    # What is not given goes on as it was in the file.
-    for name, value in store.options().items():
-        if (source := context.get_parameter_source(name)) and source.name == "DEFAULT":
-            settings = replace(settings, **{name: value})
-    service = EmbeddedService(EmbeddedEngine(store, settings, load_engine(hgarn, settings)))
+    sources = {name: context.get_parameter_source(name) for name in settings.options}
+    given = [name for name, source in sources.items() if not source or source.name != "DEFAULT"]
+    settings = replace(settings, **inherited_options(store.options(), given, state))
+    models, beside = [host_for(settings)], load_engine(hgarn, settings)
+    service = EmbeddedService(EmbeddedEngine(store, settings, models, beside))
     warm_up(settings)
     until_stopped(service, access)
     say(service.monitor.summary)

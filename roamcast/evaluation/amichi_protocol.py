@@ -8,11 +8,11 @@ import polars as pl
 from roamcast.evaluation import metrics
 from roamcast.evaluation.metrics import AREA_KM2, EXPLORED, SAID_EXPLORE, TOP_HIT, Figures, Sample
 from roamcast.evaluation.protocol import Trial, visits_in, with_a_third_scored
-from roamcast.models.amichi.framework import Framework, Markov
-from roamcast.models.base import Model
+from roamcast.models.amichi.framework import FRAMEWORKS, Framework, Markov
 from roamcast.models.errors import RoamcastError
 from roamcast.models.geo import grid, localtime
-from roamcast.models.settings import ZONE_SIDES_M, ModelName, Settings
+from roamcast.models.host import ModelHost
+from roamcast.models.settings import ZONE_SIDES_M, Settings
 from roamcast.models.tracking.stays import SLOT_MS
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 from roamcast.traces import table
@@ -21,7 +21,6 @@ ANCHOR_HOURS = {"home": (2, 6), "workplace A": (10, 11), "workplace B": (14, 17)
 DAY_RECORDS = DAY_MS // SLOT_MS
 MONTH_DAYS = 28
 THRESHOLDS = (0.0, 0.2, 0.4, 0.6)
-FRAMEWORKS: tuple[ModelName, ...] = ("stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp")
 PLACE_KM2 = (grid.PLACE_M / 1000) ** 2
 
 
@@ -111,14 +110,15 @@ def _name(framework: str, threshold: float, side_m: int) -> str:
     return f"{framework}/{threshold:g}/{side_m}"
 
 
-def variants() -> list[Model]:
-    """Each framework at each threshold and zone size, and the chain that the oracles stand on."""
-    models: list[Model] = [Markov()]
-    models[0].name = "chain"
+def variants() -> list[ModelHost]:
+    """Return each framework at each threshold and zone size, and the chain under the oracles."""
+    hosts = {"chain/": ModelHost(Markov(), Settings())}
     for framework, threshold, side_m in product(FRAMEWORKS, THRESHOLDS, ZONE_SIDES_M):
-        models.append(Framework(Settings(framework, zone_m=side_m, explore_threshold=threshold)))
-        models[-1].name = _name(framework, threshold, side_m)
-    return models
+        settings = Settings(zone_m=side_m, explore_threshold=threshold)
+        hosts[_name(framework, threshold, side_m)] = ModelHost(Framework(framework), settings)
+    for name, host in hosts.items():
+        host.name = name  # With a slash in it, it cannot be the name of another model.
+    return list(hosts.values())
 
 
 def tables(rows: pl.DataFrame) -> Figures:
@@ -147,7 +147,7 @@ def tables(rows: pl.DataFrame) -> Figures:
     }
     for name, hit in ("markov", TOP_HIT), ("location oracle", TOP_HIT | EXPLORED):
         spatial[name] = dict.fromkeys(
-            map(str, ZONE_SIDES_M), accuracy("chain", hit, pl.lit(PLACE_KM2))
+            map(str, ZONE_SIDES_M), accuracy("chain/", hit, pl.lit(PLACE_KM2))
         )
     spatial["zone oracle"] = {
         str(m): accuracy(_name("stmp-psp", 0, m), in_zone | EXPLORED, AREA_KM2)

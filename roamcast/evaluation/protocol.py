@@ -6,12 +6,13 @@ from typing import Literal, TypeAlias
 import polars as pl
 
 from roamcast.models.crowd.crowd import MIN_VISITORS
-from roamcast.models.history.history import History
+from roamcast.models.history.history import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
-from roamcast.stream.engine.core import Engine, Output
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.summary import Summary
-from roamcast.stream.messages.encoding import Trigger
+from roamcast.stream.messages.encoding import to_epoch_ms
+from roamcast.stream.messages.schema import Visit
 
 Moment: TypeAlias = Literal["arrived", "departed", "given"]
 
@@ -43,42 +44,37 @@ class Trial:
     sampled: bool = False  # whether some unscored moves are forecast too, for learning curves
 
 
-class _Observer(Engine):
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings, models=[])
-        self.departures: list[tuple[str, int, int]] = []
-
-    def ask(
-        self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
-    ) -> None:
-        if trigger == "departed":
-            self.departures.append((user, history.n_visits, history.left_ms))
-
-
 def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
-    """Each visit, in the order that the engine finds them. `time` is its start, `left` its end."""
-    observer, found, summary = _Observer(settings), [], Summary()
-    for output in run_engine(observer, events):
+    """Return each visit in the order in which the engine finds them, and the engine's summary.
+
+    A visit's `time` is its start, and `left` is its end if a departure was seen.
+    """
+    found: list[tuple[object, ...]] = []
+    departures, summary = [], Summary()
+    for output in run_engine(Engine(settings, models=[]), events):
         summary.add(output.summary)
-        found += [
-            (
-                user,
-                n,
-                v.place,
-                v.lat,
-                v.lon,
-                v.category,
-                v.since_ms,
-                v.utc_offset_min,
-                v.explored,
-                v.key,
-            )
-            for user, n, _, v in output.visits
-        ]
+        departures += output.departures
+        found += map(_row, output.visits)
     schema = {"user": pl.String, "visit": pl.Int64, "left": pl.Int64}
-    departures = pl.DataFrame(observer.departures, schema, orient="row")
+    left = pl.DataFrame(list(map(tuple, departures)), schema, orient="row")
     visits = pl.DataFrame(found, _VISITS, orient="row").with_columns(activity="category")
-    return visits.join(departures, ["user", "visit"], "left", maintain_order="left"), summary
+    return visits.join(left, ["user", "visit"], "left", maintain_order="left"), summary
+
+
+def _row(v: Visit) -> tuple[object, ...]:
+    """Return a visit as a row of `_VISITS`."""
+    spot, since_ms = (v.place, v.lat, v.lon), to_epoch_ms(v.since)
+    explored = v.move == "explore"
+    return (
+        v.user,
+        v.visit,
+        *spot,
+        v.category,
+        since_ms,
+        v.utc_offset_min,
+        explored,
+        place_key(*spot),
+    )
 
 
 def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple
 
 import polars as pl
 
@@ -10,11 +10,8 @@ from roamcast.evaluation import amichi_protocol, metrics
 from roamcast.evaluation.metrics import Figures, Sample
 from roamcast.evaluation.protocol import Trial
 from roamcast.evaluation.runner import run_trial
-from roamcast.models.base import Model
-from roamcast.models.baselines import Decayed, Frequent
 from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import ModelName, Settings
-from roamcast.stream.engine.core import make_model
+from roamcast.models.registry import host_for, make_model
 
 if TYPE_CHECKING:
     from roamcast.models.hgarn.folder import Trained
@@ -34,7 +31,10 @@ def evaluate(
     trained: "Trained | None" = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> Results:
-    models, hgarn = [_model(name, trial.settings) for name in names], None
+    models, hgarn = [host_for(trial.settings, make_model(name)) for name in names], None
+    names = [model.name for model in models]
+    if len(set(names)) < len(names):
+        raise RoamcastError(f"two of the models have the same name ({', '.join(names)})")
     if trained:
         from roamcast.stream.hgarn.engine import HgarnEngine
 
@@ -100,11 +100,3 @@ def _unseen_by(trained: "Trained", trial: Trial, protocol: str) -> Trial:
     return replace(
         trial, visits=visits, counts=trial.counts | {"not scored, as HGARN knew them": seen}
     )
-
-
-def _model(name: str, settings: Settings) -> Model:
-    if name == Frequent.name:
-        return Frequent(settings.zone_m)
-    if name == Decayed.name:
-        return Decayed()
-    return make_model(replace(settings, model=cast(ModelName, name)))

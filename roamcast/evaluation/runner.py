@@ -1,28 +1,33 @@
-"""The production engine, asked about the scored moves and told nothing of their outcome."""
+"""Running a trial: the production engine is asked about each scored move before it learns it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
 from roamcast.evaluation.protocol import Moment, Trial
-from roamcast.models.adaptive.model import Adaptive
-from roamcast.models.base import Model, Prediction, Query
+from roamcast.models.amichi.framework import Framework, Markov
+from roamcast.models.base import Query
+from roamcast.models.baselines import Decayed, Frequent
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History
+from roamcast.models.host import ModelHost
 from roamcast.replay import run_engine
 from roamcast.state.hgarn import HgarnUserState
-from roamcast.stream.engine.core import Engine, Output
-from roamcast.stream.messages.encoding import NumberedArrival, Trigger
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.messages.encoding import to_epoch_ms
+from roamcast.stream.messages.schema import Forecast, Trigger, Visit
+from roamcast.traces import table
 
 if TYPE_CHECKING:
     from roamcast.stream.hgarn.engine import HgarnEngine
 
+VISITS_PER_SLICE = 128  # The long forecasts of about this many visits are in memory at a time.
 DEPTH = 20
 SAMPLED_A_DOUBLING = 24  # about
 ASKED_FOR = 160  # enough to hold twenty unvisited places beside the user's own
 
+_MOMENTS: dict[Trigger, Moment] = {"arrived": "arrived", "departed": "departed", "asked": "given"}
 _ANSWERS = {
     "model": pl.String,
     "moment": pl.String,
@@ -84,40 +89,43 @@ def _is_sampled() -> pl.Expr:
     return pl.struct("user", "visit").hash() % stride == 0
 
 
-def answer(
-    model: str, moment: Moment, user: str, visit: int, prediction: Prediction, outcome: Outcome
-) -> tuple[Any, ...]:
-    """One row of `_ANSWERS`."""
-    explore, places, zone, p_explore, leave_ms, activity = prediction
-    ranked = [
-        candidate["place"] for candidate in places if candidate["place"] != outcome.ruled_out
-    ][:DEPTH]
-    new = [candidate["place"] for candidate in places if candidate["new"]][:DEPTH]
+def _answer(forecast: Forecast, moment: Moment, outcome: Outcome) -> tuple[Any, ...]:
+    """Compare a forecast with what happened, and return a row of `_ANSWERS`."""
+    f, places, zone = forecast, forecast.places, forecast.zone
+    ranked = [place.place for place in places if place.place != outcome.ruled_out][:DEPTH]
+    new = [place.place for place in places if place.new][:DEPTH]
     in_zone: tuple[Any, ...] = (None,) * 4
     if zone:
-        north_m = (outcome.lat - zone["lat"]) * grid.M_PER_DEGREE
-        east = grid.wrap(outcome.lon - zone["lon"]) * grid.shrink_at(zone["lat"])
+        north_m = (outcome.lat - zone.lat) * grid.M_PER_DEGREE
+        east = grid.wrap(outcome.lon - zone.lon) * grid.shrink_at(zone.lat)
         off_m = max(abs(north_m), abs(east) * grid.M_PER_DEGREE)
-        in_zone = zone["side_m"], zone["p"], off_m <= zone["side_m"] / 2, round(off_m, 1)
+        in_zone = zone.side_m, zone.p, off_m <= zone.side_m / 2, round(off_m, 1)
+    leave: tuple[int | None, ...] = (None,) * 3
+    if f.leave and moment == "arrived":
+        leave = tuple(map(to_epoch_ms, (f.leave.p10, f.leave.p50, f.leave.p90)))
     return (
-        *(model, moment, user, visit, "explore" if explore else "return", p_explore),
-        *((places[0]["place"], places[0]["p"]) if places else (None, None)),
+        *(f.model, moment, f.user, f.visit, f.decision, f.p_explore),
+        *((places[0].place, places[0].p) if places else (None, None)),
         *(
             among.index(outcome.place) + 1 if outcome.place in among else None
             for among in (ranked, new)
         ),
         *in_zone,
-        *(leave_ms if leave_ms and moment == "arrived" else (None, None, None)),
-        activity and activity["category"],
+        *leave,
+        f.activity and f.activity.category,
     )
 
 
-class _Judge(Engine):
-    def __init__(self, trial: Trial, models: Sequence[Model], moves: pl.DataFrame) -> None:
-        super().__init__(trial.settings, Crowd(trial.min_visitors), models)
-        self.answers: list[tuple[Any, ...]] = []
+class _Questions:
+    """Decides what the models are asked about each move, and holds the moves' outcomes."""
+
+    def __init__(self, trial: Trial, models: Sequence[ModelHost], moves: pl.DataFrame) -> None:
         self._moments = trial.moments
-        self._memories: dict[str, HgarnUserState] = {}
+        own_places_only = Markov, Framework, Frequent, Decayed
+        self._depths = [
+            (host, DEPTH + 1 if type(host.model) in own_places_only else ASKED_FOR)
+            for host in models
+        ]
         # Where repeats are scored apart, a model must not lose a rank for allowing for one.
         moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
         ruled_out = pl.when(moved).then("place")
@@ -125,55 +133,58 @@ class _Judge(Engine):
             "next_place", "next_lat", "next_lon", "next_time", "departure_seen", ruled_out
         )
         starts = moves.select("user", "visit").iter_rows()
-        self._outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
+        self.outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
         self._scored = set(moves.filter("next_scored").select("user", "visit").iter_rows())
 
-    def ask(
-        self, user: str, history: History, trigger: Trigger, time_ms: int, output: Output
-    ) -> None:
-        outcome = self._outcomes.get((user, history.n_visits))
+    def plan(
+        self, user: str, visit: int, trigger: Trigger, time_ms: int
+    ) -> Iterator[tuple[ModelHost, Query]]:
+        """Yield the queries for an arrival or a departure, as the engine's `QueryPlan`."""
+        outcome = self.outcomes.get((user, visit))
         if outcome is None:
             return
-        starts_ms: dict[Moment, int] = {"arrived" if trigger == "arrived" else "departed": 0}
+        starts_ms = {_MOMENTS[trigger]: 0}
         # Asked with the last live forecast, so that the time is all that it knows beyond that one.
         if trigger == "departed" or not outcome.after_departure:
             starts_ms["given"] = outcome.start_ms
-        moments = self._moments if (user, history.n_visits) in self._scored else self._moments[:1]
+        moments = self._moments if (user, visit) in self._scored else self._moments[:1]
         for moment, start_ms in starts_ms.items():
-            for model in self.models if moment in moments else ():
-                places = ASKED_FOR if isinstance(model, Adaptive) else DEPTH + 1
-                prediction = model.predict(history, self.crowd, Query(time_ms, start_ms, places))
-                self.answers.append(
-                    answer(model.name, moment, user, history.n_visits, prediction, outcome)
-                )
+            for host, depth in self._depths if moment in moments else ():
+                yield host, Query(time_ms, start_ms, depth)
 
-    def ask_hgarn(self, hgarn: "HgarnEngine", arrivals: list[NumberedArrival]) -> None:
-        """It forecasts on arrival only, and has no use for the next visit's time."""
-
-        def places(arrival: NumberedArrival) -> int:
-            return ASKED_FOR * ((arrival.user, arrival.number) in self._scored)
-
-        moment = self._moments[0]
-        answers = hgarn.forecast(arrivals, self._memories, lambda _: self.users.histories, places)
-        for (user, visit, *_), prediction in answers:
-            outcome = self._outcomes[user, visit]
-            self.answers.append(answer(hgarn.name, moment, user, visit, prediction, outcome))
+    def hgarn_depth(self, visit: Visit) -> int:
+        """Return how many places HGARN should rank after a visit, which is 0 if it is unscored."""
+        return ASKED_FOR * ((visit.user, visit.visit) in self._scored)
 
 
 def run_trial(
     trial: Trial,
-    models: Sequence[Model],
+    models: Sequence[ModelHost],
     hgarn: "HgarnEngine | None" = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> pl.DataFrame:
-    """A row for each forecast of a scored move, beside its outcome."""
+    """Return a row for each forecast of a scored or sampled move, beside its outcome.
+
+    `advance` is called with each number of events that have been dealt with.
+    """
     moves = moves_of(trial)
-    engine = _Judge(trial, models, moves)
+    questions = _Questions(trial, models, moves)
+    engine = Engine(trial.settings, Crowd(trial.min_visitors), models, plan=questions.plan)
+    hgarn_states: dict[str, HgarnUserState] = {}
+    slice_rows = VISITS_PER_SLICE * len(trial.events) // len(trial.visits)
     frames = [pl.DataFrame(schema=_ANSWERS)]
-    for output in run_engine(engine, trial.events):
-        if hgarn:
-            engine.ask_hgarn(hgarn, output.visits)
-        frames.append(pl.DataFrame(engine.answers, _ANSWERS, orient="row"))
-        engine.answers.clear()
-        advance(output.summary.events)
+    for batch in table.batches(trial.events):
+        answers, visits = [], []
+        for output in run_engine(engine, batch.iter_slices(slice_rows)):
+            for f in output.forecasts:
+                answers.append(_answer(f, _MOMENTS[f.trigger], questions.outcomes[f.user, f.visit]))
+            visits += output.visits
+        if hgarn:  # It forecasts on arrival only, and has no use for the next visit's time.
+            forecasts = hgarn.forecast(
+                visits, hgarn_states, lambda _: engine.users.histories, questions.hgarn_depth
+            )
+            for f in forecasts.values():
+                answers.append(_answer(f, trial.moments[0], questions.outcomes[f.user, f.visit]))
+        frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
+        advance(len(batch))
     return pl.concat(frames).join(moves, ["user", "visit"], maintain_order="left")

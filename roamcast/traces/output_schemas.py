@@ -1,60 +1,51 @@
-"""Forecasts and visits as flat tables."""
+"""The columns of forecasts and visits when they are written as flat tables."""
 
 from typing import Any
 
 import polars as pl
+from msgspec import inspect
 
+from roamcast.stream.messages.schema import Forecast, Visit
 from roamcast.traces.write import Layout
 
-_WHEN = pl.Datetime("ms", "UTC")
-_SPOT: dict[str, Any] = {"place": pl.String, "lat": pl.Float64, "lon": pl.Float64}
-_WHO = {"id": pl.String, "user": pl.String, "visit": pl.Int64}
-_AT: dict[str, Any] = {**_SPOT, "since": _WHEN, "move": pl.String}
-_OBJECTS = ("at", "next", "zone", "leave", "activity")
+_SCALARS = {
+    inspect.BoolType: pl.Boolean,
+    inspect.IntType: pl.Int64,
+    inspect.FloatType: pl.Float64,
+    inspect.StrType: pl.String,
+    inspect.LiteralType: pl.String,
+    inspect.DateTimeType: pl.Datetime("ms", "UTC"),
+}
+
+
+def _dtype(field: inspect.Type) -> Any:
+    """Return the Polars type of a record, or of one of its fields."""
+    match field:
+        case inspect.StructType(fields=fields):
+            return pl.Struct({each.name: _dtype(each.type) for each in fields})
+        case inspect.ListType(item_type=item):
+            return pl.List(_dtype(item))
+        case inspect.UnionType(types=(present, inspect.NoneType())):
+            return _dtype(present)
+    return _SCALARS[type(field)]
+
+
+def _schema(record: type) -> dict[str, Any]:
+    return dict(_dtype(inspect.type_info(record)).to_schema())
 
 
 def _flat_forecasts(rows: pl.LazyFrame) -> pl.LazyFrame:
-    rows = rows.select(
-        pl.exclude("places", *_OBJECTS[2:]),
-        pl.col("places").list.first().alias("next"),
-        *_OBJECTS[2:],
-        "places",
-    )
-    return rows.unnest(_OBJECTS, separator="_")
+    """Give each field of a nested object a column, with the top place as the object `next`."""
+    rows = rows.with_columns(next=pl.col("places").list.first())
+    names = [name.replace("places", "next") for name in Forecast.__struct_fields__]
+    return rows.select(*names, "places").unnest(pl.selectors.struct(), separator="_")
 
 
 def _answer(coordinate: str) -> pl.Expr:
+    """Return a coordinate of the point that stands for a forecast on a map."""
     place, zone = pl.col(f"next_{coordinate}"), pl.col(f"zone_{coordinate}")
     return pl.coalesce(pl.when(pl.col("decision") == "explore").then(zone), place, zone)
 
 
-FORECASTS = Layout(
-    {
-        **_WHO,
-        "trigger": pl.String,
-        "time": _WHEN,
-        "model": pl.String,
-        "profile": pl.String,
-        "at": pl.Struct(_AT),
-        "decision": pl.String,
-        "p_explore": pl.Float64,
-        "places": pl.List(pl.Struct({**_SPOT, "p": pl.Float64, "new": pl.Boolean})),
-        "zone": pl.Struct(
-            {"lat": pl.Float64, "lon": pl.Float64, "side_m": pl.Int64, "p": pl.Float64}
-        ),
-        "leave": pl.Struct(dict.fromkeys(("p10", "p50", "p90"), _WHEN)),
-        "activity": pl.Struct({"category": pl.String, "p": pl.Float64}),
-    },
-    _flat_forecasts,
-    (_answer("lat"), _answer("lon")),
-)
-VISITS = Layout(
-    {
-        **_WHO,
-        "time": _WHEN,
-        "profile": pl.String,
-        **_AT,
-        "utc_offset_min": pl.Int64,
-        "category": pl.String,
-    }
-)
+FORECASTS = Layout(_schema(Forecast), _flat_forecasts, (_answer("lat"), _answer("lon")))
+VISITS = Layout(_schema(Visit))

@@ -7,7 +7,7 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from roamcast.models.errors import RoamcastError
+from roamcast.models.errors import BadRequest
 from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
 from roamcast.web.access import Access
 from roamcast.web.auth import Refusal, may_read
@@ -42,8 +42,8 @@ class Api:
         at_ms = _time_ms(request.query["at"]) if "at" in request.query else 0
         try:
             forecast = await self._service.forecast(request.match_info["user"], at_ms)
-        except RoamcastError as error:
-            raise Refusal(400 if type(error) is RoamcastError else 503, str(error)) from None
+        except BadRequest as error:
+            raise Refusal(400, str(error)) from None
         if forecast is None:
             raise Refusal(404, "no visit of this user is known")
         return json_reply(forecast)

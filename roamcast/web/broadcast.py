@@ -5,7 +5,8 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from roamcast.stream.messages.encoding import Message
+from roamcast.stream.messages.encoding import encode
+from roamcast.stream.messages.schema import Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
 VERDICTS, USERS = 12, 20_000
@@ -37,10 +38,10 @@ class Broadcast:
         self.listeners: set[Listener] = set()
         self.verdicts: OrderedDict[str, deque[Verdict]] = OrderedDict()
 
-    def show(self, forecasts: Sequence[Message], verdicts: Sequence[Verdict]) -> None:
+    def show(self, forecasts: Sequence[Forecast], verdicts: Sequence[Verdict]) -> None:
         events = {
             wanted: b"".join(
-                b"data: %b\n\n" % json for user, json in forecasts if wanted in (None, user)
+                b"data: %b\n\n" % encode(f) for f in forecasts if wanted in (None, f.user)
             )
             for wanted in {listener.user for listener in self.listeners}
         }

@@ -11,23 +11,23 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextman
 from functools import lru_cache
 from typing import Any, TypeVar
 
-import orjson
 from aiokafka.errors import KafkaError
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
+from roamcast.models.registry import host_for
 from roamcast.state import codec
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
-from roamcast.state.redis.partition import Fenced
+from roamcast.state.redis.partition import ResumeRequired
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
-from roamcast.stream.engine.core import Engine, make_model
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
-from roamcast.stream.messages.encoding import Message
+from roamcast.stream.messages.encoding import decode_forecast, encode
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
@@ -54,7 +54,7 @@ class ClusterService(Service):
         self._watching: asyncio.Task[None] | None = None
         self._watched_at, self._subscribed = 0.0, asyncio.Event()
         self._partition = lru_cache(None)(self._store.partition)
-        self._sparing = threading.Lock()
+        self._model, self._using_model = host_for(job.settings), threading.Lock()
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         async with self._kafka():
@@ -129,8 +129,8 @@ class ClusterService(Service):
                     if last_ms != forgetting_ms:
                         self.broadcast.verdicts.clear()
                         self._positions, self._spare, forgetting_ms = {}, None, last_ms
-                    forecasts = [Message(orjson.loads(json)["user"], json) for json in batch]
-                    self.broadcast.show(forecasts, self.broadcast.scores.see(batch))
+                    forecasts = list(map(decode_forecast, batch))
+                    self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
         except (KafkaError, RoamcastError, Unavailable) as failure:
             log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
             for (
@@ -149,12 +149,13 @@ class ClusterService(Service):
         return None
 
     def _made_afresh(self, user: str, number: int, history: bytes, at_ms: int) -> bytes | None:
-        settings = self._job.settings
-        model = make_model(settings, self._partition(number).weights())
-        with self._crowd() as crowd:
-            return Engine(settings, crowd, [model]).answer(
-                user, codec.decode_history(history), at_ms
-            )
+        """Forecast with the stored state of the user's partition, which may be another worker's."""
+        model_states = self._partition(number).model_states()
+        with self._using_model, self._crowd() as crowd:
+            self._model.load(model_states)
+            engine = Engine(self._job.settings, crowd, [self._model])
+            forecast = engine.answer(user, codec.decode_history(history), at_ms)
+        return encode(forecast) if forecast else None
 
     @contextmanager
     def _crowd(self) -> Iterator[Crowd]:
@@ -169,17 +170,16 @@ class ClusterService(Service):
             finally:
                 lock.release()
             return
-        with self._sparing:
-            spare, self._spare = self._spare, None
-            try:
-                if spare:
-                    spare.follow()
-            except Fenced:
-                spare = None
-            if spare is None:
-                (spare := CrowdReplica(self._store)).read()
-            self._spare = spare
-            yield spare.crowd
+        spare, self._spare = self._spare, None
+        try:
+            if spare:
+                spare.follow()
+        except ResumeRequired:
+            spare = None
+        if spare is None:
+            (spare := CrowdReplica(self._store)).read()
+        self._spare = spare
+        yield spare.crowd
 
     async def _redis(self, work: Callable[[], Result]) -> Result:
         try:

@@ -1,6 +1,7 @@
 """`serve`: one process, whose state is in SQLite."""
 
 import asyncio
+import logging
 import sqlite3
 import time
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from roamcast.models.errors import RoamcastError
+from roamcast.models.errors import BadRequest, ModelError
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.stream.engine.core import Output
@@ -18,6 +19,10 @@ from roamcast.stream.messages.events import Events
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
+
+MODEL_FAILED = "the model failed: see the log"
+
+log = logging.getLogger("roamcast.serve")
 
 
 @dataclass
@@ -78,10 +83,10 @@ class EmbeddedService(Service):
         """Its board is always fed."""
 
     async def recheck(self) -> None:
-        if self.monitor.problems:
+        if "store" in self.monitor.problems:
             with suppress(Unavailable), self._state() as embedded:
                 embedded.store.set_meta("checked", str(time.time()))
-                self.monitor.problems.clear()
+                del self.monitor.problems["store"]
 
     async def close(self) -> None:
         self._embedded.store.close()
@@ -98,14 +103,31 @@ class EmbeddedService(Service):
         if batch is not self._batch:
             return
         with self._state() as embedded:
-            embedded.commit()
+            try:
+                embedded.commit()
+            except ModelError as error:  # Its message may hold what the sender must not read.
+                log.error("%s; the events are not stored", error)
+                self.monitor.problems["model"] = MODEL_FAILED
+                raise Unavailable(MODEL_FAILED) from None
         self._batch = _Batch()
         for output, started_s in batch.outputs:
-            verdicts = self.monitor.note(output.summary, (json for _, json in output.forecasts))
+            self._report_model(output)
+            verdicts = self.monitor.note(output.summary, output.forecasts)
             self.broadcast.show(output.forecasts, verdicts)
             if embedded.hgarn and output.visits:
                 self.monitor.hgarn_batch.observe(len(output.visits))
             self.monitor.latency_s.observe(time.perf_counter() - started_s)
+
+    def _report_model(self, output: Output) -> None:
+        """Show a model's failure in the log and in `/healthz`, until it forecasts again.
+
+        The post succeeds all the same: its events are stored, and some phones never send twice.
+        """
+        if output.model_error:
+            log.error("%s; the events are stored, without their forecasts", output.model_error)
+            self.monitor.problems["model"] = MODEL_FAILED
+        elif output.forecasts:
+            self.monitor.problems.pop("model", None)
 
     @contextmanager
     def _state(self) -> Iterator[EmbeddedEngine]:
@@ -119,6 +141,8 @@ class EmbeddedService(Service):
             self._batch.is_lost = True
             why = self.monitor.problems["store"] = f"SQLite failed: {error}"
             raise Unavailable(why) from None
-        except Exception as error:
-            self._batch.is_lost |= type(error) is not RoamcastError  # which only refuses a question
+        except BadRequest:
+            raise
+        except Exception:
+            self._batch.is_lost = True
             raise

@@ -11,9 +11,9 @@ import numpy as np
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings, check_namespace
 from roamcast.models.tables import Array
+from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.redis.connection import Connection
 from roamcast.state.redis.partition import PartitionStore
-from roamcast.state.store import check_mark, mark
 
 HELD_S = 10  # a worker that has not been heard from for this long holds nothing
 
@@ -24,6 +24,9 @@ for i = 2, #ARGV do
   owners[i - 1] = redis.call('HGET', KEYS[1], ARGV[i])
 end
 return owners
+"""
+_REPLACE = """
+if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end
 """
 
 
@@ -61,7 +64,7 @@ class RedisNamespace:
             # No user has this name. It shows that these keys have not been lost.
             self.client.hset(self._owners, "", "")
             self.client.zadd(self._forgotten, {"": 0})
-            self.client.set(f"{self.namespace}:format", mark(settings.visit_rule), nx=True)
+            self.client.set(f"{self.namespace}:format", new_mark(settings.visit_rule), nx=True)
             self.check_rule(settings.visit_rule, "this command has")
 
     def check_rule(self, rule: str = "", whose: str = "", has_run: bool = False) -> bool:
@@ -103,6 +106,7 @@ class RedisNamespace:
             )
         if not known:
             self.client.sadd(listed, number)
+        self._raise_mark()
         return stored
 
     def clear(self) -> None:
@@ -148,6 +152,13 @@ class RedisNamespace:
         forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
         ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
         return ignored
+
+    def _raise_mark(self) -> None:
+        """Shut older releases out, since the holder of a claim writes in the current format."""
+        key = f"{self.namespace}:format"
+        mark = (self.client.get(key) or b"").decode(errors="replace")
+        if raised_mark(mark) != mark:
+            self.client.eval(_REPLACE, 1, key, mark, raised_mark(mark))
 
     @property
     def _owners(self) -> str:

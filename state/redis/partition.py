@@ -6,8 +6,8 @@ from importlib.resources import files
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from roamcast.models.adaptive.model import Weights
 from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.history.history import ModelState
 from roamcast.state import codec
 from roamcast.state.store import SCAN, Commit
 
@@ -19,8 +19,12 @@ _SCRIPT = files(__package__).joinpath("partition.lua").read_text()
 Field = TypeVar("Field", str, bytes)
 
 
-class Fenced(Exception):
-    """Redis does not hold what this worker thinks: another has claimed the partition, say."""
+class ResumeRequired(Exception):
+    """Tells a worker that what it holds in memory is stale, and must be read again from Redis."""
+
+
+class Fenced(ResumeRequired):
+    """Refuses a write, because the partition is no longer as this writer left it."""
 
 
 class _Keys(NamedTuple):
@@ -70,7 +74,7 @@ class PartitionStore:
         added, holder = commit.crowd_counts, secrets.token_hex(8)
         arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
         arguments += (
-            commit.weights,
+            codec.encode_model_states(commit.model_states) if commit.model_states else b"",
             codec.encode_counts(added) if added.totals else b"",
             CHANGE_LOG_S,
         )
@@ -111,9 +115,8 @@ class PartitionStore:
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
         return self._read(self._keys.histories, users)
 
-    def weights(self) -> Weights | None:
-        data = self._client.get(self._keys.weights)
-        return codec.decode_weights(data) if data else None
+    def model_states(self) -> dict[str, ModelState]:
+        return codec.decode_model_states(self._client.get(self._keys.weights))
 
     def users_with_histories(self) -> list[str]:
         return [user.decode() for user in self._client.hkeys(self._keys.histories)]
@@ -145,7 +148,7 @@ class PartitionStore:
         return added, LogPosition(int(additions or 0), feed_id or b"0")
 
     def changes_since(self, position: LogPosition) -> tuple[list[CrowdCounts], LogPosition]:
-        """What it has added since `position`. Raises `Fenced` if some is missing."""
+        """What it has added since `position`. Raises `ResumeRequired` if some is missing."""
         expected, additions = int(self._client.hget(self._keys.meta, "tallies") or 0), []
         if expected == position.additions:
             return [], position
@@ -155,7 +158,7 @@ class PartitionStore:
             additions.append(codec.decode_counts(entry[b"tally"]))
             position = LogPosition(position.additions + 1, feed_id)
         if not additions or position.additions < expected:
-            raise Fenced("another partition's share of the crowd has to be read again")
+            raise ResumeRequired("another partition's share of the crowd has to be read again")
         return additions, position
 
     def _run(self, action: str, *arguments: Any) -> Any:

@@ -12,9 +12,9 @@ from itertools import chain
 from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, negated_counts, places_in
 from roamcast.state import codec
 from roamcast.state.redis.namespace import RedisNamespace, digest
-from roamcast.state.redis.partition import Fenced
+from roamcast.state.redis.partition import Fenced, ResumeRequired
 from roamcast.state.store import Commit, Store
-from roamcast.state.tracker_cache import TrackerCache
+from roamcast.state.tracker_cache import TrackerCache, idle_users
 from roamcast.state.users import Users
 from roamcast.stream import clock
 from roamcast.stream.kafka.records import (
@@ -78,7 +78,7 @@ def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
 
 
 def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:
-    """Forget again those whose forgetting Redis has lost, and if so raise `Fenced`."""
+    """Forget again those whose forgetting Redis has lost, and if so raise `ResumeRequired`."""
     noted = zip(markers.items(), store.forgotten_ms(list(markers)), strict=True)
     lost = {key: time_ms for (key, time_ms), noted_ms in noted if noted_ms < time_ms}
     if not lost:
@@ -87,13 +87,13 @@ def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:
     store.note_forgotten({key: time_ms - 1 for key, time_ms in lost.items()})
     _on_each_partition(store, lambda claim: None)  # so that every worker learns of it
     everyone = chain(
-        *(TrackerCache(store.partition(n), Users()).everyone() for n in store.partitions()),
+        *(idle_users(store.partition(n)) for n in store.partitions()),
         *(store.hgarn.partition(n).users_with_histories() for n in store.hgarn.partitions()),
     )
     for user in {user for user in everyone if digest(user) in lost}:
         forget(store, user, partial(lost.__getitem__, digest(user)))
     store.note_forgotten(lost)
-    raise Fenced("Redis did not know that a user was forgotten")
+    raise ResumeRequired("Redis did not know that a user was forgotten")
 
 
 def _on_each_partition(store: RedisNamespace, work: Callable[[Claim], None]) -> None:

@@ -80,6 +80,10 @@ def _history(history: History) -> dict[str, Any]:
         "return_runs": stmp.return_runs,
         "exploration_intervals_s": ieip.intervals_s,
     }
+    model_states = {
+        name: {"version": version, "hex": data.hex()}
+        for name, (version, data) in history.model_states.items()
+    }
     places = zip(history.names, _rows(history.places.rows), strict=True)
     return {
         "n_visits": history.n_visits,
@@ -94,6 +98,7 @@ def _history(history: History) -> dict[str, Any]:
         **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
         "last_forecast": history.expected,
         "pending": [step._asdict() for step in history.pending],
+        **({"model_states": model_states} if model_states else {}),
     }
 
 

@@ -1,74 +1,84 @@
-"""The engine on SQLite, with no Kafka and no Redis: for `serve`, and for the Python API."""
+"""The engine on SQLite, with no Kafka and no Redis, for `serve` and the Python API."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
+from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
-from roamcast.state.hgarn import HgarnUserState
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream.admin import erasure, export
-from roamcast.stream.engine.core import Output
-from roamcast.stream.engine.stateful import CACHED_HISTORIES, StatefulEngine
+from roamcast.stream.engine.core import BatchModel, Engine, Output
+from roamcast.stream.engine.stateful import StatefulEngine
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
-
-if TYPE_CHECKING:
-    from roamcast.stream.hgarn.engine import HgarnEngine
 
 
 class EmbeddedEngine:
+    """Runs the engine on an SQLite store, which also keeps each user's latest forecast."""
+
     def __init__(
-        self, store: SqliteStore, settings: Settings, hgarn: "HgarnEngine | None" = None
+        self,
+        store: SqliteStore,
+        settings: Settings,
+        models: Sequence[ModelHost],
+        hgarn: BatchModel | None = None,
     ) -> None:
+        """Open a store for one model, or for none if it is only to export or to forget users."""
         store.check(settings.visit_rule)
         store.use_with(settings.options)
-        self.store, self.settings, self.hgarn = store, settings, hgarn
+        self.store, self.settings, self.hgarn, self._models = store, settings, hgarn, models
         self.resume()
 
     def resume(self) -> None:
-        """Drop what has not been committed."""
+        """Drop what has not been committed, and read the crowd and the model's state again."""
         crowd = Crowd()
         crowd.absorb(self.store.share())
-        self._stateful = StatefulEngine(self.store, self.settings, crowd)
-        self._latest: dict[str, bytes] = {}  # forecasts, since the last commit
-        self._memories: dict[
-            str, HgarnUserState
-        ] = {}  # not stored: HGARN rebuilds them from histories
+        engine = Engine(self.settings, crowd, self._models, batch_model=self.hgarn)
+        self._stateful = StatefulEngine(self.store, engine)
+        self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
 
     def process(self, events: Events) -> Output:
+        """Learn from a batch. What it changes is not stored until `commit`."""
         if self._stateful.is_full:
             self.commit()
-        self._stateful.trackers.load(events.users)
         output = self._stateful.process(events)
-        self._latest.update(output.forecasts)
-        self._latest.update(dict.fromkeys(output.undone, b""))
-        if self.hgarn and output.visits:
-            if len(self._memories) > CACHED_HISTORIES:
-                self._memories.clear()
-            self.hgarn.add_to(output, self._memories, self._stateful.histories)
+        if output.forecasts:
+            name = self._models[0].name
+            latest = {f.user: f for f in output.forecasts if f.model == name}
+            self._latest.update(zip(latest, map(encode, latest.values()), strict=True))
+        self._latest.update(dict.fromkeys(output.stale, b""))
         return output
 
     def commit(self) -> None:
+        """Store all that has been learned since the last commit."""
         self.store.commit(self._stateful.changes(), self._latest)
         self._latest = {}
 
     def history(self, user: str) -> History | None:
+        """Return a user's history, if they have one."""
         return self._stateful.histories([user]).get(user)
 
     def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
-        """The user's latest; or where they would go if they moved at that time."""
+        """Return the user's latest forecast as JSON, or None if they have made no visit.
+
+        With `at_ms`, forecast where they would go if they moved at that time.
+        """
         if not at_ms and (latest := self._published(user)):
             return latest
         history = self.history(user)
-        return self._stateful.engine.answer(user, history, at_ms) if history else None
+        forecast = self._stateful.engine.answer(user, history, at_ms) if history else None
+        return encode(forecast) if forecast else None
 
     def export(self, user: str) -> dict[str, Any] | None:
+        """Commit, and return all that is stored about a user, or None if nothing is."""
         self.commit()
         held = export.held_in(self.store, user)
         return export.of(user, held, self._published(user))
 
     def forget(self, user: str) -> bool:
-        """Returns whether the user was known."""
+        """Erase a user, and return whether they were known."""
         known = self.export(user) is not None
         if known:
             try:

@@ -1,60 +1,63 @@
-"""An engine whose state is in a store: it reads what it needs, and says what has changed."""
+"""An engine whose state is in a store. The worker, `serve` and a backfill all work through it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 import numpy as np
 
-from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.crowd.counts import CrowdCounts
-from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.history.history import History
-from roamcast.models.settings import Settings
+from roamcast.models.history.history import History, ModelState
 from roamcast.models.tables import Array, distinct
 from roamcast.state import codec
-from roamcast.state.store import Commit, Store
+from roamcast.state.store import Commit, UserStore
 from roamcast.state.tracker_cache import TrackerCache
-from roamcast.stream.engine.core import Engine, Output, make_model
+from roamcast.stream.engine.core import Engine, Output
 from roamcast.stream.messages.events import Events
 
-CACHED_TRACKERS = 200_000  # by a process, among all its keepers
+# These limits are for a whole process.
+CACHED_TRACKERS = 200_000
 CACHED_HISTORIES = 16_384
 
 
 class StatefulEngine:
+    """Loads the state that a batch needs, runs the engine, and collects what changed as a commit.
+
+    It never writes. If the caller fails to store a commit, this object is ahead of the store, and
+    must be replaced.
+    """
+
     def __init__(
         self,
-        stored: Store,
-        settings: Settings,
-        crowd: Crowd,
+        stored: UserStore,
+        engine: Engine,
         n_partitions: int = 1,
         cached_users: int | None = None,
     ) -> None:
-        """It is `n_partitions` the keepers of a process, which share its caches."""
-        self._stored, self._n_partitions = stored, n_partitions
+        """Connect an engine that knows no user yet to a store, and load its models' states.
+
+        `n_partitions` is how many partitions this process owns. Each gets that share of the
+        caches, which hold the trackers of `cached_users` users in all.
+        """
+        self.engine, self._stored, self._n_partitions = engine, stored, n_partitions
         self._cached_users = cached_users or CACHED_TRACKERS
-        self._model = make_model(settings, stored.weights())
-        self.engine = Engine(settings, crowd, [self._model])
-        self.trackers = TrackerCache(
-            stored, self.engine.users, self._cached_users / CACHED_TRACKERS
-        )
-        self._histories = self.engine.users.histories
+        self.trackers = TrackerCache(stored, engine.users, self._cached_users / CACHED_TRACKERS)
+        self._histories = engine.users.histories
+        self._model_states = stored.model_states()  # Those of other models are kept as they are.
+        for model in engine.models:
+            model.load(self._model_states)
         self._slots: list[Array] = []
         self._movers: dict[str, None] = {}
         self._added = CrowdCounts()
 
     @property
     def is_full(self) -> bool:
-        """Whether so much waits to be committed that its caches are no longer bounded."""
-        return (
-            max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
-            > CACHED_HISTORIES
-            or len(self.engine.users.names) > self._cached_users
-        )
+        """Whether so much waits to be committed that the caches are over their limits."""
+        waiting = max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
+        return waiting > CACHED_HISTORIES or len(self.engine.users.names) > self._cached_users
 
     def process(self, events: Events) -> Output:
-        """The trackers of its users must have been loaded."""
-        tracked = self.engine.track(events)
+        """Read the trackers and histories that are not cached, and run the engine on a batch."""
+        tracked = self.engine.track(events, self.trackers.slots_of(events.users))
         movers = dict.fromkeys(tracked.movers)
         if movers:
             self.histories(list(movers))
@@ -65,26 +68,49 @@ class StatefulEngine:
         return output
 
     def histories(self, users: Sequence[str]) -> dict[str, History]:
-        """The cache, which now holds those of these users who have one."""
+        """Make sure that these users' histories are cached, and return the whole cache."""
         histories = self._histories
         for user in users:
             if user in histories:
-                histories[user] = histories.pop(user)  # last in the dict, so last to be evicted
+                histories[user] = histories.pop(user)  # The last in the dict is evicted last.
         stored = self._stored.histories([user for user in users if user not in histories])
         histories.update((user, codec.decode_history(data)) for user, data in stored.items())
         return histories
 
     def changes(self) -> Commit:
-        """Since it was last asked. Unless they are then stored, the keeper must be dropped."""
-        changed = {user: codec.encode_history(self._histories[user]) for user in self._movers}
-        commit = Commit(histories=changed, crowd_counts=self._added)
-        if self._added.totals and isinstance(self._model, Adaptive):
-            commit.weights = codec.encode_weights(self._model.weights)
+        """Return all that has changed since the last call, and trim the caches to their limits."""
+        commit = Commit(histories=self._encoded(self._movers), crowd_counts=self._added)
+        if learned := self.learned():
+            commit.model_states = self._model_states = self._model_states | learned
         if self._slots:
             slots = distinct(np.concatenate(self._slots))
-            self.trackers.store(commit, slots, self._cached_users // self._n_partitions)
+            self.trackers.add_to(commit, slots, self._cached_users // self._n_partitions)
         self._slots, self._movers, self._added = [], {}, CrowdCounts()
         excess = len(self._histories) - CACHED_HISTORIES // self._n_partitions
         for user in list(islice(self._histories, max(0, excess))):
             del self._histories[user]
+        if len(self.engine.batch_states) > CACHED_HISTORIES:  # They are rebuilt from histories.
+            self.engine.batch_states.clear()
         return commit
+
+    def changes_of(self, users: Sequence[str]) -> Commit:
+        """Return the changes of these users alone, for a caller that commits users in groups.
+
+        Their trackers come as a checkpoint, so the journal that it replaces must be empty.
+        """
+        everyone = self.engine.users
+        return Commit(
+            checkpoint=codec.encode_each_tracker(everyone, everyone.find(users)),
+            histories=self._encoded(user for user in users if user in self._movers),
+        )
+
+    def learned(self) -> dict[str, ModelState]:
+        """Return the states of the models that have learned since this was last called."""
+        states: dict[str, ModelState] = {}
+        for model in self.engine.models:
+            if model.has_learned:
+                states |= model.dump()
+        return states
+
+    def _encoded(self, users: Iterable[str]) -> dict[str, bytes]:
+        return {user: codec.encode_history(self._histories[user]) for user in users}

@@ -25,6 +25,12 @@ class Summary:
         if other.rejections:
             self.rejections.update(other.rejections)
 
+    def score(self, right_place: bool, right_decision: bool) -> None:
+        """Count a move, and whether the last forecast before it was right."""
+        self.moves += 1
+        self.right_places += right_place
+        self.right_decisions += right_decision
+
     def reject_unread(self, reason: str, n: int = 1) -> None:
         """Count input that never reached the engine."""
         self.events += n

@@ -20,8 +20,8 @@ from roamcast.stream.engine.summary import Summary
 from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.records import KafkaRecord, OutgoingRecord
-from roamcast.stream.messages import encoding
-from roamcast.stream.messages.encoding import NumberedArrival
+from roamcast.stream.messages.encoding import decode_visit, encode
+from roamcast.stream.messages.schema import Visit
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.claim import Claim
 from roamcast.stream.worker.job import Job, log
@@ -56,30 +56,26 @@ class HgarnJob(Job):
 
     def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
         """All partitions are scored as one batch, and then commit one by one."""
-        summary = monitor.summary
-        arrivals = {number: self._arrivals(fetched, summary) for number, fetched in records.items()}
-        users = {number: list({a.user: None for a in found}) for number, found in arrivals.items()}
-        memories = {
+        visits = {n: self._visits(fetched, monitor.summary) for n, fetched in records.items()}
+        users = {number: list({v.user: None for v in found}) for number, found in visits.items()}
+        states = {
             user: decode_user_state(data)
             for number in records
             for user, data in self._claims[number].stored.histories(users[number]).items()
         }
-        batch = [arrival for found in arrivals.values() for arrival in found]
+        batch = [visit for found in visits.values() for visit in found]
         monitor.hgarn_batch.observe(len(batch))
-        answers = dict(self._engine.forecast(batch, memories, self._histories))
+        answers, end = self._engine.forecast(batch, states, self._histories), 0
         for number, fetched in records.items():
-            answered = [(a, answers.pop(a)) for a in arrivals[number] if a in answers]
-            sent = [
-                encoding.forecast(a.standing, HgarnEngine.name, answer) for a, answer in answered
-            ]
-            changed = {user: encode_user_state(memories[user]) for user in users[number]}
+            start, end = end, end + len(visits[number])
+            forecasts = [answers[i] for i in range(start, end) if i in answers]
+            changed = {user: encode_user_state(states[user]) for user in users[number]}
             self._claims[number].commit_through(
                 fetched[-1],
                 Commit(histories=changed),
-                [OutgoingRecord("predictions", user.encode(), json) for user, json in sent],
+                [OutgoingRecord("predictions", f.user.encode(), encode(f)) for f in forecasts],
             )
-            done = Summary(len(arrivals[number]), len(sent), len(sent))
-            monitor.note(done, (json for _, json in sent))
+            monitor.note(Summary(end - start, len(forecasts), len(forecasts)), forecasts)
 
     def run_periodic_tasks(self) -> None:
         """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
@@ -112,15 +108,15 @@ class HgarnJob(Job):
             for user, data in self._main.partition(number).histories(owned).items()
         }
 
-    def _arrivals(self, records: Sequence[KafkaRecord], summary: Summary) -> list[NumberedArrival]:
-        """Less those from before their user was forgotten."""
-        arrivals, times_ms = [], []
+    def _visits(self, records: Sequence[KafkaRecord], summary: Summary) -> list[Visit]:
+        """Decode the records, and leave out the visits from before their user was forgotten."""
+        visits, times_ms = [], []
         for record in records:
             try:
-                arrivals.append(encoding.parse_visit(record.value or b""))
+                visits.append(decode_visit(record.value or b""))
                 times_ms.append(receipt.received_ms(record))
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 summary.reject_unread("not_a_visit")
-        users, last_ms = [arrival.user for arrival in arrivals], self._main.last_forgetting_ms()
+        users, last_ms = [visit.user for visit in visits], self._main.last_forgetting_ms()
         ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)
-        return list(compress(arrivals, ~ignored))
+        return list(compress(visits, ~ignored))

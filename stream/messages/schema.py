@@ -1,19 +1,23 @@
-"""The messages as types, for Python programs and for the published specifications."""
+"""The records that roamcast takes and publishes, each defined once.
+
+The engine emits these types. Their JSON, the published specifications and the columns of output
+tables all derive from them. docs/messages.md describes each field.
+"""
 
 from datetime import datetime
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 
+from roamcast.models.base import Activity, Lat, Lon, Place, Probability, Zone
+from roamcast.models.history.purpose import Profile
+
 MoveKind: TypeAlias = Literal["explore", "return"]
-Profile: TypeAlias = Literal["routiner", "regular", "scouter"]
-Lat: TypeAlias = Annotated[float, msgspec.Meta(ge=-90, le=90)]
-Lon: TypeAlias = Annotated[float, msgspec.Meta(ge=-180, le=180)]
-P: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
+Trigger: TypeAlias = Literal["arrived", "departed", "asked"]
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A position at a time. With `place` it is a check-in, and with `until` a stay."""
+    """A user's position at a time. With `place` it is a check-in, and with `until` a stay."""
 
     user: str
     time: datetime | float
@@ -26,8 +30,8 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
     until: datetime | float | None = None
 
 
-class At(msgspec.Struct, frozen=True):
-    """The current visit."""
+class At(msgspec.Struct, frozen=True, gc=False):
+    """The user's current visit: where it is, when it began, and whether the place was new."""
 
     place: str
     lat: Lat
@@ -36,61 +40,39 @@ class At(msgspec.Struct, frozen=True):
     move: MoveKind
 
 
-class Place(msgspec.Struct, frozen=True):
-    """A place that may be next. It is `new` if the user has never been there."""
-
-    place: str
-    lat: Lat
-    lon: Lon
-    p: P
-    new: bool
-
-
-class Zone(msgspec.Struct, frozen=True):
-    """A square, by centre and side. Its `p` is given an exploration."""
-
-    lat: Lat
-    lon: Lon
-    side_m: int
-    p: P | None
-
-
-class Leave(msgspec.Struct, frozen=True):
-    """Percentiles of when the visit will end; for a check-in, of when the next will come."""
+class Leave(msgspec.Struct, frozen=True, gc=False):
+    """Percentiles of when the visit will end, or for a check-in, of when the next will come."""
 
     p10: datetime
     p50: datetime
     p90: datetime
 
 
-class Activity(msgspec.Struct, frozen=True):
-    """The likeliest category of the next visit."""
+class Forecast(msgspec.Struct, frozen=True, gc=False):
+    """A forecast of a user's next move.
 
-    category: str
-    p: P
-
-
-class Forecast(msgspec.Struct, frozen=True):
-    """A user's next move. The answer is `places[0]` for a return, and `zone` for an exploration."""
+    If the `decision` is `return`, the answer is the first of `places`. If it is `explore`, the
+    answer is the `zone`.
+    """
 
     id: str
     user: str
     visit: int
-    trigger: Literal["arrived", "departed", "asked"]
+    trigger: Trigger
     time: datetime
     model: str
     profile: Profile
     at: At
     decision: MoveKind
-    p_explore: P | None
+    p_explore: Probability | None
     places: list[Place]
     zone: Zone | None
     leave: Leave | None
     activity: Activity | None
 
 
-class Visit(msgspec.Struct, frozen=True):
-    """An arrival. `time` is when it became certain."""
+class Visit(msgspec.Struct, frozen=True, gc=False):
+    """A visit that a user has begun. It began at `since`, and that became certain at `time`."""
 
     id: str
     user: str
@@ -104,7 +86,3 @@ class Visit(msgspec.Struct, frozen=True):
     move: MoveKind
     utc_offset_min: Annotated[int, msgspec.Meta(ge=-18 * 60, le=18 * 60)]
     category: str | None
-
-
-decode_forecast = msgspec.json.Decoder(Forecast).decode
-decode_visit = msgspec.json.Decoder(Visit).decode

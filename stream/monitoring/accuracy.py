@@ -1,42 +1,53 @@
-"""Whether forecasts came true, told from the forecasts alone: each says where the last move led."""
+"""Live accuracy, worked out from forecasts alone: each one says where the user's last move led."""
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
+from datetime import datetime
 from typing import Any, NamedTuple
 
-import msgspec
 from river import drift, metrics, stats, utils
 
-WINDOW = 1000  # moves
-FALLEN_TO = 0.8  # of the accuracy since the start
-REMEMBERED = 200_000  # forecasts that await their outcome
+from roamcast.stream.messages.schema import Forecast
+
+WINDOW_MOVES = 1000
+FALLEN_TO = 0.8  # Accuracy has fallen when it is below this share of its mean since the start.
+MAX_AWAITED = 200_000  # How many forecasts are remembered until their outcome is known.
 
 
 class Verdict(NamedTuple):
+    """One move beside the last forecast before it.
+
+    The forecast said `decision`, with `expected` as its top place. The move was of the kind `move`,
+    and ended at `place` at the time `since`.
+    """
+
     user: str
     model: str
-    since: str  # when the move ended
+    since: datetime
     decision: str
-    expected: str | None  # the top place
+    expected: str | None
     move: str
     place: str
 
 
 class Score:
+    """One model's accuracy over the latest moves, of its top `place` and of its `decision`."""
+
     def __init__(self) -> None:
         self.moves = 0
-        self.place: Any = utils.Rolling(metrics.Accuracy, window_size=WINDOW)
-        self.decision: Any = utils.Rolling(metrics.Accuracy, window_size=WINDOW)
+        self.place: Any = utils.Rolling(metrics.Accuracy, window_size=WINDOW_MOVES)
+        self.decision: Any = utils.Rolling(metrics.Accuracy, window_size=WINDOW_MOVES)
         self._detector = drift.ADWIN()
         self._usual = stats.Mean()
         self._has_fallen = False
 
     @property
     def is_falling(self) -> bool:
-        """Whether the top place's accuracy has dropped, by more than it does on any weekend."""
+        """Whether the top place's accuracy has dropped by more than it does on any weekend."""
         return self._has_fallen and bool(self.place.get() < FALLEN_TO * self._usual.get())
 
     def update(self, verdict: Verdict) -> None:
+        """Count one more move."""
         self.moves += 1
         hit, before = verdict.expected == verdict.place, self._detector.estimation
         self.place.update(True, hit)
@@ -47,43 +58,28 @@ class Score:
             self._has_fallen = self._detector.estimation < before
 
 
-class _At(msgspec.Struct, gc=False):
-    place: str
-    since: str = ""
-    move: str = ""
-
-
-class _Forecast(msgspec.Struct, gc=False):
-    user: str
-    visit: int
-    model: str
-    at: _At
-    decision: str
-    places: list[_At]
-
-
-_decode = msgspec.json.Decoder(_Forecast).decode
-
-
 class Scores:
+    """Keeps a `Score` for each model whose forecasts it is shown."""
+
     def __init__(self) -> None:
         self.models: defaultdict[str, Score] = defaultdict(Score)
         self._awaited: OrderedDict[int, tuple[int, str, str | None]] = OrderedDict()
 
-    def see(self, forecasts: Iterable[bytes]) -> list[Verdict]:
-        """Each move is scored against the same model's last forecast before it."""
+    def update(self, forecasts: Iterable[Forecast]) -> list[Verdict]:
+        """Score each move that the forecasts reveal against the model's last forecast before it."""
         verdicts = []
-        for f in map(_decode, forecasts):
+        for f in forecasts:
             visit, decision, top = self._awaited.pop(key := hash((f.user, f.model)), (-1, "", None))
             if f.visit == visit + 1:
                 verdict = Verdict(f.user, f.model, f.at.since, decision, top, f.at.move, f.at.place)
                 self.models[f.model].update(verdict)
                 verdicts.append(verdict)
             self._awaited[key] = f.visit, f.decision, f.places[0].place if f.places else None
-            if len(self._awaited) > REMEMBERED:
+            if len(self._awaited) > MAX_AWAITED:
                 self._awaited.popitem(last=False)
         return verdicts
 
     def forget(self, user: str) -> None:
+        """Drop the user's forecasts that await their outcome."""
         for model in self.models:
             self._awaited.pop(hash((user, model)), None)

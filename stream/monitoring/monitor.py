@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import prometheus_client as prometheus
 
 from roamcast.stream.engine.summary import Summary
+from roamcast.stream.messages.schema import Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
 STUCK_S = 30.0
@@ -38,12 +39,12 @@ class Monitor:
             registry=registry,
         )
 
-    def note(self, summary: Summary, forecasts: Iterable[bytes]) -> list[Verdict]:
+    def note(self, summary: Summary, forecasts: Iterable[Forecast]) -> list[Verdict]:
         """Of a batch that has been committed."""
         self.summary.add(summary)
         if self.alive_at:
             self.alive_at = time.monotonic()
-        return self.scores.see(forecasts)
+        return self.scores.update(forecasts)
 
     def heartbeat(self) -> None:
         """A worker's work goes on."""

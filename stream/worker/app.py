@@ -18,9 +18,9 @@ from roamcast.stream.kafka.errors import Unreachable, needing
 from roamcast.stream.kafka.sending import Sender
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker import faust_source
-from roamcast.stream.worker.faust_source import Poll
 from roamcast.stream.worker.job import Job, log
 from roamcast.stream.worker.loop import FAILURES, Worker
+from roamcast.stream.worker.source import Poll
 
 WATCH_S = 2.0
 RECREATE_S = 10.0  # An operator who deletes a topic has this long to make it their own way.

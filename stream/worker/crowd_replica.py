@@ -21,7 +21,7 @@ class CrowdReplica:
         self.read_at = time.monotonic()
 
     def follow(self, but: Container[int] = ()) -> None:
-        """Read what has been added since. Raises `Fenced` if some of that is gone."""
+        """Read what has been added since. Raises `ResumeRequired` if some of that is gone."""
         for number in self._store.partitions():
             if number not in but:
                 position = self._feeds.get(number, LogPosition())

@@ -15,7 +15,7 @@ import time
 from collections.abc import Collection, Coroutine, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import faust
 from aiokafka import TopicPartition
@@ -34,7 +34,8 @@ from faust.types.tuples import ConsumerMessage
 from roamcast.models.errors import RoamcastError
 from roamcast.stream.kafka.cluster import FAILOVER_S, FETCH_WAIT_MS
 from roamcast.stream.kafka.errors import Unreachable
-from roamcast.stream.kafka.internals import forbid_topic_creation
+from roamcast.stream.kafka.internals import forbid_topic_creation, make_stop_safe
+from roamcast.stream.worker.source import Poll
 
 POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # no more is fetched for a poll that has either
 GLANCE_S = 0.002
@@ -42,14 +43,6 @@ BACKOFF_S = 0.02
 
 Result = TypeVar("Result")
 _value = attrgetter("value")
-
-
-class Poll(NamedTuple):
-    number: int
-    assigned: frozenset[int]
-    records: dict[int, list[Any]]  # by partition
-    # By partition, the offset after this poll. Transactions leave offsets that hold no record.
-    read_to: Mapping[int, int] = {}
 
 
 class _Buffered(dict[TopicPartition, Any]):
@@ -77,6 +70,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer._isolation_level = "read_committed"
         consumer._auto_offset_reset = "none"  # The worker decides where to go on.
         forbid_topic_creation(consumer)
+        make_stop_safe(consumer)
         on_closed = consumer._client._on_connection_closed
 
         def note_closed(connection: Any, reason: int) -> None:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 
 from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.kafka.records import KafkaRecord, Topic
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.claim import Claim
@@ -17,6 +18,7 @@ class Job(ABC):
     topic: Topic  # that it reads
     writes: tuple[Topic, ...]
     group_suffix = ""
+    clock: Clock = SYSTEM_CLOCK
     gather = 1, 0.0  # wait for this many records, but no longer than this many seconds
     commit_bytes = 1 << 20  # of a partition's records at a time, which bounds the outbox
 

@@ -2,7 +2,8 @@
 
 import msgspec
 
-from roamcast.state.checksum import add_crc, verify_crc
+from roamcast.state.checksum import add_crc
+from roamcast.state.migrations import read_value
 from roamcast.stream.kafka.records import OutgoingRecord
 
 _decode = msgspec.msgpack.Decoder(list[OutgoingRecord]).decode
@@ -13,4 +14,4 @@ def encode(records: list[OutgoingRecord]) -> bytes:
 
 
 def decode(data: bytes) -> list[OutgoingRecord]:
-    return _decode(verify_crc(data)) if data else []
+    return _decode(read_value("outbox", data)) if data else []

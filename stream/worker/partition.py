@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.settings import Settings
 from roamcast.state.redis.namespace import RedisNamespace, digest
-from roamcast.stream import clock
 from roamcast.stream.admin import erasure
-from roamcast.stream.engine.core import Output
+from roamcast.stream.clock import SYSTEM_CLOCK, Clock
+from roamcast.stream.engine.core import Engine, Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord
-from roamcast.stream.messages import encoding
 from roamcast.stream.messages.decoding import Decoded, decode
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.worker.claim import Claim
 
 MAX_KEY_BYTES = 512  # a key can be as large as a record, and would then block the outbox
@@ -25,20 +23,21 @@ class Partition(Claim):
         self,
         number: int,
         store: RedisNamespace,
-        settings: Settings,
-        crowd: Crowd,
+        engine: Engine,
         n_partitions: int = 1,
         cached_users: int | None = None,
+        clock: Clock = SYSTEM_CLOCK,
     ) -> None:
         super().__init__(number, store)
-        self.stateful = StatefulEngine(self.stored, settings, crowd, n_partitions, cached_users)
+        self.stateful = StatefulEngine(self.stored, engine, n_partitions, cached_users)
+        self._clock = clock
         self._store = store
         self._last_forgetting_ms = store.last_forgetting_ms()  # a later one takes the partition
 
     def apply(self, records: Sequence[KafkaRecord]) -> Output:
         """Commit what the records change, leaving what they produce in `unsent`."""
         received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
-        received_ms[received_ms < 0] = clock.now_ms()  # a producer may leave it out
+        received_ms[received_ms < 0] = self._clock.now_ms()  # a producer may leave it out
         decoded = decode([record.value for record in records], received_ms)
         users, received_ms = decoded.events.users, decoded.events.columns.received_ms
         ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
@@ -48,6 +47,8 @@ class Partition(Claim):
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
         decoded, forwards = self._ours(decoded)
         output = self.stateful.process(decoded.events)
+        if output.model_error:  # With nothing committed, the records wait for a mended model.
+            raise output.model_error
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
         if ignored.any():
@@ -96,13 +97,14 @@ class Partition(Claim):
         self, output: Output, decoded: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
         outgoing = [
-            OutgoingRecord("predictions", user.encode(), json) for user, json in output.forecasts
+            OutgoingRecord("predictions", forecast.user.encode(), encode(forecast))
+            for forecast in output.forecasts
         ]
-        # Dated by their commit, so that HGARN can tell whether that came before a `forget`.
-        now_ms = clock.now_ms()
-        visits = map(encoding.visit, output.visits)
+        # Visits are dated by their commit, so that HGARN can tell whether a `forget` came later.
+        now_ms = self._clock.now_ms()
         outgoing += [
-            OutgoingRecord("visits", user.encode(), json, None, now_ms) for user, json in visits
+            OutgoingRecord("visits", visit.user.encode(), encode(visit), None, now_ms)
+            for visit in output.visits
         ]
         for event, reason in output.rejected:
             user, record = decoded.events.users[event], records[decoded.records[event]]

@@ -1,10 +1,12 @@
 """The Python API, and the manual's examples of it."""
 
+import doctest
 import re
 import sqlite3
 import subprocess
 import sys
 from datetime import UTC, datetime
+from importlib import import_module
 from pathlib import Path
 
 import msgspec
@@ -136,3 +138,9 @@ def test_the_manuals_examples_run(page, kafka, tmp_path):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
     code = "\n".join(examples).replace("127.0.0.1:9092", kafka)
     assert b"user-1" in subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
+
+
+@pytest.mark.parametrize("module", ["forecaster", "models.base", "testing"])
+def test_the_examples_in_docstrings_run(module):
+    failed, attempted = doctest.testmod(import_module(f"roamcast.{module}"))
+    assert attempted and not failed

@@ -3,12 +3,17 @@
 import os
 import subprocess
 import sys
+from importlib.metadata import version
 
 import orjson
 import pytest
 
 from tests.support.helpers import roamcast
 from tests.support.servers import free_port
+
+
+def test_version():
+    assert roamcast("--version").lines == [f"roamcast {version('roamcast')}".encode()]
 
 
 def test_demo():

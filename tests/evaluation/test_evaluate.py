@@ -1,5 +1,7 @@
 """The protocols, the figures, and the command."""
 
+from dataclasses import replace
+
 import numpy as np
 import orjson
 import polars as pl
@@ -13,6 +15,7 @@ from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
 from roamcast.traces.read import read
 from tests.support.helpers import batch, event, roamcast, table_of
@@ -39,7 +42,9 @@ def streamed(events):
 
 def test_what_is_scored_is_what_replay_publishes(events, streamed):
     outputs = run_engine(Engine(Settings()), events)
-    forecasts = (orjson.loads(message.json) for output in outputs for message in output.forecasts)
+    forecasts = (
+        orjson.loads(encode(message)) for output in outputs for message in output.forecasts
+    )
     published = {(f["user"], f["visit"], f["trigger"]): f for f in forecasts}
     rows = streamed.rows.filter(pl.col("moment") != "given", model="adaptive")
     assert len(rows) > 1000
@@ -135,22 +140,54 @@ def test_sessions_are_weeks_and_each_has_one_sample():
     events += [event(MONDAY + 5, place="rare"), event(MONDAY + 70 * DAY, place="a")]
     events += [event(MONDAY + i * DAY, place="a", user="brief") for i in range(14)]
     rows, counts = hgarn_protocol.prepare(rows_of(events), Settings())
-    assert list(counts.values()) == [76, 1, 20, 1, 14, 1, 0, 2, 2]
+    assert counts == {
+        "check-ins": 76,
+        "dropped as rare": 1,
+        "dropped as a repeat within a day": 20,
+        "dropped as alone in a week": 1,
+        "dropped with a user of few weeks": 14,
+        "users": 1,
+        "activities": 0,
+        "locations": 2,
+        "test samples": 2,
+    }
     samples = rows.filter("sample")
     assert samples["split"].to_list() == ["training"] * 5 + ["validation"] * 2 + ["test"] * 2
     assert set(samples["place"]) == {"b"}
 
 
-def test_each_trace_is_scored_as_the_second_paper_would(trace):
-    events = read([trace]).rows
-    chosen = hgarn_protocol.trial(events, Settings())
-    assert chosen.visits["scored"].sum() == chosen.counts["test samples"]
-    if trace.stem == "foursquare-nyc":
-        assert list(chosen.counts.values())[-4:] == [1065, 308, 4635, 4447]
-        figures, *_ = results.evaluate("hgarn", chosen, ["decayed"])
-        ranks = figures["moments"]["arrived"]["decayed"]["places"]["all"]
-        recalls = [ranks[f"recall@{k}"]["value"] for k in (1, 5, 10)]
-        assert recalls == pytest.approx([0.265, 0.560, 0.639], abs=0.002)
+def test_each_test_sample_of_the_hgarn_protocol_is_scored(check_ins):
+    chosen = hgarn_protocol.trial(read([check_ins]).rows, Settings())
+    assert chosen.visits["scored"].sum() == chosen.counts["test samples"] > 0
+
+
+def test_foursquare_is_prepared_and_scored_as_for_hgarns_paper(public_trace):
+    chosen = hgarn_protocol.trial(read([public_trace("foursquare-nyc")]).rows, Settings())
+    expected = {"users": 1065, "activities": 308, "locations": 4635, "test samples": 4447}
+    assert expected.items() <= chosen.counts.items()
+    assert chosen.visits["scored"].sum() == 4447
+    figures, *_ = results.evaluate("hgarn", chosen, ["decayed"])
+    ranks = figures["moments"]["arrived"]["decayed"]["places"]["all"]
+    recalls = [ranks[f"recall@{k}"]["value"] for k in (1, 5, 10)]
+    assert recalls == pytest.approx([0.265, 0.560, 0.639], abs=0.002)
+
+
+@pytest.mark.parametrize(
+    ("name", "top_one", "mcc"),  # A little below the figures in docs/accuracy.md.
+    [
+        ("studentlife", 0.49, 0.19),
+        ("cabspotting", 0.265, 0.145),
+        pytest.param("foursquare-nyc", 0.196, 0.364, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_adaptive_keeps_its_accuracy_on_real_traces(public_trace, name, top_one, mcc):
+    chosen = stream_trial(read([public_trace(name)]).rows, Settings())
+    chosen = replace(chosen, moments=("arrived",))
+    figures = results.evaluate("stream", chosen, ["adaptive"]).figures
+    figures = figures["moments"]["arrived"]["adaptive"]
+    assert figures["places"]["all"]["recall@1"]["value"] >= top_one
+    assert figures["decision"]["mcc"]["value"] >= mcc
+    assert max(figures["decision"]["ece"]["value"], figures["top_place_ece"]["value"]) <= 0.03
 
 
 def test_amichi_fills_gaps_and_keeps_users_with_a_month():

@@ -11,6 +11,7 @@ import pytest
 
 from roamcast import Publisher
 from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.messages.encoding import encode
 from tests.support import brokers
 from tests.support.deployment import Deployment, by_user
 from tests.support.helpers import event, run
@@ -69,7 +70,7 @@ def under_load(live):
     live.wait_for(len(events))
     assert [worker.stop() for worker in workers] == [0, 0]
     assert len(live.raw("locations")) == len(events), "an event was lost or written twice"
-    expected = [message.json for message in run(events, model="markov").output.forecasts]
+    expected = [encode(message) for message in run(events, model="markov").output.forecasts]
     assert by_user(live.read()) == by_user(expected)
     assert not any("lost records" in worker.log.read_text() for worker in workers)
 

@@ -6,6 +6,7 @@ import orjson
 
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
+from roamcast.stream.messages.encoding import encode
 from tests.support import brokers
 from tests.support.deployment import by_user, owned_by_anyone
 from tests.support.helpers import CHECK_INS, event, run
@@ -38,7 +39,7 @@ def test_its_partitioner_and_every_compression(live):
     records = live.raw("locations")
     assert len(records) == len(events)  # None had to be forwarded.
     assert [r.partition for r in records] == [partition_of(r.key, 8) for r in records]
-    expected = [message.json for message in run(events, model="markov").output.forecasts]
+    expected = [encode(message) for message in run(events, model="markov").output.forecasts]
     assert by_user(live.read()) == by_user(expected)
 
 

@@ -14,6 +14,7 @@ from roamcast.stream import clock
 from roamcast.stream.admin import erasure
 from roamcast.stream.kafka import clients
 from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.messages.encoding import encode
 from tests.support import brokers
 from tests.support.deployment import Deployment
 from tests.support.helpers import CHECK_INS, event, roamcast, run
@@ -37,7 +38,7 @@ def test_partitions_are_added_under_running_workers(live):
     publish(live, events[100:])
     live.wait_for_forecasts(len(events))
     assert set().union(*(worker.partitions() for worker in workers)) == set(range(5))
-    expected = [message.json for message in run(events, model="markov").output.forecasts]
+    expected = [encode(message) for message in run(events, model="markov").output.forecasts]
     assert sorted(live.read()) == sorted(expected) and not live.raw("rejected")
 
 

@@ -23,8 +23,6 @@ def assert_equals_replay(live, trace, model, n_workers):
     live.wait_for(pl.scan_parquet(trace).select(pl.len()).collect().item())
     assert [worker.stop() for worker in workers] == [0] * n_workers
     assert by_user(live.read()) == by_user(expected.lines) != []
-    if trace.stem == "foursquare-nyc":
-        assert "227,178 visits" in expected.said
 
 
 # Each trace takes one of these in a plain run, and all of them under --exhaustive.

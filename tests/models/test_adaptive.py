@@ -8,16 +8,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from roamcast.models.adaptive import network
-from roamcast.models.adaptive.inference import LAYOUT
-from roamcast.models.adaptive.model import Adaptive, Weights
+from roamcast.models.adaptive import leave, network, novelty, returns
+from roamcast.models.adaptive.inference import Networks
+from roamcast.models.adaptive.model import Adaptive
+from roamcast.models.adaptive.situation import AT_ARRIVAL, situate
 from roamcast.models.base import Query
 from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
-from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
 from tests.support.helpers import START_S, event, metres, run
@@ -48,7 +48,8 @@ def test_a_routine_is_known_within_days():
     assert (at_work["decision"], at_work["places"][0]["place"]) == ("return", "home")
     assert at_work["places"][0]["p"] > 0.5 > at_work["p_explore"]
     since = datetime.fromisoformat(at_work["at"]["since"])
-    p10, p50, p90 = ((datetime.fromisoformat(t) - since).seconds for t in at_work["leave"].values())
+    times = map(datetime.fromisoformat, at_work["leave"].values())
+    p10, p50, p90 = ((time - since).total_seconds() for time in times)
     assert p10 < 8 * 3600 < p90 and 7 * 3600 < p50 < 9 * 3600
 
 
@@ -80,8 +81,8 @@ def test_the_time_of_the_move_sharpens_the_forecast():
 
     history, eight_ms = engine.users.histories["u"], (START_S + 60 * 86_400) * 1000
     for hours, place in (1.5, "market"), (10.5, "bar"):
-        query = Query(history.since_ms, eight_ms + int(hours * 3_600_000))
-        assert engine.models[0].predict(history, engine.crowd, query).places[0]["place"] == place
+        forecast = engine.answer("u", history, eight_ms + int(hours * 3_600_000))
+        assert forecast.places[0].place == place
 
 
 def test_a_place_is_offered_to_others_only_once_three_have_been_there():
@@ -112,23 +113,45 @@ def test_a_flood_from_one_user_teaches_the_others_nothing():
     engine = Engine(Settings())
     flood = [event(i / 10, i, place=f"p{i}") for i in range(300)]
     run(flood[:40], engine)
-    before = codec.encode_weights(engine.models[0].weights)
+    before = engine.models[0].dump()
     run(flood[40:], engine)
-    assert codec.encode_weights(engine.models[0].weights) == before
+    assert engine.models[0].dump() == before
 
 
 def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
     engine, _ = taught
-    model = Adaptive(Settings(explore_threshold=1))
-    for history in engine.users.histories.values():
-        prediction = model.predict(history, engine.crowd, Query(history.since_ms))
-        assert not prediction.explore and not any(c["new"] for c in prediction.places)
+    cautious = Engine(Settings(explore_threshold=1), engine.crowd)
+    for user, history in engine.users.histories.items():
+        forecast = cautious.answer(user, history)
+        assert forecast.decision == "return" and not any(place.new for place in forecast.places)
 
 
-def test_weights_fit_the_evidence_that_format_1_stores():
-    assert (codec.FORMAT, LAYOUT) == (1, 854814752)  # new evidence needs a migration
-    shapes = [[n.shape for n in w.networks] for w in (Weights.starting(), Weights.untrained(0))]
-    assert shapes[0] == shapes[1]
+def test_the_starting_weights_fit_the_features():
+    assert len(Adaptive().dump()) == len(Adaptive(Networks.untrained(0)).dump())
+
+
+def test_features_have_the_values_that_their_definitions_give():
+    engine = Engine(Settings())
+    run([*commuting(range(3)), event(3 * DAY + HOUR, 5000, place="work")], engine)
+    history = engine.users.histories["u"]
+    places, visits = history.places.rows, history.visits.rows
+    crowd, now = engine.crowd.tables_from(history.key), situate(places, visits, AT_ARRIVAL, 0)
+
+    rows, options = returns.options(places, visits, crowd, now)
+    home, work = (options[rows.tolist().index(history.rows[name])] for name in ("home", "work"))
+    assert (home["visits"], work["visits"], home["visits_ago"]) == (3, 4, 1)
+    assert (home["is_here"], home["is_previous"], work["is_here"]) == (0, 15, 15)
+    assert (home["distance"], home["hours_ago"]) == pytest.approx((5000 / 200, 15), rel=1e-3)
+    assert (home["crowd_moves"], work["here"]) == (3, 0)
+    from_work = sum(0.5 ** (age / 120) for age in (1, 3, 5))
+    assert home["here"] == pytest.approx(100 * from_work / (from_work + 0.5))
+
+    other, new = novelty.options(places, visits, crowd, now, rows)
+    assert (other["is_new"], new["is_new"], new["pace"], new["unlisted"]) == (0, 255, 7, 0)
+    assert new["since_hours"] == pytest.approx(2 * 24 + 15)
+
+    spans = leave.options(visits, now)
+    assert np.flatnonzero(spans["place"]).tolist() == [leave.span_of(8 * 3_600_000)]
 
 
 def test_the_zone_goes_where_a_user_explores():
@@ -161,9 +184,9 @@ def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, ran
     crowd.absorb(CrowdCounts(*(dict(random.sample(items, len(items))) for items in tables)))
     (model,) = engine.models
     for history in engine.users.histories.values():
-        query = Query(history.since_ms, places=100)
+        query = Query(history.since_ms, n_places=100)
         expected = model.predict(history, engine.crowd, query)
-        assert any(candidate["new"] for candidate in expected.places)
+        assert any(spot not in history.spots for spot, _ in expected.places)
         assert model.predict(history, crowd, query) == expected
 
 
@@ -187,9 +210,9 @@ def test_a_step_follows_the_gradient():
 def test_what_is_learned_does_not_depend_on_where_arrays_lie_in_memory():
     rng, litter, learned = np.random.default_rng(0), {}, set()
     for _ in range(100):
-        engine = Engine(Settings(), Crowd(), [model := Adaptive(Settings())])
+        engine = Engine(Settings())
         for stay in commuting(range(4)):
             litter |= {i: np.empty(rng.integers(1, 60), "f4") for i in rng.integers(2000, size=40)}
             run([stay], engine)
-        learned.add(codec.encode_weights(model.weights))
+        learned.add(engine.models[0].model.dump())
     assert len(learned) == 1

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from roamcast.models.geo import grid
+from roamcast.models.settings import Settings
 from roamcast.models.tracking.stays import TRACKER
+from roamcast.replay import run_engine
+from roamcast.stream.engine.core import Engine
+from roamcast.traces.read import read
 from tests.support.helpers import LYON, START_S, drive, event, metres, run, stay
 
 
@@ -196,3 +200,8 @@ def test_local_time(given, offset_min):
 
 def test_a_tracker_is_small():
     assert TRACKER.itemsize < 200
+
+
+def test_every_distinct_check_in_of_foursquare_is_a_visit(public_trace):
+    outputs = run_engine(Engine(Settings(), models=[]), read([public_trace("foursquare-nyc")]).rows)
+    assert sum(len(output.visits) for output in outputs) == 227_178

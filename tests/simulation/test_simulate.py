@@ -33,8 +33,8 @@ def test_the_stays_that_were_simulated_are_found(interval_s, recall):
         outputs = run_engine(Engine(Settings(), models=[]), simulate.fixes_of(life, interval_s))
         visits = [arrival for output in outputs for arrival in output.visits]
         for arrival in visits:
-            current = [s for s in stays if s["time"] <= arrival.visit.time_ms][-1]
-            invented += metres(current, arrival.visit._asdict()) > 200
+            current = [s for s in stays if s["time"] <= 1000 * arrival.time.timestamp()][-1]
+            invented += metres(current, {"lat": arrival.lat, "lon": arrival.lon}) > 200
         true, found = true + len(stays), found + len(visits)
     assert recall * true < found <= true
     assert invented <= 0.01 * found

@@ -6,20 +6,37 @@ format. Old ones never change.
 
 import gzip
 import json
+import sqlite3
 import sys
+from contextlib import closing
 from operator import itemgetter
 from pathlib import Path
+from typing import get_args
 
+import msgspec
+import numpy as np
 import orjson
 import pytest
 
 from roamcast import Forecaster
+from roamcast.models.adaptive.model import Adaptive
+from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import History
+from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
-from roamcast.state import codec
+from roamcast.models.tracking.stays import TRACKER
+from roamcast.state import checksum, codec, migrations
+from roamcast.state.checksum import verify_crc
+from roamcast.state.formats import FORMAT
+from roamcast.state.migrations import MIGRATIONS, Kind
 from roamcast.state.redis.namespace import RedisNamespace
-from roamcast.state.sqlite import TABLES
+from roamcast.state.sqlite import SqliteStore
+from roamcast.state.store import Commit
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.hgarn.job import HgarnJob
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.locations_job import LocationsJob
@@ -30,6 +47,9 @@ from tests.support.helpers import NOW_MS, batch, event, records, stay, table_of
 from tests.support.networks import TINY
 
 FIXTURES = Path(__file__).with_name("formats")
+RELEASED = pytest.mark.parametrize(
+    "version", sorted(int(path.name) for path in FIXTURES.glob("[0-9]*"))
+)
 WHERE = itemgetter("id", "visit", "profile", "at")
 
 
@@ -54,7 +74,8 @@ def work(store, model, events):
         job.check(has_run=False)
         claim = job.claim([0])[0]
         waiting = len(claim.unsent)
-        job.apply({0: records(events, claim.stored.offset)}, Monitor())
+        if events:
+            job.apply({0: records(events, claim.stored.offset)}, Monitor())
         events = [record.value for record in claim.unsent[waiting:] if record.topic == "visits"]
         sent.append([orjson.loads(r.value) for r in claim.unsent if r.topic == "predictions"])
     return sent
@@ -64,28 +85,111 @@ def exports(store):
     return json.loads(json.dumps({user: export(store, user) for user in "abcdz"}))
 
 
-@pytest.mark.parametrize("version", range(1, codec.FORMAT + 1))
-def test_stored_state_and_models_open_whole_and_work_goes_on(store, version):
-    old = FIXTURES / str(version)
-    fixture = json.loads(gzip.decompress((old / "state.json.gz").read_bytes()))
+def restore(store, version):
+    """Put a released format's keys into Redis, and return all else that its fixture holds."""
+    fixture = json.loads(gzip.decompress((FIXTURES / str(version) / "state.json.gz").read_bytes()))
     for name, commands in fixture["keys"].items():
         for command, *arguments in commands:
             arguments = [argument.encode("latin-1") for argument in arguments]
             store.client.execute_command(command, f"{store.namespace}:{name}", *arguments)
+    return fixture
+
+
+def sqlite_file(version, folder):
+    data = gzip.decompress((FIXTURES / f"sqlite-{version}" / "state.db.gz").read_bytes())
+    (path := folder / "state.db").write_bytes(data)
+    return path
+
+
+def format_of(value):
+    return verify_crc(value)[0]
+
+
+@RELEASED
+def test_stored_state_and_models_open_whole_and_work_goes_on(store, version):
+    fixture = restore(store, version)
     assert exports(store) == fixture["exports"]
-    (main, hgarn), (main_then, hgarn_then) = work(store, old, FUTURE), fixture["forecasts"]
-    assert_alike(hgarn, hgarn_then)
-    # `adaptive` may have become better since.
-    assert list(map(WHERE, main)) == list(map(WHERE, main_then))
+    main, hgarn = work(store, FIXTURES / str(version), FUTURE)
+    assert_alike(hgarn, fixture["forecasts"][1])
+    # The probabilities show that the weights were kept, and that the features still fit them.
+    assert_alike(main, fixture["forecasts"][0])
+    assert list(map(WHERE, main)) == list(map(WHERE, fixture["forecasts"][0]))
 
 
-@pytest.mark.parametrize("version", range(1, TABLES + 1))
+@RELEASED
 def test_an_sqlite_file_opens_whole_and_work_goes_on(version, tmp_path):
-    old = FIXTURES / f"sqlite-{version}"
-    (path := tmp_path / "state.db").write_bytes(gzip.decompress((old / "state.db.gz").read_bytes()))
-    assert what_follows(Forecaster.load(path)) == json.loads(
-        gzip.decompress((old / "expected.json.gz").read_bytes())
-    )
+    path = sqlite_file(version, tmp_path)
+    expected = (FIXTURES / f"sqlite-{version}" / "expected.json.gz").read_bytes()
+    assert what_follows(Forecaster.load(path)) == json.loads(gzip.decompress(expected))
+
+
+def test_the_weights_of_format_1_reach_adaptive_bit_for_bit(store, tmp_path):
+    restore(store, 1)
+    with closing(SqliteStore.open(sqlite_file(1, tmp_path))) as file:
+        in_redis = store.client.get(f"{store.namespace}:{{0}}:weights")
+        for stored, value in (store.partition(0), in_redis), (file, file.meta("weights")):
+            _, *learned = msgspec.msgpack.decode(value[:-4])
+            engine = StatefulEngine(stored, Engine(Settings())).engine
+            assert msgspec.msgpack.decode(engine.models[0].model.dump()) == learned
+            assert msgspec.msgpack.decode(Adaptive().dump()) != learned
+
+
+def test_reading_changes_nothing_and_the_first_claim_shuts_older_releases_out(store):
+    restore(store, 1)
+    before = contents(store)
+    store.check(Settings())
+    assert exports(store) and contents(store) == before
+    store.claim(0)
+    assert contents(store)["format"] == [["SET", f"{FORMAT} 200 {Settings().visit_rule}"]]
+
+
+def test_an_sqlite_file_is_marked_in_the_transaction_that_first_changes_it(tmp_path):
+    def marked():
+        return int(store.meta("format").split()[0])
+
+    with closing(store := SqliteStore.open(sqlite_file(1, tmp_path))):
+        settings = Settings(**store.options())
+        engine = EmbeddedEngine(store, settings, [host_for(settings)])
+        assert engine.export("a") and marked() == 1
+        with pytest.raises(sqlite3.Error):
+            store.commit(Commit(histories={"a": object()}), {})
+        assert marked() == 1
+        engine.process(batch(FUTURE[:1]))
+        engine.commit()
+        assert marked() == FORMAT
+        formats = {user: format_of(value) for user, value in store.histories(["a", "b"]).items()}
+        assert formats == {"a": FORMAT, "b": 1}
+
+
+def test_a_restart_after_every_commit_of_an_upgrade_changes_nothing(store):
+    """A kill can only fall between two commits, where values of both formats stand side by side."""
+    fixture, mixed = restore(store, 1), False
+    for each in FUTURE:
+        main, _ = work(store, FIXTURES / "1", [each])
+        mixed |= set(map(format_of, store.partition(0).histories(list("abc")).values())) == {1, FORMAT}
+    assert mixed
+    assert_alike(main, fixture["forecasts"][0])
+
+
+def test_a_value_of_a_later_format_is_refused_by_name(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checksum, "FORMAT", FORMAT + 1)
+        value = codec.encode_history(History())
+    with pytest.raises(RoamcastError, match=f"format {FORMAT + 1}.*upgrade roamcast"):
+        codec.decode_history(value)
+
+
+def test_each_format_has_a_migration_for_every_kind_of_value():
+    assert [set(migration) for migration in MIGRATIONS] == [set(get_args(Kind))] * (FORMAT - 1)
+
+
+def test_a_new_field_in_a_table_is_zero_in_converted_rows(monkeypatch):
+    old = np.zeros(1, TRACKER)
+    old["here"]["lat"], old["events"] = 45.5, 7
+    wider = np.dtype([("added", "i8"), ("events", "i8"), ("here", [("new", "f4"), ("lat", "f8")])])
+    monkeypatch.setattr(migrations, "TRACKER", wider)
+    converted = MIGRATIONS[0]["trackers"](old.tobytes())
+    assert np.frombuffer(converted, wider).tolist() == [(0, 7, (0.0, 45.5))]
 
 
 def what_follows(forecaster):
@@ -125,6 +229,6 @@ def write_fixture(store, out):
 
 if __name__ == "__main__":
     if sys.argv[1] == "sqlite":
-        write_sqlite_fixture(FIXTURES / f"sqlite-{TABLES}")
+        write_sqlite_fixture(FIXTURES / f"sqlite-{FORMAT}")
     else:
-        write_fixture(RedisNamespace(sys.argv[1], "fixture"), FIXTURES / str(codec.FORMAT))
+        write_fixture(RedisNamespace(sys.argv[1], "fixture"), FIXTURES / str(FORMAT))

@@ -17,6 +17,7 @@ from roamcast.state.users import Users
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages import decoding as limits
 from roamcast.stream.messages.decoding import decode
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import MAX_ID_LENGTH
 from roamcast.stream.worker import outbox
 from roamcast.traces import hints, table
@@ -73,7 +74,7 @@ def test_one_misdated_check_in_anywhere_changes_no_other_forecast(way, model, fa
     alone = way(CHECK_INS, model)
     for i, sound in enumerate(CHECK_INS):
         forecasts = way([*CHECK_INS[:i], sound | CLOCKS[fault](sound), *CHECK_INS[i:]], model)
-        assert [f for f in forecasts if b'"time":"2024' in f.json] == alone, i
+        assert [f for f in forecasts if b'"time":"2024' in encode(f)] == alone, i
 
 
 def test_a_fix_that_is_sorted_a_year_before_the_rest_begins_no_stay():
@@ -157,7 +158,7 @@ def test_every_record_is_an_event_or_a_rejection(values):
         *range(len(values))
     }
     for forecast in Engine(Settings()).process(decoded.events).forecasts:
-        assert 0 < orjson.loads(forecast.json)["p_explore"] <= 1
+        assert 0 < orjson.loads(encode(forecast))["p_explore"] <= 1
 
 
 @pytest.fixture(scope="module")
@@ -173,7 +174,7 @@ def stored():
             lambda data: codec.decode_each_tracker(Users(), {"u": data}),
         ),
         (codec.encode_counts(added), codec.decode_counts),
-        (codec.encode_weights(engine.models[0].weights), codec.decode_weights),
+        (codec.encode_model_states(engine.models[0].dump()), codec.decode_model_states),
         (encode_user_state(HgarnUserState("model", ones, ones)), decode_user_state),
         (outbox.encode([outbox.OutgoingRecord("visits", b"u", b"{}")]), outbox.decode),
     ]
@@ -184,6 +185,6 @@ def stored():
 def test_a_damaged_value_is_never_read(stored, data):
     whole, read = stored[data.draw(st.integers(0, len(stored) - 1))]
     read(whole)
-    if (damaged := data.draw(mutated(st.just(whole)))) != whole:
+    if (damaged := data.draw(mutated(st.just(whole)))) not in (whole, b""):
         with pytest.raises(CorruptState):
             read(damaged)

@@ -2,6 +2,7 @@
 
 from typing import get_args
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -55,15 +56,20 @@ def test_forecasts_are_well_formed(model, events):
 
 @MODELS
 def test_predicting_changes_nothing(model):
-    engine = Engine(Settings(model))
+    engine = Engine(Settings(model), Crowd())
     run([event(i, i % 7 * 500, place=f"p{i % 7}") for i in range(30)], engine)
     history = engine.users.histories["u"]
-    before = codec.encode_history(history)
+
+    def everything():
+        crowd = map(np.asarray, engine.crowd.tables_from(history.key))
+        return codec.encode_history(history), engine.models[0].dump(), [a.tobytes() for a in crowd]
+
+    before = everything()
     first, second = (
         engine.models[0].predict(history, engine.crowd, Query(NOW_MS)) for _ in range(2)
     )
     assert first == second
-    assert codec.encode_history(history) == before
+    assert everything() == before
 
 
 def test_an_id_is_made_of_what_happened_and_cannot_be_forged():

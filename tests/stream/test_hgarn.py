@@ -9,12 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roamcast.models.hgarn import folder
+from roamcast.models.history.history import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.state.hgarn import decode_user_state, encode_user_state
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.hgarn.engine import HgarnEngine
-from roamcast.stream.messages import encoding
+from roamcast.stream.messages.encoding import encode
 from roamcast.traces.read import read
 from tests.support.deployment import assert_alike
 from tests.support.helpers import batch, event
@@ -41,7 +42,7 @@ def answers(trained, arrivals, memories=None, histories=None, **options):
 
     forecaster = HgarnEngine(trained, Settings(), **options)
     found = forecaster.forecast(arrivals, {} if memories is None else memories, stored)
-    return [orjson.loads(encoding.forecast(a.standing, "hgarn", p).json) for a, p in found]
+    return [orjson.loads(encode(forecast)) for forecast in found.values()]
 
 
 def arrivals_of(events):
@@ -79,7 +80,7 @@ def test_a_visit_that_takes_an_undone_number_is_answered_even_by_a_new_model(tra
     leaps = [event(200_000 + i, 0, place=place) for i, place in enumerate("xy")]
     engine, memories = Engine(Settings(), models=[]), {}
     arrivals = engine.process(batch(sound[:5] + leaps + sound[5:])).visits
-    assert [a.number for a in arrivals[4:8]] == [5, 6, 7, 6]
+    assert [a.visit for a in arrivals[4:8]] == [5, 6, 7, 6]
     answers(replace(trained, id="old"), arrivals[:6], memories)
     forecasts = answers(trained, arrivals[6:], memories, engine.users.histories)
     assert_alike(forecasts[1:], answers(trained, arrivals[:5] + arrivals[7:])[5:])
@@ -98,9 +99,9 @@ def test_a_place_that_two_users_know_is_named_where_each_has_it(trained):
     i = words.visitors.index(2)
     beside = {"place": words.locations[i], "lat": words.lats[i], "lon": words.lons[i] + 1e-5}
     (arrival,) = arrivals_of([event(0) | beside])
-    assert arrival.visit.key == words.keys[i]
+    assert place_key(arrival.place, arrival.lat, arrival.lon) == words.keys[i]
     (own,) = [c for c in answers(trained, [arrival])[0]["places"] if not c["new"]]
-    assert own["lon"] == arrival.visit.lon != words.lons[i]
+    assert own["lon"] == arrival.lon != words.lons[i]
 
 
 def test_a_stranger_in_a_strange_city_is_offered_their_own_places(trained):

@@ -13,10 +13,11 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import ModelName, Settings
 from roamcast.state import tracker_cache
 from roamcast.state.redis.namespace import RedisNamespace, StateLost
-from roamcast.state.redis.partition import Fenced, LogPosition
+from roamcast.state.redis.partition import Fenced, LogPosition, ResumeRequired
 from roamcast.state.store import Commit
 from roamcast.stream.engine import stateful as caches
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.messages.encoding import encode
 from tests.support.helpers import NOW_MS, batch, event, records, stay
 from tests.support.partitions import opened, take
 from tests.support.strategies import STREAMS, cut
@@ -43,7 +44,7 @@ def test_restarts_checkpoints_and_evictions_change_nothing(
             if data.draw(st.booleans()):
                 partition = opened(store, model=model)
     undisturbed = Engine(Settings(model)).process(batch(events)).forecasts
-    assert [record.value for record in sent] == [message.json for message in undisturbed]
+    assert [record.value for record in sent] == [encode(message) for message in undisturbed]
 
 
 def test_what_was_committed_but_not_acknowledged_is_resent_as_it_was(store):
@@ -120,7 +121,7 @@ def test_a_share_of_the_crowd_can_be_followed_as_it_grows(store, namespace):
         share.add(added)
     assert (share, latest) == partition.stored.share()
     store.client.xtrim(f"{namespace}:{{0}}:feed", 1, approximate=False)
-    with pytest.raises(Fenced):
+    with pytest.raises(ResumeRequired):
         partition.stored.changes_since(LogPosition())
 
 

@@ -1,7 +1,6 @@
 """Export, forget and expiry, and what a rebuild makes of them."""
 
 import asyncio
-import time
 from contextlib import ExitStack
 
 import orjson
@@ -11,7 +10,7 @@ import pytest
 from roamcast.models.history import history as limits
 from roamcast.models.settings import Settings
 from roamcast.state.redis.namespace import RedisNamespace
-from roamcast.state.redis.partition import Fenced
+from roamcast.state.redis.partition import Fenced, ResumeRequired
 from roamcast.state.store import Commit
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
@@ -23,7 +22,7 @@ from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.locations_job import LocationsJob
 from tests.support import servers
 from tests.support.deployment import Deployment, contents
-from tests.support.helpers import CAFE, NOW_MS, days_of, event, records, roamcast, stay
+from tests.support.helpers import CAFE, NOW_MS, days_of, event, records, roamcast
 from tests.support.partitions import opened, take
 from tests.support.servers import wait_until
 
@@ -110,7 +109,7 @@ def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
     marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([erasure.NO_EVENTS], 6)
     record.key, record.headers = marker.key, marker.headers
     store.disown(["secret"])  # as a worker that died on the way would have left it
-    with pytest.raises(Fenced):
+    with pytest.raises(ResumeRequired):
         job.apply({0: [record]}, Monitor())
     job.claim([0])
     job.apply({0: [record]}, Monitor())
@@ -129,28 +128,6 @@ def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, st
 
     assert asyncio.run(rebuilt()) == 3
     assert store.owned(["b", "secret"]) == {1: ["b"]}
-
-
-def test_only_idle_users_expire_and_a_backlog_is_not_idleness(store):
-    def hear(user, ago_s):
-        fetched = records(stay(0, 15, user=user), claims[0].stored.offset)
-        for record in fetched:
-            record.timestamp = int(1000 * (time.time() - ago_s))
-        job.apply({0: fetched}, Monitor())
-
-    def sweep():
-        job._swept_at -= 100
-        job.run_periodic_tasks()
-
-    job = LocationsJob(Settings("markov"), store, idle_s=100)
-    claims = job.claim([0])
-    hear("secret", 500)
-    sweep()
-    assert holds(store, "secret")
-    hear("b", 0)
-    with pytest.raises(Fenced, match="1 idle users"):
-        sweep()
-    assert not holds(store, "secret") and export(store, "b")
 
 
 def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path, model_folder):

@@ -10,8 +10,8 @@ import polars as pl
 
 from roamcast.models.settings import Settings
 from roamcast.stream.engine.core import Engine
-from roamcast.stream.messages import encoding
 from roamcast.stream.messages.decoding import decode
+from roamcast.stream.messages.encoding import encode
 from tests.support.servers import ROAMCAST
 
 START_S = 1_714_543_200  # 2024-05-01T06:00:00Z
@@ -62,8 +62,8 @@ def batch(events):
 def run(events, engine=None, **settings):
     output = (engine or Engine(Settings(**settings))).process(batch(events))
     return SimpleNamespace(
-        forecasts=[orjson.loads(message.json) for message in output.forecasts],
-        visits=[orjson.loads(encoding.visit(arrival).json) for arrival in output.visits],
+        forecasts=[orjson.loads(encode(message)) for message in output.forecasts],
+        visits=[orjson.loads(encode(arrival)) for arrival in output.visits],
         reasons=[reason for _, reason in output.rejected],
         output=output,
     )

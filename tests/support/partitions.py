@@ -2,6 +2,7 @@
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.worker.partition import Partition
 from tests.support.helpers import records
 
@@ -9,7 +10,7 @@ from tests.support.helpers import records
 def opened(store, number=0, model="stmp-psp"):
     crowd = Crowd()
     crowd.absorb(store.partition(number).share()[0])
-    return Partition(number, store, Settings(model), crowd)
+    return Partition(number, store, Engine(Settings(model), crowd))
 
 
 def take(partition, events, topic="predictions"):

@@ -15,6 +15,7 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import parse_time
 from roamcast.traces.external_sort import Trace
 from roamcast.traces.hints import Hints
@@ -31,7 +32,7 @@ CLEAN = """user,time,lat,lon,place
 
 def forecasts(*paths):
     outputs = run_engine(Engine(Settings("stmp-jsp")), read(paths).rows)
-    return [message.json for output in outputs for message in output.forecasts]
+    return [encode(message) for output in outputs for message in output.forecasts]
 
 
 def written(folder, content, name="trace.csv"):

@@ -7,6 +7,7 @@ import orjson
 import polars as pl
 import pytest
 from confluent_kafka import Producer
+from msgspec.structs import replace
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
@@ -33,7 +34,7 @@ KINDS = {
 def visits_in(folder):
     account = RejectionLog()
     outputs = list(run_engine(Engine(Settings("markov")), read([folder], account=account)))
-    visits = [(a.user, a.visit._replace(utc_offset_min=0)) for o in outputs for a in o.visits]
+    visits = [replace(v, utc_offset_min=0) for o in outputs for v in o.visits]
     totals = [sum(len(o.forecasts) for o in outputs), sum(o.summary.events for o in outputs)]
     return visits, totals, account.unread
 

@@ -15,15 +15,18 @@ import jsonschema
 import openapi_spec_validator
 import orjson
 import pytest
+from msgspec.structs import replace
+from pydantic_asyncapi import AsyncAPI
 
 from roamcast import Forecaster
+from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.kafka.cluster import TOPICS
 from roamcast.stream.messages.decoding import decode_objects
 from roamcast.stream.monitoring import monitor
 from roamcast.stream.monitoring.accuracy import Scores
-from roamcast.web import specs
 from roamcast.web.embedded_service import EmbeddedService
 from roamcast.web.service import Unavailable
 from tests.support import brokers, servers, writers
@@ -198,7 +201,7 @@ def test_nothing_acknowledged_is_lost_to_kill_9(tmp_path):
 
 def test_posts_that_share_a_failed_commit_are_all_refused_and_can_be_sent_again(monkeypatch):
     store = SqliteStore.in_memory(Settings().visit_rule)
-    service = EmbeddedService(EmbeddedEngine(store, Settings()))
+    service = EmbeddedService(EmbeddedEngine(store, Settings(), [host_for(Settings())]))
 
     async def post_both():
         posts = (service.post(decode_objects(day_of(user))) for user in "ab")
@@ -244,6 +247,7 @@ def test_a_listener_who_does_not_read_holds_nobody_up_and_is_cut_off(server):
 def test_the_specifications_describe_the_real_messages(server):
     openapi, asyncapi = server.get("/openapi.json"), server.get("/asyncapi.json")
     openapi_spec_validator.validate(openapi)
+    assert len(AsyncAPI.model_validate(asyncapi).root.operations) == len(TOPICS)
     for path, operations in openapi["paths"].items():
         for method in (method for method in operations if method != "parameters"):
             server.post(event(0, user="spec", place="a"))
@@ -261,7 +265,6 @@ def test_the_specifications_describe_the_real_messages(server):
             conforms(
                 message, asyncapi["channels"][topic]["messages"]["record"]["payload"], asyncapi
             )
-    assert asyncapi == orjson.loads(orjson.dumps(specs.asyncapi()))
 
 
 def test_any_worker_answers_for_any_user_even_one_without_a_partition(live):
@@ -327,12 +330,14 @@ def test_a_silent_worker_is_stuck():
 
 def test_falling_accuracy_is_flagged_until_it_recovers():
     scores, visits = Scores(), iter(range(10**6))
+    sample = run([event(i, place=p) for i, p in enumerate("ab")], model="markov").output.forecasts[
+        1
+    ]
 
     def moves(n, right_of_ten):
         for visit in islice(visits, n):
-            at = {"place": "a" if visit * 7 % 10 < right_of_ten else "b", "move": "return"}
-            forecast = {"user": "u", "visit": visit, "model": "m", "at": at, "decision": "return"}
-            scores.see([orjson.dumps(forecast | {"places": [{"place": "a"}]})])
+            at = replace(sample.at, place="a" if visit * 7 % 10 < right_of_ten else "b")
+            scores.update([replace(sample, visit=visit, model="m", at=at)])
         return scores.models["m"].is_falling, round(scores.models["m"].place.get(), 1)
 
     assert [moves(3000, 6), moves(1000, 2), moves(1500, 6)] == [

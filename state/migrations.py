@@ -1,0 +1,108 @@
+"""Converting stored values from older formats, each at the moment when it is read.
+
+Every value carries its format, so old and new values can stand side by side in one store. There
+is thus no conversion pass that a crash could interrupt: a value is written in the current format
+when it next changes, in an ordinary commit. Redis, SQLite and `Forecaster.load` all read through
+`read_value`.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+import numpy as np
+
+from roamcast.models.errors import RoamcastError
+from roamcast.models.history.history import OWN_PLACE, VISIT
+from roamcast.models.history.transitions import TRANSITION
+from roamcast.models.tables import Array
+from roamcast.models.tracking.stays import TRACKER
+from roamcast.state.checksum import verify_crc
+from roamcast.state.formats import FORMAT, v1
+
+Kind: TypeAlias = Literal[
+    "history",
+    "trackers",
+    "journal entry",
+    "model states",
+    "crowd place",
+    "crowd counts",
+    "outbox",
+    "hgarn user state",
+]
+Migration: TypeAlias = Mapping[Kind, Callable[[bytes], bytes]]
+
+_pack = msgspec.msgpack.Encoder().encode
+
+
+def read_value(kind: Kind, value: bytes) -> bytes:
+    """Verify a stored value, and return its data in the current format."""
+    version, data = verify_crc(value)
+    if version != FORMAT:
+        refuse_later(version, "a stored value is in")
+        for migration in MIGRATIONS[version - 1 :]:
+            data = migration[kind](data)
+    return data
+
+
+def refuse_later(version: int, subject: str) -> None:
+    """Raise if state was written by a later release. `subject` begins the message."""
+    if version > FORMAT:
+        raise RoamcastError(
+            f"{subject} state format {version}, and this release reads formats up to {FORMAT}: "
+            "upgrade roamcast"
+        )
+
+
+def _packed_as(dtype: np.dtype[Any], rows: Array) -> bytes:
+    """Pack rows in another layout. Fields are matched by name, and new ones are zero."""
+    if rows.dtype == dtype:
+        return rows.tobytes()
+    converted = np.zeros(len(rows), dtype)
+    _copy_fields(rows, converted)
+    return converted.tobytes()
+
+
+def _copy_fields(source: Array, target: Array) -> None:
+    if target.dtype.names and source.dtype.names:
+        for name in set(source.dtype.names) & set(target.dtype.names):
+            _copy_fields(source[name], target[name])
+    else:
+        target[...] = source
+
+
+def _history_1_to_2(data: bytes) -> bytes:
+    """Format 2 ends a history with what each model keeps about the user."""
+    history = v1.decode_history(data)
+    history = history._replace(
+        places=_packed_as(OWN_PLACE, history.places),
+        chain=_packed_as(TRANSITION, history.chain),
+        visits=_packed_as(VISIT, history.visits),
+    )
+    return _pack((*history, {}))
+
+
+def _journal_entry_1_to_2(data: bytes) -> bytes:
+    names, now, before = v1.decode_journal_entry(data)
+    return _pack((names, _packed_as(TRACKER, now), _packed_as(TRACKER, before)))
+
+
+def _model_states_1_to_2(data: bytes) -> bytes:
+    """Format 1 held the weights of `adaptive` alone, which are version 1 of its own state."""
+    _, networks, purpose = v1.decode_weights(data)
+    return _pack({"adaptive": (1, _pack((networks, purpose)))})
+
+
+# The first entry converts format 1 to format 2, and so on. Each has a function for every kind.
+MIGRATIONS: list[Migration] = [
+    {
+        "history": _history_1_to_2,
+        "trackers": lambda data: _packed_as(TRACKER, v1.decode_trackers(data)),
+        "journal entry": _journal_entry_1_to_2,
+        "model states": _model_states_1_to_2,
+        "crowd place": lambda data: _pack(v1.decode_crowd_place(data)),
+        "crowd counts": lambda data: _pack(v1.decode_crowd_counts(data)),
+        "outbox": lambda data: _pack(v1.decode_outbox(data)),
+        "hgarn user state": lambda data: _pack(v1.decode_hgarn_user_state(data)),
+    },
+]

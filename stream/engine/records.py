@@ -1,0 +1,131 @@
+"""Building the engine's records. Every forecast is made here, and so passes the privacy rule."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from roamcast.models.base import Activity, Prediction, Zone
+from roamcast.models.geo import grid
+from roamcast.models.history.history import Arrival, History
+from roamcast.models.history.purpose import Profile, profile
+from roamcast.models.host import failure
+from roamcast.models.privacy import Audience, visible_places
+from roamcast.stream.messages.encoding import to_datetime
+from roamcast.stream.messages.schema import At, Forecast, Leave, Trigger, Visit
+
+MAX_ZONE_M = 100_000
+
+
+class Departure(NamedTuple):
+    """The end of a user's visit with this number."""
+
+    user: str
+    visit: int
+    left_ms: int
+
+
+class CurrentVisit(NamedTuple):
+    """What every record says of the visit that the user is on."""
+
+    id: str
+    user: str
+    number: int
+    profile: Profile
+    at: At
+
+    @classmethod
+    def in_history(cls, user: str, history: History) -> "CurrentVisit":
+        """Describe the latest visit in a user's history."""
+        place, lat, lon = history.spots[history.here]
+        since = to_datetime(history.since_ms)
+        at = At(place, lat, lon, since, "explore" if history.stmp.exploring else "return")
+        visit_id = f"{_escaped(user)}/{history.since_ms}/{_escaped(place)}"
+        return cls(visit_id, user, history.n_visits, profile(history.exploration_ratio), at)
+
+    @classmethod
+    def of(cls, visit: Visit) -> "CurrentVisit":
+        """Describe the visit that a record announces."""
+        at = At(visit.place, visit.lat, visit.lon, visit.since, visit.move)
+        return cls(visit.id, visit.user, visit.visit, visit.profile, at)
+
+
+def visit_record(current: CurrentVisit, time: datetime, arrival: Arrival) -> Visit:
+    """Return the record that announces a visit, which became certain at `time`."""
+    visit_id, user, number, user_profile, at = current
+    return Visit(
+        visit_id,
+        user,
+        number,
+        time,
+        user_profile,
+        at.place,
+        at.lat,
+        at.lon,
+        at.since,
+        at.move,
+        arrival.utc_offset_min,
+        arrival.category,
+    )
+
+
+def forecast_record(
+    current: CurrentVisit,
+    trigger: Trigger,
+    time: datetime,
+    model: str,
+    prediction: Prediction,
+    audience: Audience,
+    n_places: int,
+) -> Forecast:
+    """Return a model's answer as a record, without what the audience may not see.
+
+    Raises `ModelError` if the answer is not valid. NumPy's numbers become Python's.
+    """
+    visit_id, user, number, user_profile, at = current
+    try:
+        if not isinstance(prediction, Prediction):
+            raise TypeError(f"expected a Prediction, not {type(prediction).__name__}")
+        ranked, explore, p_explore, zone, leave_ms, activity = prediction
+        return Forecast(
+            f"{visit_id}/{trigger}/{model}",
+            user,
+            number,
+            trigger,
+            time,
+            model,
+            user_profile,
+            at,
+            "explore" if explore else "return",
+            None if p_explore is None else _probability(p_explore),
+            visible_places(ranked, audience, n_places),
+            zone and audience.zone(_checked_zone(zone)),
+            None if leave_ms is None else _leave(*leave_ms),
+            activity and Activity(str(activity.category), _probability(activity.p)),
+        )
+    except Exception as error:
+        raise failure(f"model {model} gave an invalid prediction", error) from error
+
+
+def _probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"a probability must be from 0 to 1, not {p}")
+    return float(p)
+
+
+def _checked_zone(zone: Zone) -> Zone:
+    lat, lon, side_m, p = float(zone.lat), float(zone.lon), int(zone.side_m), zone.p
+    if not (abs(lat) <= 90 and abs(lon) <= 180 and grid.PLACE_M <= side_m <= MAX_ZONE_M):
+        raise ValueError(
+            f"a zone needs a centre on the globe, and a side of {grid.PLACE_M} to {MAX_ZONE_M:,} m"
+        )
+    return Zone(lat, lon, side_m, None if p is None else _probability(p))
+
+
+def _leave(p10_ms: int, p50_ms: int, p90_ms: int) -> Leave:
+    if not p10_ms <= p50_ms <= p90_ms:
+        raise ValueError("leave_ms must hold the 10th, 50th and 90th percentile, in that order")
+    return Leave(to_datetime(p10_ms), to_datetime(p50_ms), to_datetime(p90_ms))
+
+
+def _escaped(name: str) -> str:
+    """Keep a slash in a name from making two ids the same."""
+    return name.replace("%", "%25").replace("/", "%2F")
