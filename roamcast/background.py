@@ -1,4 +1,4 @@
-"""An event loop on a thread of its own, for callers that are busy, or not asynchronous."""
+"""This module lets synchronous or busy callers run asynchronous code on another thread."""
 
 import asyncio
 import sys
@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 
 class Background:
+    """Runs an event loop on its own thread, from its creation to the end of its `with` block."""
+
     def __init__(self) -> None:
         self._loop = uvloop.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
@@ -22,12 +24,16 @@ class Background:
         return self
 
     def __exit__(self, *failure: object) -> None:
-        if not sys.is_finalizing():  # by then its thread is gone
+        if not sys.is_finalizing():  # At interpreter shutdown, the thread is already gone.
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()
             self._loop.close()
 
     def wait_for(self, work: Awaitable[Result]) -> Result:
+        """Run `work` on the loop, block until it ends, and return its result or raise its error.
+
+        If the caller is interrupted, the work is cancelled and given five seconds to finish.
+        """
         done = threading.Event()
 
         async def run() -> Result:
@@ -39,12 +45,16 @@ class Background:
         future = asyncio.run_coroutine_threadsafe(run(), self._loop)
         try:
             return future.result()
-        finally:  # if the caller was interrupted, the work has yet to end
+        finally:  # If the caller was interrupted, the work is still running.
             future.cancel()
             done.wait(5)
 
     @contextmanager
     def entered(self, context: AbstractAsyncContextManager[Result]) -> Iterator[Result]:
+        """Enter an asynchronous context manager on the loop, for the length of a `with` block.
+
+        An exception in the block is not passed to `context`, which exits as if all went well.
+        """
         value = self.wait_for(context.__aenter__())
         try:
             yield value

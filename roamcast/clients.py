@@ -1,4 +1,8 @@
-"""Kafka clients for Python programs. They block, and work in a notebook too."""
+"""This module lets Python programs publish events and receive forecasts over Kafka.
+
+The calls block, and also work where an event loop is already running, as in a notebook. TLS and
+SASL are configured by the same environment variables as for the command line.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, aclosing
@@ -14,7 +18,20 @@ from roamcast.stream.messages.schema import Forecast
 
 
 class Publisher:
-    """Sends events to the workers. Use it in a `with` block, or `close` it."""
+    """Sends location events to the workers through Kafka.
+
+    Use it in a `with` block, or call `close` when done. Creating one contacts the brokers, and
+    creates the namespace's topics if the locations topic is missing.
+
+    Args:
+        brokers: A Kafka broker as `HOST:PORT`, or several separated by commas.
+        namespace: The prefix of the topics' names. It must be the one that the workers use.
+        partitions: How many partitions to give any topics that have to be created.
+
+    Raises:
+        RoamcastError: If `brokers` or `namespace` is invalid, no broker answers, or the topic
+            cannot be created.
+    """
 
     def __init__(self, brokers: str, namespace: str = "roamcast", partitions: int = 8) -> None:
         cluster = Cluster(brokers, namespace, partitions)
@@ -30,13 +47,33 @@ class Publisher:
         self.close()
 
     def publish_one(self, event: EventLike) -> None:
+        """Send one event, and return once the broker has it.
+
+        Each call waits for the broker, so `publish_many` is faster for several events.
+
+        Args:
+            event: An `Event`, or a mapping with the same fields.
+
+        Raises:
+            RoamcastError: If the event is malformed, or the broker is unreachable or refuses it.
+        """
         self.publish_many([event])
 
     def publish_many(self, events: Iterable[EventLike]) -> None:
-        """Returns once the broker has them. If one is malformed, it raises and sends none."""
+        """Send events, and return once the broker has them all.
+
+        Args:
+            events: `Event` objects, or mappings with the same fields. Each user's events are sent
+                in the order given.
+
+        Raises:
+            RoamcastError: If an event is malformed, in which case none is sent. Also if the broker
+                is unreachable or refuses the events, in which case some may have been sent.
+        """
         self._background.wait_for(clients.publish(self._sender, decode_objects(events)))
 
     def close(self) -> None:
+        """Disconnect from Kafka and stop the background thread. Closing twice is harmless."""
         self._stack.close()
 
 
@@ -48,7 +85,24 @@ def subscribe(
     user: str | None = None,
     idle_s: float | None = None,
 ) -> Iterator[Forecast]:
-    """Forecasts as they come, each once, until there has been none for `idle_s`."""
+    """Yield forecasts as the workers publish them, dropping any that is delivered twice.
+
+    Nothing connects until iteration begins. The namespace's topics are then created if the
+    predictions topic is missing. Duplicates are recognised by id, among the last million forecasts.
+
+    Args:
+        brokers: A Kafka broker as `HOST:PORT`, or several separated by commas.
+        namespace: The prefix of the topics' names. It must be the one that the workers use.
+        from_start: Whether to begin with the oldest forecast that Kafka still holds. By default,
+            only those published after iteration begins are yielded.
+        user: The only user whose forecasts to yield, or None for all users.
+        idle_s: Stop once no forecast has arrived for this many seconds, or never if None. Other
+            users' forecasts count as arrivals, even if `user` is given.
+
+    Raises:
+        RoamcastError: If `brokers` or `namespace` is invalid, no broker answers, or access to the
+            topic is denied.
+    """
     cluster = Cluster(brokers, namespace)
     batches = clients.subscribe(cluster, from_start=from_start, user=user, idle_s=idle_s)
     with Background() as background, background.entered(aclosing(batches)):

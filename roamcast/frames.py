@@ -1,4 +1,4 @@
-"""Between pandas and Polars, without PyArrow, which Polars' own conversions would need."""
+"""This module converts between pandas and Polars without PyArrow, which Polars would need."""
 
 from typing import Any
 
@@ -6,7 +6,11 @@ import polars as pl
 
 
 def from_pandas(frame: Any) -> pl.DataFrame:
-    """An index with a name or of times is a column too, as MovingPandas has it."""
+    """Convert a pandas or GeoPandas frame to Polars.
+
+    An index that has a name or holds times becomes a column, because MovingPandas keeps its times
+    there. An unnamed one is called `time`. The index is dropped if a column already has its name.
+    """
     if any(frame.index.names) or frame.index.dtype.kind == "M":
         names = [name or "time" for name in frame.index.names]
         frame = frame.reset_index(names=names, drop=not set(names).isdisjoint(frame.columns))
@@ -14,6 +18,7 @@ def from_pandas(frame: Any) -> pl.DataFrame:
 
 
 def to_pandas(rows: pl.DataFrame) -> Any:
+    """Convert a Polars table to pandas, with its datetime columns in UTC."""
     import pandas as pd
 
     columns = {c.name: c.to_list() if c.dtype.is_nested() else c.to_numpy() for c in rows}
@@ -24,6 +29,7 @@ def to_pandas(rows: pl.DataFrame) -> Any:
 
 
 def _column(name: str, values: Any) -> pl.Series:
+    """Convert one pandas column. Geometries become WKB, in WGS 84 if their system is known."""
     if values.dtype.name == "geometry":
         points = values.to_crs(4326) if values.crs else values
         return pl.Series(name, points.to_wkb().tolist(), pl.Binary)
@@ -37,7 +43,7 @@ def _column(name: str, values: Any) -> pl.Series:
         return pl.Series(name, numbers)
     elif values.dtype.kind == "f":
         return pl.Series(name, values.to_numpy(float, na_value=float("nan")))
-    # As text, which also keeps an offset that Polars has no zone for.
+    # Anything else becomes text, which also keeps a UTC offset that Polars has no time zone for.
     codes, distinct = values.factorize()
     texts = pl.Series(name, [*map(str, distinct), None], pl.String)
     return texts.gather(codes)

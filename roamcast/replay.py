@@ -1,4 +1,4 @@
-"""Old traces, through the engine in this process or onto the locations topic."""
+"""This module replays recorded traces, through an engine in this process or into Kafka."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from roamcast.stream.kafka.sending import Sender
     from roamcast.traces.rejections import RejectionLog
 
-SEND_ROWS = 50_000
+SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
 
 
 def run_engine(
@@ -44,7 +44,11 @@ def run_engine(
 
 
 def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:
-    """A record a row. None has a timestamp: retention would delete one as old as its event."""
+    """Return a record for the locations topic from each row of an event table, keyed by user.
+
+    The records are not stamped with their events' times, because Kafka's retention would then
+    delete old ones.
+    """
     values = table.as_json(rows)
     keys = rows["user"].cast(pl.Binary).to_list()
     return [
@@ -55,7 +59,11 @@ def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:
 async def send_to_kafka(
     sender: "Sender", tables: Iterable[pl.DataFrame], speed: float | None
 ) -> AsyncIterator[int]:
-    """Send normal tables flat out, or at `speed` times real time, yielding each number sent."""
+    """Send event tables to the locations topic, yielding the number of events in each send.
+
+    `speed` is a multiple of real time, and None sends as fast as possible. The tables must be in
+    time order for `speed` to pace them.
+    """
     started_s, first_ms = time.monotonic(), 0
     parts = (part for rows in tables for part in rows.iter_slices(SEND_ROWS))
     for times_ms, records in ahead((part["time"].to_numpy(), as_records(part)) for part in parts):

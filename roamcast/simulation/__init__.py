@@ -1,1 +1,1 @@
-"""A simulated city, and the traces that its people leave."""
+"""This package simulates a city, and the location traces of the people who live in it."""

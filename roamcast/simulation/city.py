@@ -1,4 +1,4 @@
-"""A made-up city and the lives of its people, stay by stay."""
+"""This module simulates a city's venues, and each inhabitant's life as a sequence of stays."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ HOUR_S, DAY_S = 3600, 86_400
 DISTRICTS = 12
 SHORTEST_STAY_S = 15 * 60
 
-# A category's share of the venues, and the usual length of a stay in hours.
+# Each category has its fraction of the venues, and the usual length of a stay in hours.
 CATEGORIES = {
     "office": (0.16, 4.0),
     "restaurant": (0.24, 1.1),
@@ -30,6 +30,8 @@ DAYS_OFF = ("park", "shop", "cafe", "museum", "restaurant", "grocery")
 
 
 class Spot(NamedTuple):
+    """A venue or a home, with its position in metres from the centre of the city."""
+
     name: str
     category: str
     east_m: float
@@ -37,13 +39,18 @@ class Spot(NamedTuple):
 
 
 class Stay(NamedTuple):
+    """The time that a person spends at one spot, in seconds from local midnight on the first day.
+
+    The first day is a Monday.
+    """
+
     spot: Spot
-    since_s: float  # local time, from midnight on the first Monday
+    since_s: float
     until_s: float
 
 
 class City:
-    """Venues gather in districts, and a few of them draw most of the custom."""
+    """A set of venues that cluster in districts. A few of them attract most of the visits."""
 
     def __init__(self, rng: np.random.Generator, venues: int) -> None:
         self._districts = rng.normal(0, 3000, (DISTRICTS, 2))
@@ -59,10 +66,14 @@ class City:
             ]
 
     def scatter(self, rng: np.random.Generator, n: int, spread_m: float) -> Array:
+        """Return `n` random positions (east, north), each about `spread_m` from some district."""
         return self._districts[rng.integers(DISTRICTS, size=n)] + rng.normal(0, spread_m, (n, 2))
 
     def discover(self, rng: np.random.Generator, category: str, near: Spot, reach_m: float) -> Spot:
-        """A venue by the gravity law: appeal, against distance."""
+        """Draw a venue of a category by a gravity law, which favours appealing and nearby venues.
+
+        A venue's chance falls steeply once it is more than `reach_m` from `near`.
+        """
         offsets = self._positions[category] - (near.east_m, near.north_m)
         pull = np.cumsum(self._appeal[category] / (1 + (offsets**2).sum(1) / reach_m**2) ** 1.5)
         return self.venues[category][int(pull.searchsorted(rng.random() * pull[-1]))]
@@ -70,12 +81,14 @@ class City:
 
 @dataclass
 class _Habit:
+    """The evening outing that a person tends to make on one day of the week."""
+
     category: str
-    keeps: float  # the chance, on a given week
+    keeps: float  # The probability that the person makes the outing in a given week.
 
 
 class Person:
-    """Someone with a home, mostly a job, a weekly routine, and their own appetite for the new."""
+    """An inhabitant with a home, usually a job, a weekly routine and a tendency to explore."""
 
     def __init__(self, name: str, city: City, rng: np.random.Generator) -> None:
         self._city, self._rng = city, rng
@@ -83,7 +96,7 @@ class Person:
         self.work = city.discover(rng, "office", self.home, 5000) if rng.random() < 0.85 else None
         self._appetite = rng.beta(1.3, 2.2)
         self._reach_m = rng.lognormal(math.log(700), 0.5)
-        self._speed_m_s = rng.choice([4.5, 7.0, 10.0])  # bicycle, bus, car
+        self._speed_m_s = rng.choice([4.5, 7.0, 10.0])  # These stand for bicycle, bus and car.
         self._start_h, self._shift_h = rng.normal(8.2, 0.7), rng.normal(8.5, 0.6)
         self._lunches_out, self._coffees = rng.beta(1.2, 1.5), rng.beta(0.6, 2.0)
         self._habits = [
@@ -94,6 +107,7 @@ class Person:
         self._at, self._since_s = self.home, 0.0
 
     def live(self, days: int) -> list[Stay]:
+        """Simulate `days` days from a Monday, and return the stays in order. Call it only once."""
         for day in range(days):
             midnight_s = day * DAY_S
             if self.work and day % 7 < 5 and self._chance(0.93):
@@ -104,12 +118,13 @@ class Person:
             if self._chance(habit.keeps):
                 leave_s = self._outing(habit.category, max(leave_s, midnight_s + 17 * HOUR_S))
             while self._chance(0.4 * self._appetite) and leave_s < midnight_s + 22 * HOUR_S:
-                category = self._n_partitions(EVENINGS)
+                category = self._one_of(EVENINGS)
                 leave_s = self._outing(category, max(leave_s, midnight_s + 18 * HOUR_S))
             self._go(self.home, leave_s)
         return [*self._stays, Stay(self._at, self._since_s, max(days * DAY_S, self._since_s + 1))]
 
     def _working_day(self, work: Spot, midnight_s: float) -> float:
+        """Go to work, perhaps with a coffee and a lunch out, and return when the shift ends."""
         leave_s = midnight_s + self._around(self._start_h, 0.25)
         if self._chance(self._coffees):
             leave_s = self._outing("cafe", leave_s)
@@ -119,14 +134,19 @@ class Person:
         return end_s
 
     def _day_off(self, midnight_s: float) -> float:
+        """Make any daytime outings, go home, and return when the person is ready to leave again."""
         leave_s = midnight_s + self._around(self._start_h + 2.5, 1.2)
         for _ in range(self._rng.poisson(1 + 2 * self._appetite)):
             if leave_s < midnight_s + 18 * HOUR_S:
-                leave_s = self._outing(self._n_partitions(DAYS_OFF), leave_s)
+                leave_s = self._outing(self._one_of(DAYS_OFF), leave_s)
         return self._go(self.home, leave_s) + self._around(2.5, 0.7)
 
     def _outing(self, category: str, leave_s: float) -> float:
-        """Explore or return, as in Song et al. (2010): the more one knows, the less one looks."""
+        """Visit a venue of a category, and return the time at which the stay should end.
+
+        The person explores or returns as in Song et al. (2010): the more venues they know, the
+        less likely they are to look for a new one.
+        """
         past = self._favourites[category]
         if not past or self._chance(self._appetite * len(set(past)) ** -0.2):
             spot = self._city.discover(self._rng, category, self._at, self._reach_m)
@@ -151,7 +171,8 @@ class Person:
         return self._rng.random() < p
 
     def _around(self, hours: float, spread_h: float) -> float:
+        """Return a time in seconds, drawn from a normal distribution that is given in hours."""
         return self._rng.normal(hours, spread_h) * HOUR_S
 
-    def _n_partitions(self, categories: tuple[str, ...]) -> str:
+    def _one_of(self, categories: tuple[str, ...]) -> str:
         return categories[self._rng.integers(len(categories))]

@@ -1,4 +1,4 @@
-"""Seeded traces of a made-up city, as its people's phones would record them."""
+"""This module generates reproducible traces of the simulated city, as phones would record them."""
 
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,13 +14,17 @@ from roamcast.simulation.city import DAY_S, City, Person, Stay
 LAT, LON, UTC_OFFSET_MIN = 45.764, 4.8357, 60
 START_MS = int(datetime.fromisoformat("2024-01-01T00:00:00+01:00").timestamp()) * SECOND_MS
 VENUES = 2000
-POOR_FIXES, SPIKES = 0.003, 0.0002  # shares of all fixes
+POOR_FIXES, SPIKES = 0.003, 0.0002  # The fractions of fixes that are inaccurate, or far off.
 
+# A life is a user's name, their stays, and the random generator for the noise in their fixes.
 Life = tuple[str, list[Stay], np.random.Generator]
 
 
 def lives(users: int, days: int, seed: int) -> Iterator[Life]:
-    """Each person's name and stays. Adding users or days changes nothing that came before."""
+    """Yield the simulated life of each of `users` people, over `days` days.
+
+    With the same seed, adding users or days does not change the earlier ones.
+    """
     city = City(np.random.default_rng([seed, 0]), VENUES)
     for i in range(1, users + 1):
         name = f"user-{i}"
@@ -29,7 +33,7 @@ def lives(users: int, days: int, seed: int) -> Iterator[Life]:
 
 
 def stays_of(life: Life) -> pl.DataFrame:
-    """The truth: every stay with its venue and its end, as a normal table."""
+    """Return a person's true stays as an event table, each with its place, category and end."""
     name, stays, _ = life
     spots, since_s, until_s = zip(*stays, strict=True)
     place, category, east_m, north_m = zip(*spots, strict=True)
@@ -39,13 +43,17 @@ def stays_of(life: Life) -> pl.DataFrame:
 
 
 def fixes_of(life: Life, interval_s: float, start_s: float = 0, end_s: float = 0) -> pl.DataFrame:
-    """Noisy fixes at and between the stays, as a normal table."""
+    """Return an event table of noisy fixes, one every `interval_s`, at and between the stays.
+
+    `start_s` and `end_s` count from the start of the simulation. An `end_s` of 0 means the end of
+    the last whole day. Each call advances the life's random generator, so it gives other fixes.
+    """
     name, stays, rng = life
     end_s = end_s or stays[-1].until_s // DAY_S * DAY_S
     times_s = np.arange(start_s + rng.uniform(0, interval_s), end_s, interval_s)
     n = len(times_s)
 
-    route = []  # each trip runs east or west, and then north or south
+    route = []  # Each trip runs east or west, and then north or south.
     for (spot, since_s, until_s), following in zip(stays, [*stays[1:], stays[-1]], strict=True):
         route += [(since_s, spot.east_m, spot.north_m), (until_s, spot.east_m, spot.north_m)]
         east_m = abs(following.spot.east_m - spot.east_m)
@@ -67,10 +75,12 @@ def fixes_of(life: Life, interval_s: float, start_s: float = 0, end_s: float = 0
 
 
 def _ms(times_s: Array) -> Array:
+    """Convert times in the simulation to epoch milliseconds, dropping fractions of a second."""
     return START_MS + times_s.astype(np.int64) * SECOND_MS
 
 
 def _events(name: str, times_s: Array, east_m: Array, north_m: Array) -> pl.DataFrame:
+    """Return one user's event table, given positions in metres from the centre of the city."""
     lat = LAT + north_m / grid.M_PER_DEGREE
     lon = LON + east_m / grid.M_PER_DEGREE / grid.shrink_at(LAT)
     return pl.DataFrame(

@@ -1,11 +1,11 @@
-"""Which of a table's columns hold which fields."""
+"""This module works out from their names which columns of a table hold which event fields."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from roamcast.models.errors import RoamcastError
 
-# Best first, and as `tidy` leaves them.
+# These are the column names known for each field, best first, in the form that `tidy` returns.
 NAMES = {
     "user": "user userid uid username person personid participant participantid subject "
     "subjectid individuallocalidentifier uniqueid deviceid device devicename imei vehicle "
@@ -27,24 +27,30 @@ NAMES = {
     "category": "category venuecategory venuecategoryname venuecategoryid",
     "until": "until finishedat leavingdatetime endtime end",
 }
-# These count only beside another: in a table of fixes, `location_id` is a row's own number.
+# These names count for a field only if the table also has the other field given. For example,
+# `location_id` is a place in a table of stays, but only a row number in a table of fixes.
 _BESIDE = {"place": ("until", ["locationid"]), "time": ("date", ["hour", "clock", "timeofday"])}
 _UNIT = r"\s*[(\[](m|metres|meters|deg|degrees|°|utc|wgs ?84)[)\]]"
 _LIKE_AN_ID = r"(?i)(id|name|no|nr|number|plate|user|person|vehicle|device|driver|truck|van|car)$"
 
 
 def tidy(name: str) -> str:
+    """Return a column name in lower case, without punctuation, spaces or a bracketed unit."""
     return re.sub(r"[\W_]", "", re.sub(_UNIT, "", name.lower()))
 
 
 def count_known(names: Iterable[str], chosen: Mapping[str, str]) -> int:
-    """How much a line looks like a header."""
+    """Count the names that are known or `chosen` column names, as a sign that they are a header."""
     known = {name for names in NAMES.values() for name in names.split()}
     return len(set(map(tidy, names)) & (known | set(map(tidy, chosen.values()))) - {""})
 
 
 def match(names: Sequence[str], chosen: Mapping[str, str], where: object) -> dict[str, str]:
-    """By field, the name of its column. `chosen` has the user's word, where "" is no column."""
+    """Return a mapping from each field that was found to the name of its column.
+
+    `chosen` holds the caller's choices, which come first. A choice of "" leaves the field without
+    a column. Raises `RoamcastError`, naming the input `where`, if two columns match equally well.
+    """
     found = {}
     for field, wanted in chosen.items():
         if wanted and (name := wanted if wanted in names else _first(names, [tidy(wanted)], where)):
@@ -58,24 +64,27 @@ def match(names: Sequence[str], chosen: Mapping[str, str], where: object) -> dic
         if is_open and (name := _first(free, wanted_names, where)):
             found[field] = name
     if tidy(found.get("time", "")) == "fixtime" and (name := _first(free, ["valid"], where)):
-        found["valid"] = name  # Traccar's
+        found["valid"] = name  # Traccar's exports mark invalid fixes in this column.
     return found
 
 
 def is_like_an_id(name: str) -> bool:
+    """Return whether a column's name suggests that it identifies a person, device or vehicle."""
     return bool(re.search(_LIKE_AN_ID, tidy(name)))
 
 
 def listed(names: Iterable[str]) -> str:
+    """Join column names for an error message, leaving out internal and unprintable parts."""
     shown = ", ".join(name.rstrip("\0") for name in names if name and name[0] not in "#\0")
     return "".join(c if c.isprintable() else " " for c in shown)[:200] or "none"
 
 
 def _first(names: Sequence[str], wanted_names: Sequence[str], where: object) -> str | None:
+    """Return the column that matches the earliest of `wanted_names`, or None if none does."""
     tidied = list(map(tidy, names))
     for wanted in wanted_names:
         alike = [name for name, each in zip(names, tidied, strict=True) if each == wanted]
-        plain = [name for name in alike if name[0].isalpha()] or alike  # `time` before `_time`
+        plain = [name for name in alike if name[0].isalpha()] or alike  # Prefer `time` to `_time`.
         if len(plain) > 1:
             raise RoamcastError(
                 f"{where}: two columns are named {wanted}: rename one, or pass --column"

@@ -1,8 +1,8 @@
-"""Any number of events in time order, in bounded memory.
+"""This module sorts any number of events by time, in bounded memory.
 
-Rows are sorted a run at a time, and runs wait on disk. They are read back one span of time after
-another, and each span is sorted again. The out-of-core sorts of DuckDB and Polars took half as long
-again on 25 million shuffled rows.
+Rows are sorted in runs that fit in memory, and each run is written to a temporary file in pages.
+The runs are read back together, one span of time after another, and each span is sorted again.
+This is faster than the general out-of-core sorts of DuckDB and Polars.
 """
 
 import os
@@ -20,25 +20,28 @@ from roamcast.stream.messages.events import END_OF_TIME_MS
 from roamcast.traces import table
 from roamcast.traces.table import ORIGIN
 
-RUN_BYTES = 48 << 20
-PAGE_ROWS = 4096  # the least that is read back from a run
+RUN_BYTES = 48 << 20  # A run is written to disk once its rows take this much memory.
+PAGE_ROWS = 4096  # A run is read back in pages of this many rows.
 
 Item = TypeVar("Item")
 
 
 class _Page(NamedTuple):
-    first_ms: int
-    start: int  # in the file
-    size: int
+    """Locates one page of a sorted run in the temporary file."""
+
+    first_ms: int  # The time of the page's first row.
+    start: int  # The page's offset in the file, in bytes.
+    size: int  # The page's length in bytes.
 
 
 class _Cursor:
-    """How far a sorted run has been read."""
+    """Reads one sorted run, and remembers how far it has got."""
 
     def __init__(self, rest: pl.DataFrame, pages: list[_Page], file: IO[bytes] | None) -> None:
         self._rest, self._pages, self._file = rest, deque(pages), file
 
     def until(self, end_ms: int) -> Iterator[pl.DataFrame]:
+        """Yield the run's unread rows that are earlier than `end_ms`."""
         while self._file and self._pages and self._pages[0].first_ms < end_ms:
             _, start, size = self._pages.popleft()
             yield self._rest
@@ -50,7 +53,11 @@ class _Cursor:
 
 
 class Trace:
-    """Iterating gives normal tables, earliest first. Ties keep the order in which they came."""
+    """Holds events sorted by time, on disk if they are many.
+
+    Iterating yields event tables, earliest first, and can be repeated. Events with equal times
+    keep their input order. `len` gives the number of events.
+    """
 
     def __init__(self, tables: Iterable[pl.DataFrame]) -> None:
         self._file: IO[bytes] | None = None
@@ -74,15 +81,16 @@ class Trace:
 
     @property
     def rows(self) -> pl.DataFrame:
-        """All at once, in memory."""
+        """Return all the events as one table in memory."""
         return pl.concat(self, how="diagonal").drop(ORIGIN, strict=False)
 
     def _spill(self, rows: pl.DataFrame) -> None:
+        """Append a sorted run to the temporary file."""
         self._span_pages = min(self._span_pages, len(rows) // PAGE_ROWS // 2 + 1)
         self._runs.append(pages := [])
         try:
             if self._file is None:
-                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name to outlive us)
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115 (The finaliser closes it.)
                 weakref.finalize(self, self._file.close)
             for page in rows.iter_slices(PAGE_ROWS):
                 start, data = self._file.tell(), page.write_ipc_stream(None).getbuffer()
@@ -90,10 +98,12 @@ class Trace:
             self._file.flush()
         except OSError as error:
             raise RoamcastError(
-                f"cannot sort in {tempfile.gettempdir()} ({error.strerror}): set TMPDIR"
+                f"cannot sort in {tempfile.gettempdir()} ({error.strerror}): "
+                "set TMPDIR to another folder"
             ) from None
 
     def _spans(self) -> Iterator[pl.DataFrame]:
+        """Merge the runs, yielding one sorted table for each span of time."""
         cursors = [_Cursor(pl.DataFrame(), pages, self._file) for pages in self._runs]
         cursors.append(_Cursor(self._last, [], None))
         firsts_ms = sorted(page.first_ms for pages in self._runs for page in pages)
@@ -107,7 +117,10 @@ def _sorted(tables: list[pl.DataFrame]) -> pl.DataFrame:
 
 
 def ahead(items: Iterator[Item]) -> Iterator[Item]:
-    """Have the next item made on another thread, while the caller works on this one."""
+    """Yield the items, producing each next one on another thread while the caller works.
+
+    An item that is None ends the iteration.
+    """
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(next, items, None)
         while (item := coming.result()) is not None:
@@ -116,5 +129,5 @@ def ahead(items: Iterator[Item]) -> Iterator[Item]:
 
 
 def _bytes_in(rows: pl.DataFrame) -> int:
-    """Polars' estimate leaves out the 16 bytes that each text takes besides its characters."""
+    """Estimate a table's memory, adding the 16 bytes per string that Polars leaves out."""
     return int(rows.estimated_size()) + 16 * len(rows) * rows.dtypes.count(pl.String())

@@ -1,4 +1,4 @@
-"""The distinct values of a column, and which of them each row has."""
+"""This module encodes a column as its distinct values and an integer code for each row."""
 
 import numpy as np
 import polars as pl
@@ -8,10 +8,11 @@ from roamcast.models.tables import Array
 
 
 def factorise(column: pl.Series) -> tuple[pl.Series, Array]:
-    """The distinct values, and each row's index among them.
+    """Return a column's distinct values, and each row's index among them.
 
-    Going by 64-bit hashes is three times as fast as Polars' own categories, which would cost more
-    than finding the stays. Among 10,000 names, the odds of a clash are 3 in a trillion.
+    Values are compared by their 64-bit hashes. That is three times as fast as Polars' categorical
+    type, which would cost more than finding the stays. Among 10,000 distinct values, the chance
+    that two share a hash is 3 in a trillion.
     """
     codes, firsts = np.empty((2, len(column)), np.int64)
     table = np.zeros(2 << len(column).bit_length(), np.int32)
@@ -21,7 +22,10 @@ def factorise(column: pl.Series) -> tuple[pl.Series, Array]:
 
 @jit
 def _number_distinct(hashes: Array, table: Array, codes: Array, firsts: Array) -> int:
-    """Fill in each row's code and each code's first row. `table` holds codes, plus one."""
+    """Fill in each row's code and each code's first row, and return the number of codes.
+
+    `table` is an empty hash table. Each slot receives a code plus one, so that 0 means unused.
+    """
     n = 0
     for i, value in enumerate(hashes):
         at = np.int64(value) & (len(table) - 1)

@@ -1,4 +1,4 @@
-"""What a user can say about their files, where the files do not. Light to import."""
+"""This module holds the options that say how to read a file. It is kept quick to import."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,16 +11,21 @@ DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
 
 REQUIRED = ("user", "time", "lat", "lon")
 OPTIONAL = ("accuracy_m", "utc_offset_min", "place", "category", "until")
-PARTS = ("date", "geometry")  # of a time, and of a position
+PARTS = ("date", "geometry")  # These columns supply part of a time, or a whole position.
 
 
 @dataclass(frozen=True)
 class Hints:
-    columns: Mapping[str, str] = field(default_factory=dict)  # by field; "" for none
-    user: str | None = None  # of the rows that name none
-    timezone: str | None = None  # of the times that name none
-    date_order: DateOrder | None = None
-    crs: str | None = None
+    """What the caller says about the input, where the files themselves do not say it.
+
+    Raises `RoamcastError` for an unknown field, date order or time zone.
+    """
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # Each field's column, or "" for none.
+    user: str | None = None  # The user to assign to files that have no user column.
+    timezone: str | None = None  # The time zone of times that have none, such as Europe/Paris.
+    date_order: DateOrder | None = None  # The order of day, month and year in ambiguous dates.
+    crs: str | None = None  # The coordinate reference system of the positions, such as EPSG:3857.
 
     def __post_init__(self) -> None:
         fields = (*REQUIRED, *OPTIONAL, *PARTS)

@@ -1,4 +1,7 @@
-"""From the tables that a format gives to normal ones, refusing to guess."""
+"""This module turns the raw tables of a file into event tables.
+
+Where a file is ambiguous, it raises an error that names the option to pass, rather than guess.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -14,20 +17,28 @@ from roamcast.traces.rejections import RejectionLog
 from roamcast.traces.sources import NotATrace
 
 _ONLY_A_CLOCK = r"(?i)^\s*(\d\d?[:.]\d\d[\d:.,]*|\d{6})\s*([ap]m)?\s*(z|[+-][\d:]+)?\s*$"
+# A column such as AM/PM or N/S is appended to the field that it qualifies.
 _SUFFIXES = {"am_pm": "time", "north_south": "lat", "east_west": "lon"}
+# These are the ways in which a text file may spell a missing value.
 _NOTHING = "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "NaT", "None", "\\N", "#N/A"
 
 
 class Origin(NamedTuple):
-    name: object
-    user: str  # of the rows that name none
-    again: Callable[[], Iterator[pl.DataFrame]]  # its tables, from the start
-    is_checked: bool = True  # for signs that its columns do not hold what they say
-    has_nulls: bool = True  # or else it spells them, as a CSV must
+    """Describes the file or data frame that an `Interpreter` reads."""
+
+    name: object  # What error messages call the input.
+    user: str  # The user to assign if the input has no user column.
+    again: Callable[[], Iterator[pl.DataFrame]]  # A function that rereads the raw tables.
+    is_checked: bool = True  # Whether to look for signs of mislabelled columns.
+    has_nulls: bool = True  # False if missing values are spelt as text, such as NA in a CSV.
 
 
 class Interpreter:
-    """For one file, whose first table decides what holds for the rest."""
+    """Turns the raw tables of one file into event tables.
+
+    The first table settles whether the file has a user column, and only that table is checked for
+    missing columns and implausible coordinates. Unusable rows and notes go to the log `account`.
+    """
 
     def __init__(self, origin: Origin, hints: Hints, account: RejectionLog) -> None:
         self._origin, self._name, self._hints, self._account = origin, origin.name, hints, account
@@ -37,7 +48,11 @@ class Interpreter:
         self._is_first, self._has_users = True, False
 
     def usable(self, raw: pl.DataFrame) -> pl.DataFrame:
-        """A normal table. The other rows go to the account."""
+        """Return the usable rows of a raw table as an event table, and log the unusable ones.
+
+        Rows that the file itself marks as invalid are dropped without being logged. Raises
+        `NotATrace` if a required column is missing, and `RoamcastError` if the file is ambiguous.
+        """
         found = columns.match(raw.columns, self._chosen, self._name)
         if self._is_first:
             self._require(found, raw.columns)
@@ -64,7 +79,10 @@ class Interpreter:
         return self._account.screen(raw, given, rows)
 
     def _fields(self, raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
-        """The columns that hold fields, under those fields' names and still as they were."""
+        """Return the columns that hold event fields, named after those fields but not yet parsed.
+
+        Parts that the file keeps apart, such as a date and a time of day, are joined.
+        """
         given = {field: raw[name] for field, name in found.items()}
         geometry = given.pop("geometry", None)
         if geometry is not None and self._goes_by_geometry(found):
@@ -89,11 +107,15 @@ class Interpreter:
         return pl.DataFrame({field: given.get(field, absent) for field in wanted})
 
     def _goes_by_geometry(self, found: dict[str, str]) -> bool:
-        """A mere `x` and `y` beside one may be anything."""
+        """Return whether to take positions from the geometry column.
+
+        A geometry column wins over columns named only `x` and `y`, which could hold anything.
+        """
         is_vague = columns.tidy(found.get("lat", "y")) == "y" and "lat" not in self._chosen
         return "geometry" in self._chosen or is_vague or "lon" not in found
 
     def _normalise(self, given: pl.DataFrame) -> pl.DataFrame:
+        """Parse the fields. If a date is ambiguous, search the whole file for the date order."""
         try:
             rows = table.normalise(given, self._clock)
         except times.Undecided as date:
@@ -118,6 +140,7 @@ class Interpreter:
         return rows
 
     def _require(self, found: dict[str, str], names: Sequence[str]) -> None:
+        """Raise an error if a required column, or one that the caller named, is missing."""
         has = {*found, *(("lat", "lon") if "geometry" in found else ())}
         has |= {"time"} if "date" in found else set()
         missing = [field for field in REQUIRED[1:] if field not in has]
@@ -132,6 +155,11 @@ class Interpreter:
             )
 
     def _find_users(self, raw: pl.DataFrame, found: dict[str, str]) -> None:
+        """Look for a user column under an unknown name.
+
+        A column named `id` is adopted if it is the only candidate in the first table. Any other
+        candidate raises an error, so that several users are not merged into one.
+        """
         likely = [found["user"]] if "user" in found else self._owners.likely_in(_others(raw, found))
         if self._is_first and list(map(columns.tidy, likely)) == ["id"]:
             self._chosen["user"] = found["user"] = likely[0]
@@ -142,6 +170,7 @@ class Interpreter:
             self._account.note("a file with no user column is one user, named after it: see --user")
 
     def _refuse_one_user(self, column: str | None) -> None:
+        """Raise an error if `column` is given, as it may hold the users of the file."""
         if column:
             raise RoamcastError(
                 f"{self._name} has no user column, but {column} may be one: pass "
@@ -151,6 +180,10 @@ class Interpreter:
     def _check_positions(
         self, rows: pl.DataFrame, given: pl.DataFrame, found: dict[str, str], is_settled: bool
     ) -> None:
+        """Raise an error if the coordinates are not degrees, or if they look swapped.
+
+        Swapping is not checked if `is_settled`, or if the caller named a position column.
+        """
         lat, lon = rows["lat"], rows["lon"]
         if positions.are_not_degrees(lat, lon):
             y, x = given.select("lat", "lon").filter(lat.is_not_null()).row(0)
@@ -171,12 +204,13 @@ class Interpreter:
 
 
 def _others(raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
+    """Return the file's own columns that were not matched to a field."""
     taken = set(found.values())
     return pl.DataFrame([c for c in raw if c.name not in taken and not c.name.startswith("#")])
 
 
 def _on(date: pl.Series, time: pl.Series | None) -> pl.Series:
-    """A column of times, with the date put before any that lacks one."""
+    """Return the column of times, with the date put before each that is only a time of day."""
     if time is None:
         return date
     if isinstance(time.dtype, pl.Datetime):

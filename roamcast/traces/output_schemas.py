@@ -1,4 +1,4 @@
-"""The columns of forecasts and visits when they are written as flat tables."""
+"""This module defines the columns of forecasts and visits that are written as flat tables."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Files of places: named areas in GeoJSON, and tables of points of interest."""
+"""This module reads files of places: named areas in GeoJSON, and tables of points of interest."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -22,6 +22,10 @@ MAX_RADIUS_M = 100_000
 
 
 def read_places(path: Path) -> NamedPlaces:
+    """Read named places from GeoJSON features, which are polygons or points with a radius.
+
+    Raises `RoamcastError` if there is no feature, or if one lacks a name or a usable shape.
+    """
     with ExitStack() as stack, reading(path):
         areas = [
             _area(feature, f"{source}, feature {n}")
@@ -34,7 +38,11 @@ def read_places(path: Path) -> NamedPlaces:
 
 
 def read_points(path: Path) -> pl.DataFrame:
-    """The `lat`, `lon` and `category` of each row of a table."""
+    """Read a table of points of interest, and return its `lat`, `lon` and `category` columns.
+
+    Rows without a category are dropped. Raises `RoamcastError` if a column is missing, if a
+    position is not in degrees, or if no row is left.
+    """
     fields, tables = ("lat", "lon", "category"), []
     with ExitStack() as stack, reading(path):
         for source in sources_in([path], stack):
@@ -67,6 +75,7 @@ def _features(documents: Iterator[tuple[int, Any]]) -> Iterator[Any]:
 
 
 def _area(feature: Any, where: str) -> Area:
+    """Convert a GeoJSON feature to an `Area`. `where` names the feature in error messages."""
     given = at(feature, "properties")
     known = {columns.tidy(k): v for k, v in given.items()} if type(given) is dict else {}
     known["featureid"] = at(feature, "id")

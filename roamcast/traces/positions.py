@@ -1,4 +1,4 @@
-"""Positions as tables hold them, and the signs that they are not latitudes and longitudes."""
+"""This module parses positions, and detects columns that are not latitudes and longitudes."""
 
 import numpy as np
 import polars as pl
@@ -6,7 +6,7 @@ import tzfpy
 
 from roamcast.models.errors import RoamcastError
 
-SAMPLE = 50
+SAMPLE = 50  # At most this many points are looked up to see whether they are on land.
 _POINT = r"^(?:SRID=\d+;)?\s*(?:MULTI)?POINT\s*Z?M?[\s(]+([^\s,]+)\s+([^\s,)]+)[^,]*$"
 _SEXAGESIMAL = (
     r"^([NSEW+-]?)\s*(\d+(?:\.\d+)?)\s*[°º]?"
@@ -15,7 +15,10 @@ _SEXAGESIMAL = (
 
 
 def degrees(column: pl.Series) -> pl.Series:
-    """From numbers, or from text such as `45,75`, `45.75° S` or `45°45'0"N`."""
+    """Parse degrees from numbers, or from text such as `45,75`, `45.75° S` or `45°45'0"N`.
+
+    A value that cannot be parsed becomes null.
+    """
     numbers = column.cast(pl.Float64, strict=False)
     if numbers.null_count() > column.null_count():
         text = column.cast(pl.String).str.strip_chars().str.replace_many({",": ".", "\u2212": "-"})
@@ -31,7 +34,7 @@ def degrees(column: pl.Series) -> pl.Series:
 
 
 def of_points(geometry: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """The y and x of points in well-known text or binary. Other shapes give nulls."""
+    """Return the y and x of points given as WKT, WKB or structs. Other shapes give nulls."""
     if isinstance(geometry.dtype, pl.Struct) and {"x", "y"} <= set(geometry.struct.fields):
         return geometry.struct["y"], geometry.struct["x"]
     if geometry.dtype.is_nested():
@@ -46,6 +49,10 @@ def of_points(geometry: pl.Series) -> tuple[pl.Series, pl.Series]:
 
 
 def from_crs(crs: str, y: pl.Series, x: pl.Series) -> tuple[pl.Series, pl.Series]:
+    """Convert coordinates in the reference system `crs` to WGS 84 latitudes and longitudes.
+
+    Raises `RoamcastError` if the system is unknown.
+    """
     import pyproj
 
     try:
@@ -57,11 +64,12 @@ def from_crs(crs: str, y: pl.Series, x: pl.Series) -> tuple[pl.Series, pl.Series
 
 
 def are_not_degrees(lat: pl.Series, lon: pl.Series) -> bool:
+    """Return whether most positions have a coordinate that is too large to be in degrees."""
     return 2 * ((lat.abs() > 360) | (lon.abs() > 360)).sum() > lat.count()
 
 
 def why_swapped(lat: pl.Series, lon: pl.Series) -> str | None:
-    """What suggests that each column holds the other's values."""
+    """Return a reason to think that latitude and longitude are swapped, or None."""
     points = pl.DataFrame({"lat": lat, "lon": lon}).filter(
         pl.col("lat").abs() <= 180, pl.col("lon").abs() <= 90, pl.col("lon") != 0
     )
@@ -76,4 +84,5 @@ def why_swapped(lat: pl.Series, lon: pl.Series) -> str | None:
 
 
 def _is_inhabited(lat: float, lon: float) -> bool:
+    """Return whether a point is north of Antarctica and in a land time zone."""
     return lat > -60 and not (tzfpy.get_tz(lon, lat) or "Etc/").startswith("Etc/")

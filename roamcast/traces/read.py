@@ -1,4 +1,4 @@
-"""Reading whatever a user names into one trace."""
+"""This module reads files into a trace, and data frames into an event table."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,7 +24,16 @@ from roamcast.traces.sources import NotATrace, Source, reading, sources_in
 def read(
     names: Sequence[Path], hints: Hints | None = None, account: RejectionLog | None = None
 ) -> Trace:
-    """Rows may come in any order. Ties keep the order of the files, and of their rows."""
+    """Read files, folders, archives and glob patterns into one trace, sorted by time.
+
+    Rows may come in any order. Those with equal times keep the order of the files, and of the rows
+    within each. `hints` says how to read ambiguous files, and the log `account` receives unusable
+    rows and notes.
+
+    A file that holds no trace is skipped if it was found in a folder or an archive. Raises
+    `RoamcastError` if such a file was named directly, if a file is unreadable or ambiguous, or if
+    no row at all is usable.
+    """
     with ExitStack() as stack:
         reader = _Reader(hints or Hints(), account or RejectionLog())
         trace = Trace(reader.tables(sources_in(names, stack)))
@@ -40,7 +49,11 @@ def read(
 
 
 def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[str]]:
-    """A caller's table as a normal one in time order, and how many rows could not be read."""
+    """Return a data frame as an event table in time order, and its unreadable rows by reason.
+
+    The second result is a count for each reason. Raises `RoamcastError` if a required column is
+    missing, if the frame is ambiguous, or if it has unreadable rows and no usable ones.
+    """
     account, name = RejectionLog(), "the frame"
     raw = numbered(raw, 0).with_columns(origins(account.add_file(name, "row")))
     rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, account).usable(raw)
@@ -50,15 +63,18 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
 
 
 class _Reader:
+    """Reads files into event tables, and keeps in `passed_over` why any file was skipped."""
+
     def __init__(self, hints: Hints, account: RejectionLog) -> None:
         self.hints, self.account = hints, account
         self.passed_over: list[str] = []
 
     def tables(self, sources: list[Source]) -> Iterator[pl.DataFrame]:
-        """The usable rows of each file, as normal tables."""
+        """Yield the usable rows of each file as event tables."""
         for form, alike in groupby(self._recognised(sources), key=lambda found: found[0]):
             files = [source for _, source in alike]
-            # Data sets come in thousands of small files, and a table costs more than their rows.
+            # Data sets come in thousands of small files, where the overhead of a table for each
+            # would outweigh the rows. So files whose format fixes the columns are read together.
             for some in [files] if form.has_fields else [[file] for file in files]:
                 try:
                     yield from self._usable(form, some)
@@ -66,6 +82,7 @@ class _Reader:
                     self._pass_over(some[0], why)
 
     def _recognised(self, sources: list[Source]) -> Iterator[tuple[Format, Source]]:
+        """Yield each file with its format, skipping those that are plainly not traces."""
         for source in sources:
             source.user = self.hints.user or source.user
             try:
@@ -78,11 +95,13 @@ class _Reader:
                     yield form, source
 
     def _pass_over(self, source: Source, why: NotATrace) -> None:
+        """Record why a file is skipped, or raise an error if it was named directly."""
         if source.named:
             raise RoamcastError(why)
         self.passed_over.append(str(why))
 
     def _usable(self, form: Format, files: list[Source]) -> Iterator[pl.DataFrame]:
+        """Yield the event tables of files that share a format. Raises `NotATrace` if all fail."""
         account, source, usable = self.account, files[0], 0
         shown, passed_over = len(account.examples), len(self.passed_over)
         again = partial(form.read, source, self.hints)
@@ -98,6 +117,7 @@ class _Reader:
             raise NotATrace(f"{why}; no row is usable")
 
     def _raw(self, form: Format, files: list[Source]) -> Iterator[pl.DataFrame]:
+        """Yield the files' raw tables, with each row's file and line in the column `ORIGIN`."""
         for source in files:
             number = self.account.add_file(str(source), form.unit)
             is_empty = True
@@ -110,7 +130,7 @@ class _Reader:
 
 
 def _gathered(tables: Iterable[pl.DataFrame]) -> Iterator[pl.DataFrame]:
-    """Small tables, joined."""
+    """Join consecutive tables until each has at least `TABLE_ROWS` rows, except the last."""
     held: list[pl.DataFrame] = []
     rows = 0
     for raw in tables:

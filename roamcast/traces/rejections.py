@@ -1,4 +1,4 @@
-"""The rows that were not used: how many, why, and where each stands."""
+"""This module records which input rows were not used, why, and where they are in their files."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,19 +9,27 @@ from roamcast.traces import table, times
 from roamcast.traces.formats.raw import CRS, DETAIL, LINE, REASON, TEXT
 from roamcast.traces.table import ORIGIN
 
-LINE_BITS = 40
-SHOWN = 3
+LINE_BITS = 40  # The low bits of a row's `ORIGIN` hold its line, and the rest its file's number.
+SHOWN = 3  # How many examples are shown, of rejected rows or of skipped files.
+# These are the columns of a table of rejected rows.
 REJECTED = {"file": pl.String, "line": pl.Int64, "reason": pl.String}
 REJECTED |= {"detail": pl.String, "row": pl.String}
 
 
 def origins(file: int) -> pl.Expr:
+    """Return an expression that packs a file's number and each row's line into `ORIGIN`."""
     return (pl.col(LINE).cast(pl.Int64) + (file << LINE_BITS)).alias(ORIGIN)
 
 
 class RejectionLog:
+    """Collects the rows that could not be read, and the events that the engine rejected.
+
+    `unread` counts the unreadable rows by reason. `examples` describes a few rejections of either
+    kind. The keys of `notes` are remarks for the user, such as assumptions made about a file.
+    """
+
     def __init__(self, write: Callable[[pl.DataFrame], object] | None = None) -> None:
-        """`write` is given every rejected row, in tables of `REJECTED`."""
+        """Call `write`, if given, with all rejected rows, in tables with the `REJECTED` columns."""
         self.unread: Counter[str] = Counter()
         self.examples: list[str] = []
         self.notes: dict[str, None] = {}
@@ -30,15 +38,20 @@ class RejectionLog:
         self._reasons_shown: set[str] = set()
 
     def note(self, text: str) -> None:
+        """Add a remark for the user, unless the same one is already there."""
         self.notes[text] = None
 
     def add_file(self, name: str, unit: str) -> int:
-        """Returns its number. `unit` is what is counted in it: lines, rows or items."""
+        """Register a file and return its number. `unit` is "line", "row" or "item"."""
         self._files.append((name.encode(errors="replace").decode(), unit))
         return len(self._files) - 1
 
     def screen(self, raw: pl.DataFrame, given: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
-        """The usable ones of some rows, which come as read, as fields, and normalised."""
+        """Return the usable rows of the event table `rows`, with their `ORIGIN`, and log the rest.
+
+        `raw` holds the same rows as they were read, and `given` holds their fields before parsing.
+        Both serve to describe what is wrong. Blank rows are dropped without being logged.
+        """
         faults, rows = table.faults(rows), rows.with_columns(raw[ORIGIN])
         bad = faults.is_not_null()
         if REASON in raw:
@@ -63,7 +76,7 @@ class RejectionLog:
             detail=_or(raw, DETAIL, pl.lit("cannot use " + field + " '" + value + "'") + hint),
             row=_or(raw, TEXT, pl.lit(own.to_struct().struct.json_encode())),
         )
-        # A spreadsheet leaves empty rows behind, which are nobody's events.
+        # Spreadsheets leave blank rows behind. Those are not events, so they are not reported.
         found = found.filter(
             ~pl.col("row").str.contains(r'^\{("([^"\\]|\\.)*":(null|"\s*"),?)+\}$')
         )
@@ -72,7 +85,7 @@ class RejectionLog:
         return rows.filter(~bad)
 
     def refuse(self, rows: pl.DataFrame, rejected: Sequence[tuple[int, str]]) -> None:
-        """Take note of what the engine made of a normal table: each row's index, and why."""
+        """Log the events that the engine rejected, given as pairs of row index and reason."""
         if rejected and (self._write or {why for _, why in rejected} - self._reasons_shown):
             indices, reasons = zip(*rejected, strict=True)
             events = rows[list(indices)]
@@ -81,7 +94,7 @@ class RejectionLog:
             self._record(events.select(ORIGIN, reason=pl.Series(reasons), detail=detail, row=row))
 
     def _record(self, found: pl.DataFrame) -> None:
-        """The first few are examples, and so is the first of each reason."""
+        """Write rejected rows out, and keep the first few and each reason's first as examples."""
         is_early = (pl.row_index() < SHOWN) | pl.col("reason").is_first_distinct()
         for origin, reason, detail, _ in found.filter(is_early).rows():
             if (detail and len(self.examples) < SHOWN) or reason not in self._reasons_shown:
@@ -100,4 +113,5 @@ class RejectionLog:
 
 
 def _or(raw: pl.DataFrame, name: str, otherwise: pl.Expr) -> pl.Expr:
+    """Return the column `name`, falling back on `otherwise` where it is null or absent."""
     return pl.coalesce(name, otherwise) if name in raw else otherwise

@@ -1,4 +1,7 @@
-"""The files behind what a user names: folders, patterns, archives and standard input."""
+"""This module finds and opens input files, given paths, glob patterns or `-` for standard input.
+
+Folders and zip archives are expanded into their files, and gzip is decompressed.
+"""
 
 import glob
 import gzip
@@ -27,8 +30,9 @@ BLOCK_CHARACTERS = 8 << 20
 MAX_LINE_CHARACTERS = 64 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252", "latin_1"]
 _FAILURES = OSError, EOFError, zlib.error, zipfile.BadZipFile, pl.exceptions.PolarsError
-# OwnTracks keeps a file a month in USER/DEVICE, and Google in a folder a year. By the end of a
-# path: how many of its parts to drop, and how many before those name the user.
+# Some exports have one file per month: OwnTracks in USER/DEVICE, and Google in a folder per year.
+# Each pattern matches the end of such a path. Its value says how many trailing parts of the path to
+# drop, and how many of the parts before those make up the user's name.
 _MONTHLY = {
     r"/\d{4}-\d\d\.rec$": (1, 2),
     r"/\d{4}/\d{4}_[A-Z]+\.json$": (2, 1),
@@ -37,46 +41,56 @@ _MONTHLY = {
 
 
 class NotATrace(RoamcastError):
-    """A file holds something else. In a folder or an archive, it is passed over."""
+    """Raised when a file holds no trace. A file found in a folder or an archive is then skipped."""
 
 
 @dataclass
 class Source:
-    path: PurePath  # through an archive as if it were a folder
-    open: Callable[[], IO[bytes]]  # decompressed
-    on_disk: Path | None = None  # if it can be read as it is
-    named: bool = True  # by the user, and not found in a folder or an archive
-    user: str = ""  # of the rows that name none
+    """One input file, which may be compressed or inside an archive."""
+
+    path: PurePath  # The file's path, in which an archive appears as a folder.
+    open: Callable[[], IO[bytes]]  # A function that opens the decompressed content.
+    on_disk: Path | None = None  # Where the content is on disk, if it needs no unpacking.
+    named: bool = True  # Whether the file was asked for, not just found in a folder or archive.
+    user: str = ""  # The user to assign to rows that name none.
 
     def __str__(self) -> str:
         return str(self.path)
 
     @property
     def inner_path(self) -> PurePath:
+        """Return the path without any final `.gz`."""
         return self.path.with_suffix("") if self.path.suffix.lower() == ".gz" else self.path
 
     @property
     def suffix(self) -> str:
+        """Return the file's extension in lower case, ignoring a final `.gz`."""
         return self.inner_path.suffix.lower()
 
     def start(self, size: int) -> bytes:
+        """Return the first `size` bytes of the decompressed content."""
         with self.open() as file:
             return file.read(size)
 
     def head(self) -> str:
-        """Enough of its text to tell what it holds."""
+        """Return the beginning of the text, which is enough to recognise its format."""
         return next(self.pieces(1 << 16), "")
 
     def text(self) -> IO[str]:
-        """With every line ending in LF."""
+        """Open the file as text in its detected encoding, with all line endings read as LF."""
         return io.TextIOWrapper(self.open(), self._encoding)
 
     def pieces(self, size: int = 1 << 16) -> Iterator[str]:
+        """Yield the text in pieces of `size` characters, which may end in the middle of a line."""
         with self.text() as text:
             yield from iter(partial(text.read, size), "")
 
     def blocks(self, size: int = BLOCK_CHARACTERS, quote: str = "") -> Iterator[tuple[int, str]]:
-        """Whole lines, never cut within quotes, and the number of the first."""
+        """Yield blocks of whole lines, each as the number of its first line and its text.
+
+        A block has about `size` characters. If `quote` is given, a block that would end inside a
+        quoted field is extended to the closing quote. Raises `RoamcastError` for an overlong line.
+        """
         line = 1
         with self.text() as text:
             while block := text.read(size):
@@ -90,14 +104,15 @@ class Source:
 
     @cached_property
     def _encoding(self) -> str:
-        """Judged where the file first leaves ASCII, which may be far down."""
+        """Detect the encoding from the first block that is not ASCII, which may be far down."""
         with self.open() as file:
             blocks = iter(partial(file.read, 1 << 18), b"")
             sample = next(blocks, b"")
             is_wide = b"\0" in sample[:4]
             if sample.isascii() and not is_wide:
                 sample = next((block for block in blocks if not block.isascii()), b"")
-            while sample[-1:] >= b"\x80" and (more := file.read(2)):  # to the end of a character
+            # The sample must not end in the middle of a character.
+            while sample[-1:] >= b"\x80" and (more := file.read(2)):
                 sample += more
         found = charset_normalizer.from_bytes(sample, threshold=1, cp_isolation=_ENCODINGS)
         best = min(found, key=lambda match: match.encoding != "utf_8" or is_wide, default=None)
@@ -108,7 +123,7 @@ class Source:
 
 @contextmanager
 def reading(source: object) -> Iterator[None]:
-    """Say which file it was that could not be read."""
+    """Turn a failure to read or decode within the block into a `RoamcastError` naming `source`."""
     try:
         yield
     except UnicodeError:
@@ -119,7 +134,11 @@ def reading(source: object) -> Iterator[None]:
 
 
 def paths_in(names: Sequence[Path]) -> dict[Path, bool]:
-    """Each file once, and whether it was itself named."""
+    """Expand folders and glob patterns into files, listing each file once.
+
+    A file maps to True if it was named or matched a pattern, and to False if it was found in a
+    folder. Hidden files in folders are left out.
+    """
     found: dict[Path, tuple[Path, bool]] = {}
     for name in names:
         matches = [] if name.exists() else glob.glob(str(name), recursive=True)  # noqa: PTH207
@@ -132,7 +151,10 @@ def paths_in(names: Sequence[Path]) -> dict[Path, bool]:
 
 
 def sources_in(names: Sequence[Path], stack: ExitStack) -> list[Source]:
-    """They can be read until the stack is closed."""
+    """Return the files that `names` stand for, including those in archives.
+
+    Each is given a default user, named after it. The files can be read until `stack` is closed.
+    """
     sources = []
     for path, named in paths_in(names).items():
         with reading(path):
@@ -142,7 +164,10 @@ def sources_in(names: Sequence[Path], stack: ExitStack) -> list[Source]:
 
 
 def copied(file: IO[bytes], stack: ExitStack) -> Path:
-    """On disk, for what has to be read twice or out of order."""
+    """Copy a stream to a temporary file, so that it can be read twice or out of order.
+
+    Closes `file` and returns the path of the copy, which is deleted when `stack` is closed.
+    """
     copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="roamcast-"))  # noqa: SIM115
     with file:
         shutil.copyfileobj(file, copy)
@@ -151,6 +176,7 @@ def copied(file: IO[bytes], stack: ExitStack) -> Path:
 
 
 def _from_disk(path: Path, named: bool, stack: ExitStack) -> Source:
+    """Return the source for a path. Standard input and pipes are first copied to disk."""
     on_disk = path
     if str(path) == "-":
         path, on_disk = Path("stdin"), copied(sys.stdin.buffer, stack)
@@ -160,6 +186,7 @@ def _from_disk(path: Path, named: bool, stack: ExitStack) -> Source:
 
 
 def _unpacked(source: Source, stack: ExitStack) -> list[Source]:
+    """Return the members of a zip archive, the content of a gzip file, or else the file itself."""
     magic = source.start(4)
     if magic.startswith(b"\x1f\x8b"):
 
@@ -170,7 +197,7 @@ def _unpacked(source: Source, stack: ExitStack) -> list[Source]:
     if magic != b"PK\x03\x04" or not source.on_disk:
         return [source]
     archive = stack.enter_context(zipfile.ZipFile(source.on_disk))
-    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):  # a spreadsheet
+    if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):  # It is a spreadsheet.
         return [source]
     if any(member.flag_bits & 1 for member in archive.infolist()):
         raise RoamcastError(f"{source} has a password: unpack it first")
@@ -185,10 +212,13 @@ def _is_hidden(path: PurePath) -> bool:
 
 
 def _name_users(sources: list[Source]) -> None:
-    """After the file, with as many of its folders as it takes to tell two files apart."""
+    """Name each file's user after the file, with as many folders as it takes to be unique.
+
+    The monthly files of one export share a user.
+    """
 
     def owner(source: Source) -> tuple[tuple[str, ...], int]:
-        path = os.path.abspath(source.inner_path)  # noqa: PTH100 (it leaves links as they are)
+        path = os.path.abspath(source.inner_path)  # noqa: PTH100 (Links must not be resolved.)
         parts = PurePath(path).with_suffix("").parts
         for pattern, (up, depth) in _MONTHLY.items():
             if re.search(pattern, path):
@@ -204,6 +234,7 @@ def _name_users(sources: list[Source]) -> None:
 
 
 def _until_closed(text: IO[str], quote: str) -> str:
+    """Read on to the line that closes an open quote, giving up after 10,000 lines."""
     lines: list[str] = []
     while len(lines) < 10_000 and (line := text.readline(MAX_LINE_CHARACTERS)):
         lines.append(line)

@@ -1,7 +1,8 @@
-"""Events as a Polars table, and the way from there to the engine's batches or to JSON.
+"""This module builds event tables, and converts them to the engine's batches or to JSON.
 
-A normal table has the columns of a location event, with `time` and `until` in epoch milliseconds.
-An optional column that holds nothing is left out.
+An event table is a Polars table with a column for each field of a location event: `user`, `time`,
+`lat` and `lon`, and optionally `accuracy_m`, `utc_offset_min`, `place`, `category` and `until`.
+`time` and `until` are in epoch milliseconds. An optional column that holds nothing is left out.
 """
 
 from collections.abc import Iterator
@@ -19,17 +20,22 @@ from roamcast.traces.hints import OPTIONAL
 from roamcast.traces.positions import degrees
 from roamcast.traces.times import TimeParser
 
-ORIGIN = "#origin"  # a row's file and line, as one number, if it was read from a file
+ORIGIN = "#origin"  # This column packs the file and line that a row came from into one number.
 TIMES = ("time", "until")
 TEXTS = ("user", "place", "category")
 
-BATCH_FIXES = 1 << 19
-FIXES_PER_VISIT = 128  # what a check-in counts for in a batch, whose forecasts are held in memory
+BATCH_FIXES = 1 << 19  # The most rows in one batch.
+# A batch holds this many times fewer check-ins and known stays than fixes, because each of them
+# yields a forecast, and a batch's forecasts are held in memory.
+FIXES_PER_VISIT = 128
 
 
 def normalise(given: pl.DataFrame, clock: TimeParser | None = None) -> pl.DataFrame:
-    """Convert columns that are named as fields. What cannot be converted becomes null, or
-    UNREADABLE in a time."""
+    """Parse columns that are named after event fields, and return them as an event table.
+
+    A value that cannot be parsed becomes null, or `UNREADABLE` if it is a time. No row is dropped:
+    `faults` finds the unusable ones. `clock` parses the times, by default assuming UTC.
+    """
     clock, columns, zone_offset_min = clock or TimeParser(), {}, None
     decimal_comma = given["lat"].head(1000).cast(pl.String).str.contains(",").any()
     for column in given:
@@ -54,7 +60,7 @@ def normalise(given: pl.DataFrame, clock: TimeParser | None = None) -> pl.DataFr
 
 
 def faults(rows: pl.DataFrame) -> pl.Series:
-    """For each row of a normal table, the first column that makes it unusable, or null."""
+    """Return, for each row of an event table, the first column that makes it unusable, or null."""
     too_long = {name: pl.col(name).str.len_chars() > MAX_ID_LENGTH for name in TEXTS}
     tests = {
         **too_long,
@@ -71,11 +77,12 @@ def faults(rows: pl.DataFrame) -> pl.Series:
 
 
 def in_time_order(rows: pl.DataFrame) -> pl.DataFrame:
+    """Return an event table sorted by time. Rows with equal times keep their order."""
     return rows if rows["time"].is_sorted() else rows.sort("time", maintain_order=True)
 
 
 def batches(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
-    """A normal table, cut to the engine's size."""
+    """Yield an event table in slices that are small enough for the engine to process at once."""
     cuts = np.arange(0, len(rows), BATCH_FIXES)
     if "place" in rows or "until" in rows:
         is_visit = pl.any_horizontal(pl.col("^(place|until)$").is_not_null())
@@ -86,7 +93,7 @@ def batches(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
 
 
 def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
-    """From one of `batches`."""
+    """Convert a slice from `batches` to the engine's `Events`, all received at `received_ms`."""
 
     def column(name: str, absent: float | None) -> Array:
         if name not in rows:
@@ -111,17 +118,20 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
 
 @lru_cache(maxsize=8, typed=True)
 def _filled(value: float | None) -> Array:
-    """A column that batches share, since filling a new one costs as much as tracking it."""
+    """Return a constant column that batches share, so it must not be modified.
+
+    Filling a new one for each batch would cost as much as tracking the batch's fixes.
+    """
     return np.full(BATCH_FIXES, value)
 
 
 def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
-    """A normal table with its times as dates, for writing out."""
+    """Return an event table with its times as UTC datetimes, for writing out."""
     return rows.with_columns(pl.col("^(time|until)$").cast(pl.Datetime("ms", "UTC")))
 
 
 def as_json(rows: pl.DataFrame) -> list[bytes]:
-    """Each row of a normal table as a location event."""
+    """Return each row of an event table as a location event in JSON."""
     events = with_dates(rows.drop(ORIGIN, strict=False))
     return events.write_ndjson().encode().splitlines()
 
@@ -135,13 +145,15 @@ def _bad_time(name: str) -> pl.Expr:
 
 
 def _text(column: pl.Series) -> pl.Series:
-    if column.dtype.is_float():  # as pandas stores whole numbers once one is missing
+    """Convert a column to strings, with null in place of an empty one."""
+    if column.dtype.is_float():  # pandas stores integer ids as floats once one is missing.
         column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
     column = column.cast(pl.String)
     return column.replace("", None) if column.str.len_bytes().min() == 0 else column
 
 
 def _number(column: pl.Series, decimal_comma: bool) -> pl.Series:
+    """Parse numbers, allowing thousands separators, a decimal comma and a final `m` for metres."""
     numbers = column.cast(pl.Float64, strict=False)
     if column.dtype != pl.String or not (decimal_comma or numbers.has_nulls()):
         return numbers

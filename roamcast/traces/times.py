@@ -1,7 +1,8 @@
-"""Columns of times, however they are spelled.
+"""This module parses columns of times, however they are spelt.
 
-A time is its hour plus its minutes and seconds. A file has few distinct hours, so those are parsed
-one by one, as leniently as need be, and the rest is arithmetic on columns.
+Each text is split into its hour (with the date and time zone) and its minutes and seconds. A file
+has few distinct hours, so each can go through a slow, lenient parser. Adding the minutes and
+seconds is then fast arithmetic on whole columns.
 """
 
 import re
@@ -23,8 +24,8 @@ from roamcast.traces.hints import DateOrder
 
 HINT = "write times in ISO 8601, such as 2024-05-01T08:00:00+02:00, or as epoch seconds or ms"
 HINT += "; in a spreadsheet, format them as dates"
-MAX_CHARACTERS = 80
-FIRST_EPOCH_S = 1e8  # in text, 20240501 is a date
+MAX_CHARACTERS = 80  # Longer texts are not given to the lenient parser.
+FIRST_EPOCH_S = 1e8  # A smaller number in a text column is read as a date, such as 20240501.
 
 _AFTER_THE_HOUR = r"^([0-5]?\d)(?::([0-5]?\d)(?:[.,](\d{1,3})\d*)?)?([^\d:].*)?$"
 _OFFSET_WITHOUT_MINUTES = r"(T[\d.,]+[+-]\d\d)"
@@ -35,30 +36,39 @@ _RESPELLINGS = {
     r"^(\S{6}.*[ T]\d\d?)\.(\d\d)\.(\d\d)\b": "$1:$2:$3",
     r"^(\S{6}.*[ T]\d\d?)\.(\d\d)($|[ Z+-])": "$1:$2$3",
     r"^((?:19|20)\d{6}) ?(\d{4}|\d{6})$": "${1}T$2",
-    r"^(\d[.,]\d{1,6}E\+\d\d)$": "rounded $1",  # a spreadsheet has dropped its last digits
+    r"^(\d[.,]\d{1,6}E\+\d\d)$": "rounded $1",  # A spreadsheet lost digits, so make it unreadable.
 }
 _ODD = "|".join(_RESPELLINGS)
 # A zone's name adds nothing to an offset, and dateutil would read GMT+2 as two hours behind.
 _ZONE_NAME = re.compile(r"(?:GMT|UTC)(?=[+-]\d)| ?\(.*\)$|\[.*\]$|(?<=[+-]\d{4}) [A-Z]{3,5}$")
 _ZONES_H = {"UTC": 0, "GMT": 0, "Z": 0, "WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2}
 _ZONES_H |= {"EEST": 3, "JST": 9, "EST": -5, "EDT": -4, "CDT": -5, "MST": -7, "MDT": -6}
-_ZONES_H |= {"PST": -8, "PDT": -7}  # not CST, BST or IST, which each name several zones
+_ZONES_H |= {"PST": -8, "PDT": -7}  # CST, BST and IST are left out, as each names several zones.
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 
 class Undecided(Exception):
-    """A date could be read in two orders. It is the exception's text."""
+    """Raised when a date could be read in more than one order. The message is that date."""
 
 
 class TimeParser:
-    """Reads the times of one file."""
+    """Parses the time columns of one file.
+
+    `timezone` applies to times that have no zone of their own. Without it they are read as UTC,
+    and `assumed_utc` is set. `order` is the order of day, month and year in ambiguous dates.
+    """
 
     def __init__(self, timezone: str | None = None, order: DateOrder | None = None) -> None:
         self.timezone, self.order = timezone, order
         self.assumed_utc = False
 
     def read(self, column: pl.Series) -> tuple[pl.Series, pl.Series | None]:
-        """Epoch milliseconds or UNREADABLE, and the offsets other than zero that came with them."""
+        """Return a column's times in epoch milliseconds, and their UTC offsets in minutes.
+
+        A time that cannot be parsed becomes `UNREADABLE`, and a missing one stays null. An offset
+        of zero counts as unknown and is null. If no offset is known, None may replace the column.
+        Raises `Undecided` if a date is ambiguous and `order` is not set.
+        """
         if isinstance(column.dtype, pl.Datetime):
             if column.dtype.time_zone:
                 return _with_offsets(column)
@@ -95,6 +105,11 @@ class TimeParser:
         return times_ms, offsets
 
     def _localised(self, wall_ms: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+        """Convert wall-clock times in `timezone` to epoch milliseconds and UTC offsets.
+
+        Where the clocks change, a time that occurs twice is read as the earlier one, and a time
+        that is skipped becomes `UNREADABLE`.
+        """
         if self.timezone is None:
             self.assumed_utc = True
             return wall_ms, None
@@ -106,7 +121,7 @@ class TimeParser:
 
 
 def order_in(columns: Iterable[pl.Series]) -> DateOrder | None:
-    """The one order of day and month that all these dates allow."""
+    """Return the order of day and month, or None if the dates prove neither order or both."""
     orders: set[DateOrder] = set()
     for column in columns:
         for hour in _by_hour(column.cast(pl.String).drop_nulls())[0]:
@@ -120,7 +135,11 @@ def order_in(columns: Iterable[pl.Series]) -> DateOrder | None:
 
 
 def _by_hour(texts: pl.Series) -> tuple[list[str], Array, Array]:
-    """The distinct hours as text; each row's; and how far into it each is, or -1."""
+    """Split times into hours and the milliseconds within them.
+
+    Returns the distinct hours as text, each row's index among those, and each row's milliseconds
+    into its hour, which are -1 if they cannot be read.
+    """
     before, after = texts.str.splitn(":", 2).struct.unnest()
     starts, start_of = factorise(before)
     if starts.str.contains(_OFFSET_WITHOUT_MINUTES + "$").any() and not after.is_null().all():
@@ -143,7 +162,10 @@ def _by_hour(texts: pl.Series) -> tuple[list[str], Array, Array]:
 
 @lru_cache(maxsize=1 << 17)
 def _parse(text: str, order: DateOrder | None) -> tuple[float, float]:
-    """Epoch milliseconds as if no zone were UTC, and the offset in minutes. NaN for neither."""
+    """Return a time's epoch milliseconds and its UTC offset in minutes.
+
+    A time without a zone is read as UTC, and its offset is NaN. Both are NaN if it is unreadable.
+    """
     try:
         moment = _moment(text.strip(), order)
         offset = moment.utcoffset()
@@ -155,15 +177,16 @@ def _parse(text: str, order: DateOrder | None) -> tuple[float, float]:
 
 
 def _moment(text: str, order: DateOrder | None) -> datetime:
+    """Parse a time as ISO 8601, or else leniently. Raises ValueError if its date is incomplete."""
     try:
         return datetime.fromisoformat(text)
     except ValueError:
         if len(text) > MAX_CHARACTERS or re.fullmatch(r"[-+]?\d*[.,]?\d*", text):
             raise
     text = _DAY_AND_MONTH.sub(lambda date: _year_first(date, order), _ZONE_NAME.sub("", text), 1)
-    if re.match(r"\d{4}[./-](1[3-9]|[2-9]\d)", text):  # dateutil would take it for the day
+    if re.match(r"\d{4}[./-](1[3-9]|[2-9]\d)", text):  # dateutil would read this month as a day.
         raise ValueError(text)
-    # dateutil fills in whatever is missing, which shows as a difference.
+    # dateutil fills in missing parts from a default, so two defaults reveal an incomplete date.
     one, other = (
         parser.parse(text, default=datetime(*day), tzinfos=_offset_s)
         for day in ((2000, 1, 1), (2004, 3, 2))
@@ -174,6 +197,7 @@ def _moment(text: str, order: DateOrder | None) -> datetime:
 
 
 def _year_first(date: re.Match[str], order: DateOrder | None) -> str:
+    """Rewrite a numeric date as year-month-day. Raises `Undecided` if its order is unknown."""
     first, mark, second, last = date.groups()
     # Nobody puts the month first between dots, but with dashes 24-05-01 may be from 2024.
     certain = mark == "." or (int(first) == int(second) and (mark == "/" or len(last) == 4))
@@ -185,6 +209,7 @@ def _year_first(date: re.Match[str], order: DateOrder | None) -> str:
 
 
 def _offset_s(name: str | None, offset_s: int | None) -> int | None:
+    """Return a time zone's UTC offset for dateutil. Raises ValueError for an unknown name."""
     if offset_s is not None or name is None:
         return offset_s
     if name not in _ZONES_H:
@@ -193,6 +218,7 @@ def _offset_s(name: str | None, offset_s: int | None) -> int | None:
 
 
 def _with_offsets(moments: pl.Series) -> tuple[pl.Series, pl.Series | None]:
+    """Return zone-aware times as epoch milliseconds and UTC offsets in minutes."""
     if isinstance(moments.dtype, pl.Datetime) and moments.dtype.time_zone == "UTC":
         return moments.dt.epoch("ms"), None
     offset = moments.dt.base_utc_offset() + moments.dt.dst_offset()
@@ -206,6 +232,7 @@ def _with_some(
     some_ms: pl.Series,
     some_min: pl.Series | None,
 ) -> tuple[pl.Series, pl.Series | None]:
+    """Return the times and offsets, with the rows in `where` set to `some_ms` and `some_min`."""
     if where.all():
         return some_ms, some_min
     if some_min is not None:
@@ -221,7 +248,11 @@ def _from_numbers(numbers: pl.Series) -> pl.Series:
 
 @jit
 def _epochs_ms(numbers: Array) -> Array:
-    """Also from microseconds and nanoseconds, as data frames keep them, from 2001 to 2286."""
+    """Convert epoch seconds or milliseconds to milliseconds, telling the unit by the size.
+
+    Data frames often hold microseconds or nanoseconds, so those are recognised too, for times
+    from 2001 to 2286.
+    """
     times_ms = np.full(len(numbers), UNREADABLE)
     for i, number in enumerate(numbers):
         for finer in (1e3, 1e6):

@@ -1,4 +1,4 @@
-"""Whether a table with no known column of users really is one user's."""
+"""This module checks whether a table with no recognised user column holds several users."""
 
 import numpy as np
 import polars as pl
@@ -7,17 +7,20 @@ from roamcast.models.geo.grid import M_PER_DEGREE
 from roamcast.models.tracking.loop import SPIKE_M, TOP_SPEED_M_PER_MS
 from roamcast.traces import columns
 
-JUMPS = 0.05  # the share of steps that no one receiver would make
+JUMPS = 0.05  # A larger fraction of impossibly fast steps suggests more than one user.
 
 
 class UserColumnCheck:
-    """Watches the other columns, as a file's tables go by."""
+    """Looks for a user column among a file's unmatched columns, one table after another."""
 
     def __init__(self) -> None:
         self._values: dict[str, set[object]] = {}
 
     def likely_in(self, others: pl.DataFrame) -> list[str]:
-        """Those that are named like an id, and that have had two values, of which some repeat."""
+        """Return the names of the columns that may identify users, judging by all tables so far.
+
+        Such a column is named like an id, repeats its values, and has had at least two of them.
+        """
         for column in filter(_repeats, others):
             if columns.is_like_an_id(column.name):
                 seen = self._values.setdefault(column.name, set())
@@ -26,7 +29,11 @@ class UserColumnCheck:
 
 
 def parting(rows: pl.DataFrame, others: pl.DataFrame) -> str | None:
-    """If a normal table jumps about as no one user could, a column that would stop it."""
+    """Return the name of a column in `others` that seems to separate users, or None.
+
+    This applies only if the event table `rows` jumps about faster than one user could travel. The
+    column must remove over nine tenths of the jumps, and average at least three rows per value.
+    """
     if (jumps := _jumps(rows)) > max(JUMPS * len(rows), 2):
         for column in filter(_repeats, others):
             if 10 * _jumps(rows.with_columns(user=column)) < jumps and 3 * column.n_unique() <= len(
@@ -37,11 +44,13 @@ def parting(rows: pl.DataFrame, others: pl.DataFrame) -> str | None:
 
 
 def _repeats(column: pl.Series) -> bool:
+    """Return whether a column has a type that could be an id, and holds some value twice."""
     is_plain = not (column.dtype.is_nested() or column.dtype.is_float() or column.dtype.is_object())
     return is_plain and column.drop_nulls().n_unique() < column.count()
 
 
 def _jumps(rows: pl.DataFrame) -> int:
+    """Count the steps between a user's consecutive events that are too fast to be real."""
     east = pl.col("lon").diff() * (pl.col("lat") * np.pi / 180).cos()
     step_m = (pl.col("lat").diff() ** 2 + east**2).sqrt() * M_PER_DEGREE
     too_far = step_m > SPIKE_M + TOP_SPEED_M_PER_MS * pl.col("time").diff()

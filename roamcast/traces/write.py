@@ -1,4 +1,7 @@
-"""Files that appear only when whole, in the format that their name ends in."""
+"""This module writes output files, in the format that their extension names.
+
+A file appears under its name only once it is complete.
+"""
 
 import secrets
 import tempfile
@@ -16,14 +19,18 @@ _TIME = "%Y-%m-%dT%H:%M:%S%.fZ"
 
 
 class Layout(NamedTuple):
-    """How JSON lines become a table."""
+    """Describes how records in JSON lines become a flat table.
+
+    `schema` gives the types of the records' fields, and `flat` reshapes them into the table's
+    columns. `point` gives the latitude and longitude that stand for a row in GeoJSON.
+    """
 
     schema: Mapping[str, Any]
     flat: Callable[[pl.LazyFrame], pl.LazyFrame] = lambda rows: rows
     point: tuple[pl.Expr, pl.Expr] = pl.col("lat"), pl.col("lon")
 
     def scan(self, lines: bytes | str | None) -> pl.LazyFrame:
-        """From JSON lines, or from the name of a file of them."""
+        """Return a lazy table of JSON lines, given as bytes or a file name. None gives no rows."""
         schema = self.schema
         return self.flat(
             pl.scan_ndjson(lines, schema=schema) if lines else pl.LazyFrame(schema=schema)
@@ -31,17 +38,22 @@ class Layout(NamedTuple):
 
 
 class Files:
-    """The files of one command, so that none is written over an input, or twice."""
+    """Opens a command's output files, so that none overwrites an input or another output."""
 
     def __init__(self, inputs: Sequence[Path] = ()) -> None:
         self._taken = list(inputs)
 
     def spare(self, path: Path) -> None:
+        """Protect `path` from being overwritten by a later output."""
         self._taken.append(path)
 
     @contextmanager
     def writing(self, path: Path) -> Iterator[IO[bytes]]:
-        """A file that replaces `path` once it is complete. Pipes and devices are written as is."""
+        """Open a temporary file that replaces `path` if the block ends without an error.
+
+        Pipes and devices are written directly. Raises `RoamcastError` if `path` is already an input
+        or an output, or cannot be written.
+        """
         target = path.resolve()
         direct = path.exists() and not path.is_file()
         if not direct and any(_are_one(target, other) for other in self._taken):
@@ -50,7 +62,7 @@ class Files:
         draft = path if direct else target.with_name(f".{secrets.token_hex(4)}.partial")
         try:
             with draft.open("wb") as file:
-                if not direct and target.exists():  # whoever could not read it still cannot
+                if not direct and target.exists():  # A private file must stay private.
                     draft.chmod(target.stat().st_mode)
                 yield file
             if not direct:
@@ -65,7 +77,10 @@ class Files:
 
     @contextmanager
     def table(self, path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
-        """A function that writes one table."""
+        """Open `path`, and yield a function that writes one table to it.
+
+        Raises `RoamcastError` unless the extension is one of `TABLES`.
+        """
         if path.suffix.lower() not in TABLES:
             raise RoamcastError(f"{path}: the name must end in one of {', '.join(TABLES)}")
         with self.writing(path) as file:
@@ -73,7 +88,11 @@ class Files:
 
     @contextmanager
     def lines(self, path: Path, layout: Layout) -> Iterator[IO[bytes]]:
-        """A file for JSON lines, which become a table if the name asks for one."""
+        """Open a file for JSON lines, and convert them if `path` names a table format.
+
+        CSV, TSV, Parquet and GeoJSON are converted by `layout` when the block ends. Extensions of
+        formats that cannot be written, such as `.xlsx`, raise `RoamcastError`.
+        """
         if path.suffix.lower() in (".xlsx", ".gz", ".zip", ".gpx", ".kml", ".shp", ".gpkg"):
             raise RoamcastError(f"cannot write {path.suffix}: use one of {', '.join(TABLES)}")
         with self.writing(path) as file:
@@ -87,6 +106,7 @@ class Files:
 
 
 def _are_one(path: Path, other: Path) -> bool:
+    """Return whether two paths lead to the same file. `path` must already be resolved."""
     return path == other.resolve() or (path.exists() and other.exists() and path.samefile(other))
 
 
@@ -106,8 +126,9 @@ def _write(rows: pl.LazyFrame, file: IO[bytes], path: Path, point: tuple[pl.Expr
 def _write_features(
     rows: pl.LazyFrame, file: IO[bytes], path: Path, lat: pl.Expr, lon: pl.Expr
 ) -> None:
+    """Write the rows as a GeoJSON collection of points, with their columns as properties."""
     if not set(lat.meta.root_names()) <= set(rows.collect_schema()):
-        raise RoamcastError(f"{path}: these rows have no position: name it .csv, say")
+        raise RoamcastError(f"{path}: these rows have no position: use a format such as .csv")
     point = pl.struct(type=pl.lit("Point"), coordinates=pl.concat_list(lon, lat))
     features = rows.select(
         type=pl.lit("Feature"),
@@ -122,7 +143,7 @@ def _write_features(
 
 
 def _without_lists(rows: pl.LazyFrame) -> pl.LazyFrame:
-    """A list of objects becomes its JSON."""
+    """Replace each list of objects with its JSON text, since CSV has no lists."""
     lists = pl.selectors.list().list.eval(pl.element().struct.json_encode()).list.join(",")
     return rows.with_columns((pl.lit("[") + lists + "]").name.keep())
 

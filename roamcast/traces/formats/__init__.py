@@ -1,4 +1,7 @@
-"""The formats that traces come in, and how each is recognised by what a file holds."""
+"""This package parses the file formats of traces, and recognises each by a file's content.
+
+Each reader takes a `Source` and `Hints`, and yields raw tables, which the module `raw` describes.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -12,13 +15,16 @@ from roamcast.traces.sources import NotATrace, Source
 
 
 class Format(NamedTuple):
-    read: Callable[[Source, Hints], Iterator[pl.DataFrame]]  # see `raw`
-    unit: str = "line"  # what `raw.LINE` counts
-    has_fields: bool = True  # and not columns that people have named and filled as they please
-    why_empty: str = "it holds no position"
-    has_nulls: bool = True
+    """Describes a file format: the function that reads it, and how to treat what that yields."""
+
+    read: Callable[[Source, Hints], Iterator[pl.DataFrame]]  # The reader, which yields raw tables.
+    unit: str = "line"  # What the column `raw.LINE` counts: a line, row or item.
+    has_fields: bool = True  # Whether the format fixes the columns, rather than the file's author.
+    why_empty: str = "it holds no position"  # The explanation for a file that yields no rows.
+    has_nulls: bool = True  # False if missing values are spelt as text, such as NA in a CSV.
 
 
+# Each format is paired with a test of the beginning of a file's text. The first match wins.
 _BY_HEAD = (
     (published.is_geolife, Format(published.geolife)),
     (published.is_foursquare, Format(published.foursquare)),
@@ -34,6 +40,7 @@ _BY_HEAD = (
         Format(gpx.read, why_empty="it has no track, and no waypoint with a time"),
     ),
 )
+# These first bytes mark binary files that cannot be read. Each value completes an error message.
 _NOT_TEXT = {
     (
         b"PK\x03\x04",
@@ -51,7 +58,12 @@ _NOT_TEXT = {
 
 
 def format_of(source: Source) -> Format | None:
-    """None for what a known data set keeps beside its traces."""
+    """Return a file's format, or None for a side file of a known data set, such as `labels.txt`.
+
+    Text in no other format is taken to be delimited. Raises `NotATrace` for an empty file, or for
+    a binary one that is not Parquet. A directly named file that does not decode raises
+    UnicodeError.
+    """
     if not source.named and source.path.name in ("labels.txt", "_cabs.txt"):
         return None
     magic = source.start(4)

@@ -1,4 +1,4 @@
-"""CSV and its kin, with any separator, and with a title above the header."""
+"""This module reads delimited text such as CSV, detecting the separator and the header line."""
 
 import csv
 import io
@@ -13,13 +13,16 @@ from roamcast.traces.formats.raw import DETAIL, LINE, REASON, numbered
 from roamcast.traces.hints import Hints
 from roamcast.traces.sources import Source
 
-HEADER_LINES = 50  # how far down a title may push the header
+HEADER_LINES = 50  # The header is sought in this many lines, as a title may precede it.
 SEPARATORS = ",;\t| "
-_SURPLUS = "#1", "#2", "#3"  # for the fields of a row that has too many
+_SURPLUS = "#1", "#2", "#3"  # These columns catch the fields of a row that has too many.
 
 
 def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
-    """The header is the line that names the most fields."""
+    """Yield a delimited file's rows as raw tables.
+
+    The header line and the separator are the pair that gives the most known column names.
+    """
     lines = source.head().split("\n")[:HEADER_LINES]
 
     def names_in(line: int, separator: str) -> list[str]:
@@ -28,13 +31,13 @@ def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
     def likeness(line_and_separator: tuple[int, str]) -> int:
         names = names_in(*line_and_separator)
         known = columns.count_known(names, hints.columns)
-        # Any sentence has words between spaces.
+        # Any sentence splits at spaces, so a space counts only if most of the names are known.
         return known if line_and_separator[1] != " " or 2 * known > len(names) > 2 else 0
 
     header, separator = max(product(range(len(lines)), SEPARATORS), key=likeness)
     names = [name.strip() for name in names_in(header, separator)]
     for rows in rows_of(source, names, separator, skip_lines=header + 1):
-        # Files that were joined repeat their header.
+        # Concatenated files repeat their header, so rows that match it are dropped.
         last = zip(rows.columns[1:], names, strict=False)
         same = [pl.col(column).eq_missing(pl.lit(name)) for column, name in last if name][-2:]
         yield rows.filter(~pl.all_horizontal(same)) if same else rows
@@ -43,7 +46,11 @@ def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
 def rows_of(
     source: Source, names: Sequence[str], separator: str, skip_lines: int = 0, quote: str = '"'
 ) -> Iterator[pl.DataFrame]:
-    """Every field as text."""
+    """Yield raw tables with the columns `names`, and with every field as text.
+
+    The first `skip_lines` lines are ignored, and an empty `quote` turns quoting off. A row with
+    too many fields is marked as unreadable. Raises `RoamcastError` if a quote is not closed.
+    """
     unique: list[str] = []
     for name in names:
         while not name or name in unique or name in (LINE, *_SURPLUS):
@@ -93,7 +100,10 @@ def _parsed(block: str, names: list[str], separator: str, quote: str) -> pl.Data
 
 
 def _requoted(block: str, separator: str, where: str, first_line: int) -> str:
-    """Quotes as people type them, which Polars refuses: after a space, or amid a field."""
+    """Rewrite a block with standard quoting, so that Polars can parse it.
+
+    People type quotes after a space or in the middle of a field, and Polars refuses both.
+    """
     rows = csv.reader(io.StringIO(block), delimiter=separator, skipinitialspace=True, strict=True)
     writer, line = csv.writer(text := io.StringIO(), delimiter=separator, lineterminator="\n"), 0
     try:

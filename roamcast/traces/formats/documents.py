@@ -1,4 +1,4 @@
-"""The items of a JSON document, as they are read."""
+"""This module streams the items of a JSON document, without loading all of it."""
 
 import re
 from collections import defaultdict
@@ -14,7 +14,10 @@ from roamcast.traces.sources import Source
 
 
 def items(source: Source, path: str) -> Iterator[tuple[int, Any]]:
-    """Those at an ijson path such as `locations.item`, numbered from 1."""
+    """Yield the values at an ijson path such as `locations.item`, each with its number from 1.
+
+    Raises `RoamcastError` if the JSON is malformed or cut short.
+    """
     data, n = ijson.from_iter(map(str.encode, source.pieces())), 0
     try:
         for n, item in enumerate(ijson.items(data, path, use_float=True, multiple_values=True), 1):
@@ -25,13 +28,17 @@ def items(source: Source, path: str) -> Iterator[tuple[int, Any]]:
 
 
 def path_of_items(source: Source, chosen: Mapping[str, str]) -> str:
-    """Of the objects that look most like events: those of an array, or the document itself."""
+    """Return the ijson path of the array whose objects look most like events.
+
+    The path is "", meaning the document itself, if no array of objects is found. `chosen` holds
+    the caller's column names. Raises `RoamcastError` if several arrays look equally like events.
+    """
     if (head := source.head().lstrip()).startswith("["):
         return "item"
     if usual := re.search(r'"(features|locations)"\s*:\s*\[\s*\{', head):
         return f"{usual[1]}.item"
     keys: defaultdict[str, set[str]] = defaultdict(set)
-    with suppress(ijson.JSONError):  # `items` will say what is wrong
+    with suppress(ijson.JSONError):  # `items` reports the error later.
         for path, event, key in ijson.parse(ijson.from_iter(map(str.encode, source.pieces()))):
             if event == "map_key" and path.endswith(".item") and path.count(".") < 3:
                 keys[path].add(key)

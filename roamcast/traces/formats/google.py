@@ -1,4 +1,4 @@
-"""Google's Timeline: Takeout's raw records and its semantic history, and both phones' exports."""
+"""This module reads Google Timeline exports, from Takeout and from Android and iOS phones."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,10 @@ _NUMBERS = re.compile(r"-?\d+(?:\.\d+)?").findall
 
 
 def records(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
-    """Devices are tracked apart. The first is named after the file, and the others after it."""
+    """Yield the fixes in Takeout's raw location records, with each device as a separate user.
+
+    The first device takes the file's user name. Each other device is named USER/DEVICE.
+    """
     users: dict[str, str] = {}
 
     def fix(n: int, item: Any) -> Record:
@@ -38,6 +41,8 @@ def records(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
 
 
 def semantic(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield the place visits in Takeout's semantic location history, as stays with an end."""
+
     def stay(n: int, visit: Any) -> Record:
         start, end = (
             at(visit, "duration", f"{edge}Timestamp") or at(visit, "duration", f"{edge}TimestampMs")
@@ -61,18 +66,20 @@ def semantic(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
 
 
 def android(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield the visits in an Android phone's export, or its fixes if it has no visits."""
     return tables_of(_timeline(source, "semanticSegments.item"))
 
 
 def ios(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield the visits in an iPhone's export, or its fixes if it has no visits."""
     return tables_of(_timeline(source, "item"))
 
 
 def _timeline(source: Source, path: str) -> Iterator[Record]:
-    """Google's own visits; or if it has found none, the fixes."""
+    """Yield the visits that Google found in the segments at `path`, or else the fixes."""
     has_visits = False
     for n, segment in documents.items(source, path):
-        # A deeper level is a shop within a visit to the mall.
+        # Deeper levels are skipped: they are visits within a visit, such as a shop in a mall.
         if (visit := at(segment, "visit")) and str(at(visit, "hierarchyLevel") or 0) == "0":
             place, has_visits = at(visit, "topCandidate"), True
             where = at(place, "placeLocation", "latLng") or at(place, "placeLocation")
@@ -84,7 +91,10 @@ def _timeline(source: Source, path: str) -> Iterator[Record]:
 
 
 def _fixes(source: Source, path: str) -> Iterator[Record]:
-    """Raw signals are kept for a month. The paths that are made of them stand in before that."""
+    """Yield the raw signals, and then the points of timeline paths that are older than those.
+
+    Google keeps raw signals for only a month. The paths that it derives from them go further back.
+    """
     first_ms = float("inf")
     for n, signal in documents.items(source, "rawSignals.item"):
         if position := at(signal, "position"):
@@ -104,12 +114,13 @@ def _fixes(source: Source, path: str) -> Iterator[Record]:
 
 
 def _fix(n: int, user: str, time: object, where: object) -> Record:
-    """`where` is `10.5°, 20.25°` or `geo:10.5,20.25`."""
+    """Return a fix's record, given `where` as text like `10.5°, 20.25°` or `geo:10.5,20.25`."""
     lat, lon, *_ = *_NUMBERS(where if type(where) is str else ""), None, None
     return {LINE: n, "user": user, "time": time, "lat": lat, "lon": lon}
 
 
 def _later(start: Any, minutes: Any) -> str | None:
+    """Return the ISO 8601 time that is `minutes` after `start`, or None if either is invalid."""
     try:
         return (datetime.fromisoformat(start) + timedelta(minutes=float(minutes))).isoformat()
     except (TypeError, ValueError, OverflowError):
@@ -117,13 +128,14 @@ def _later(start: Any, minutes: Any) -> str | None:
 
 
 def _e7(item: Any, lat: str = "latitude", lon: str = "longitude") -> Record:
-    """Some exports overflowed 32 bits."""
+    """Return `lat` and `lon` from fields in degrees times 10^7, undoing any 32-bit overflow."""
     found = at(item, f"{lat}E7"), at(item, f"{lon}E7")
     degrees = ((n - 2**32 * (n > 1.8e9)) / 1e7 if type(n) is int else None for n in found)
     return dict(zip(("lat", "lon"), degrees, strict=True))
 
 
 def _named(place: Any) -> Record:
+    """Return the `place` and `category` fields of one of Google's places."""
     category = str(at(place, "semanticType") or "").lower().removeprefix("type_").replace(" ", "_")
     return {
         "place": at(place, "placeId") or at(place, "placeID"),

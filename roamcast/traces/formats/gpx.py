@@ -1,4 +1,4 @@
-"""GPX: the points of its tracks, and any waypoints or route points where it has no track."""
+"""This module reads GPX files."""
 
 from collections.abc import Iterator
 from xml.parsers import expat
@@ -14,10 +14,16 @@ _FIELDS = {"time": "time", "accuracy": "accuracy_m", "hAcc": "accuracy_m"}
 
 
 def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield a file's track points, or if it has none, its waypoints and route points with a time.
+
+    Raises `RoamcastError` if the XML is malformed or cut short.
+    """
     return tables_of(_Points(source))
 
 
 class _Points:
+    """Iterates over the points of a GPX file as records, parsing the XML piece by piece."""
+
     def __init__(self, source: Source) -> None:
         self._source, self._parser = source, expat.ParserCreate()
         self._parser.buffer_text = True

@@ -1,4 +1,4 @@
-"""Parquet, and GeoParquet of points."""
+"""This module reads Parquet files, including GeoParquet files of points."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
@@ -14,10 +14,11 @@ from roamcast.traces.formats.raw import CRS, numbered
 from roamcast.traces.hints import Hints
 from roamcast.traces.sources import Source, copied
 
-CELLS = 1 << 21  # read at a time
+CELLS = 1 << 21  # About this many values, rows times columns, are read at a time.
 
 
 def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield a Parquet file's rows as raw tables, adding a column for each `NAME=VALUE` folder."""
     with ExitStack() as stack:
         path = source.on_disk or copied(source.open(), stack)
         scan = pl.scan_parquet(path, glob=False, hive_partitioning=False)
@@ -34,7 +35,10 @@ def read(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
 
 
 def _crs_of(path: Path) -> str | None:
-    """GeoParquet's, unless it is the usual one."""
+    """Return the coordinate system that GeoParquet metadata declares, or None if it is WGS 84.
+
+    A file that declares no system also gives None.
+    """
     with suppress(KeyError, orjson.JSONDecodeError):
         geo = orjson.loads(pl.read_parquet_metadata(path)["geo"])
         crs = at(geo, "columns", str(at(geo, "primary_column")), "crs")

@@ -1,4 +1,8 @@
-"""What a format gives: tables of whatever columns the file has, and a few that say more."""
+"""This module defines raw tables, which are what the reader of every format yields.
+
+A raw table has whatever columns the file has, not yet matched to event fields. It also has a few
+columns whose names begin with `#`, which say where a row came from and how to read it.
+"""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -9,33 +13,36 @@ import polars as pl
 
 from roamcast.traces.columns import count_known
 
-LINE = "#line"  # or the number of the row or item
-CRS = "#crs"  # of the coordinates, where the file declares one
-# Only for what could not be read as a row at all:
+LINE = "#line"  # This column holds the number of the line, row or item in the file.
+CRS = "#crs"  # This column holds the coordinate reference system, if the file declares one.
+# These columns are set only for input that could not be read as a row: why not, and its text.
 REASON, DETAIL, TEXT = "#reason", "#detail", "#text"
 
-TABLE_ROWS = 1 << 15  # at least, bar the last
-MAX_KEYS = 200  # besides the known ones
+TABLE_ROWS = 1 << 15  # Rows are gathered into tables of at least this many, except the last.
+MAX_KEYS = 200  # After this many distinct keys, only those with known names become columns.
 
 Record: TypeAlias = dict[str, Any]
 
 
 def unreadable(line: int, reason: str, detail: str, text: str) -> Record:
+    """Return a record that stands for unreadable input, so that it is reported as rejected."""
     return {LINE: line, REASON: reason, DETAIL: detail, TEXT: text}
 
 
 def tables_of(records: Iterable[Record]) -> Iterator[pl.DataFrame]:
-    """Objects within a record become columns such as `position.lat`."""
+    """Yield the records as raw tables. Nested objects become columns such as `position.lat`."""
     records = iter(records)
     while some := list(islice(records, TABLE_ROWS)):
         yield pl.DataFrame(dict(_columns(some, "")))
 
 
 def numbered(rows: pl.DataFrame, first: int) -> pl.DataFrame:
+    """Add the column `LINE`, counting from `first`."""
     return rows.with_row_index(LINE, first)
 
 
 def _columns(records: list[Record], prefix: str) -> Iterator[tuple[str, pl.Series]]:
+    """Yield a name and a column for each key, flattening one level of nested objects."""
     keys = list(dict.fromkeys(chain.from_iterable(records)))
     for key in keys[:MAX_KEYS] + [
         k for k in keys[MAX_KEYS:] if k[:1] == "#" or count_known([k], {})

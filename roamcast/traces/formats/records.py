@@ -1,4 +1,7 @@
-"""JSON, as lines or as one document: plain objects, GeoJSON features and trackers' messages."""
+"""This module reads JSON, either as lines or as one document.
+
+The items may be plain objects, GeoJSON features, or the device messages of tracking apps.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -18,6 +21,7 @@ _CRS = re.compile(r'"crs"\s*:\s*\{[^}]*"name"\s*:\s*"([^"]+)"').search
 
 
 def are_lines(source: Source, head: str) -> bool:
+    """Return whether a file that begins with `head` is JSON lines, rather than one document."""
     first, _, rest = head.strip().partition("\n")
     if first.strip() in ("[", "{"):
         return False
@@ -27,20 +31,26 @@ def are_lines(source: Source, head: str) -> bool:
 
 
 def lines(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield a file of JSON lines as raw tables. A line that is not JSON is marked as unreadable."""
     return tables_of(_parsed(_lines(source), source.user))
 
 
 def recorder(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
-    """OwnTracks' `.rec`: a time, a subtopic and the message, with tabs between."""
+    """Yield the locations in an OwnTracks Recorder `.rec` file as raw tables.
+
+    Each line has a time, a subtopic and a device message, separated by tabs.
+    """
     parts = ((line, text.split("\t", 2)) for line, text in _lines(source))
     located = ((line, p[-1]) for line, p in parts if len(p) < 3 or p[1].strip() == "*")
     return tables_of(_parsed(located, source.user))
 
 
 def document(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
+    """Yield the events in one JSON document as raw tables, with any coordinate system it names."""
     head = source.head()
     items = documents.items(source, path := documents.path_of_items(source, hints.columns))
-    if path == "locations.item" and '"Feature"' in head:  # Overland's, which say so only here
+    # Overland's features are recognised only by the `locations` around them, so each keeps that.
+    if path == "locations.item" and '"Feature"' in head:
         items = ((n, {"locations": [feature]}) for n, feature in items)
     tables = tables_of(record for n, item in items for record in _records(n, item, source.user))
     if (crs := _CRS(head)) and not crs[1].endswith(("CRS84", ":4326")):
@@ -54,6 +64,7 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
 
 
 def _parsed(texts: Iterable[tuple[int, str]], user: str) -> Iterator[Record]:
+    """Yield the records in numbered lines of JSON, each of which holds an item or an array."""
     for line, text in texts:
         try:
             item = orjson.loads(text.lstrip("\ufeff"))
@@ -66,6 +77,7 @@ def _parsed(texts: Iterable[tuple[int, str]], user: str) -> Iterator[Record]:
 
 
 def _records(line: int, item: Any, user: str) -> list[Record]:
+    """Return the records in one item, which is a device message, a feature or a plain object."""
     if type(item) is not dict:
         text = str(item)[:10_000]
         return [] if item is None else [unreadable(line, "bad_field", "not an object", text)]
@@ -78,7 +90,10 @@ def _records(line: int, item: Any, user: str) -> list[Record]:
 
 
 def _of_feature(feature: Record) -> list[Record]:
-    """A point, or each point of a line that has a time for each."""
+    """Return a record for a GeoJSON point, or for each point of a line that has a time for each.
+
+    Any other feature gives one record without a position, which is rejected later.
+    """
     match feature.get("geometry"), feature.get("properties"):
         case {"type": "Point", "coordinates": [lon, lat, *_]}, dict(properties):
             return [_at(properties, lat, lon)]
@@ -109,5 +124,6 @@ def _of_feature(feature: Record) -> list[Record]:
 
 
 def _at(properties: Record, lat: object, lon: object) -> Record:
+    """Return the properties with `lat` and `lon` in place of any position that they held."""
     others = {k: v for k, v in properties.items() if k.lower() not in ("lat", "lon")}
     return {**others, "lat": lat, "lon": lon}
