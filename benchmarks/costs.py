@@ -1,4 +1,4 @@
-"""What a command or a call costs."""
+"""These helpers measure the time and memory that a command or a call costs, and print them."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tests.support.servers import ROAMCAST
 
-# A child's peak memory starts from its parent's, so a small process starts it.
+# A child's peak memory starts from its parent's, so this small script starts the command.
 _METER = """import resource, subprocess, sys, time
 started = time.perf_counter()
 subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)

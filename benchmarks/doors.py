@@ -1,7 +1,10 @@
-"""Every feature through each interface: python -m benchmarks.doors [PART ...] [--inputs PATTERN]
+"""This benchmark times every feature through each interface: commands, Python, HTTP and Kafka.
 
-A command's cost is that of the whole process. A worker's leaves out its start and its first tenth.
-Doors that take one event at a time are given the first of them only.
+    python -m benchmarks.doors [PART ...] [--inputs PATTERN]
+
+A command's cost is that of its whole process. A worker's cost leaves out its start and the first
+tenth of its records. The slower interfaces, such as those that take one event at a time, are given
+only the first events of each input.
 """
 
 import argparse
@@ -25,13 +28,17 @@ from roamcast.traces import table
 from tests.support import brokers, servers, writers
 from tests.support.samples import saved
 
+# The most events that are given one at a time, posted in batches, and written in each file format.
 ONE_BY_ONE, POSTED, FORMAT_ROWS = 20_000, 200_000, 100_000
 LIBRARIES = "import dateutil.parser, ijson, msgspec, numba, polars, rich.progress, typer, tzfpy; "
 LIBRARIES += "from river import linear_model"
 
 
 def start(folder, names):
-    """The best of five, bar the first run."""
+    """Time short commands. The replay, help and imports take the best of five runs.
+
+    The first replay, which includes compiling, and the simulations are run only once.
+    """
 
     def best(*command):
         return min(of_process(*command) for _ in range(5))
@@ -198,10 +205,11 @@ if __name__ == "__main__":
     parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
     parser.add_argument("--inputs", default="", metavar="PATTERN", help="; ".join(inputs.INPUTS))
     given = parser.parse_args()
-    of_command("demo", "--users", 3)  # compile
+    of_command("demo", "--users", 3)  # This run fills Numba's cache, so compiling is not timed.
     for part in given.parts or PARTS:
         print(f"== {part} ==", flush=True)
-        with tempfile.TemporaryDirectory(dir=".") as scratch:  # /tmp may be in memory
+        # The folder is made here because the system's temporary folder may be in memory.
+        with tempfile.TemporaryDirectory(dir=".") as scratch:
             PARTS[part](
                 Path(scratch).resolve(), [n for n in inputs.INPUTS if re.search(given.inputs, n)]
             )

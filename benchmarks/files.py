@@ -1,8 +1,10 @@
-"""Whole replays of large files: python -m benchmarks.files [GEOLIFE/Data]
+"""This benchmark measures the time and peak memory of whole replays of large files.
 
-Time and peak memory for shuffled simulated rows, as many as Geolife has and ten times that, and
-for a large Google export. Given Geolife, also its own tree, and Parquet and CSV beside trackintel
-and fastmob.
+    python -m benchmarks.files [GEOLIFE/Data]
+
+It replays a large simulated Google export, and shuffled simulated fixes: as many as Geolife has,
+and ten times that. Given Geolife's folder, it also replays that folder and Parquet and CSV copies
+of it, and times trackintel and fastmob on the same fixes.
 """
 
 import sys
@@ -22,7 +24,9 @@ GOOGLE_FIXES = 3_000_000
 FASTMOB = """import sys, fastmob, polars
 fastmob.stay_locations(polars.read_parquet(sys.argv[1]), 10, 0.15,
     uid_col="user", datetime_col="time", lat_col="lat", lng_col="lon")"""
-TRACKINTEL_USERS = 30  # its time is in proportion, and all would take it minutes
+# trackintel is given only this many users. Its time is in proportion to the input, and all of
+# Geolife would take it minutes.
+TRACKINTEL_USERS = 30
 
 
 def replay(label, path, fixes):
@@ -96,7 +100,7 @@ def geolife(tree, folder):
 
 
 if __name__ == "__main__":
-    of_command("demo", "--users", 3)  # compile
+    of_command("demo", "--users", 3)  # This run fills Numba's cache, so compiling is not timed.
     measures = [lambda folder, tree=Path(tree): geolife(tree, folder) for tree in sys.argv[1:]]
     for measure in *measures, google, shuffled:
         with tempfile.TemporaryDirectory() as scratch:

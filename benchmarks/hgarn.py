@@ -1,7 +1,11 @@
-"""HGARN at the paper's sizes, beside the plain way: python -m benchmarks.hgarn [--gpu]
+"""This benchmark times HGARN's scoring and training beside a plain implementation.
 
-Weights and visits are random, in the numbers of Foursquare NYC. Needs only torch, NumPy and
-safetensors.
+    python -m benchmarks.hgarn [--gpu]
+
+The plain implementation computes the dense graph on every call and replays each user's whole
+history. It has the sizes of the HGARN paper (Tang et al., 2022), and roamcast's is timed at those
+sizes and at its defaults. Weights and visits are random, and there are as many users, locations and
+visits as in Foursquare NYC. Only torch, NumPy and safetensors are needed.
 """
 
 import argparse
@@ -20,11 +24,14 @@ from tests.support import networks
 from tests.support.hgarn_paper import Dense
 
 USERS, LOCATIONS, ACTIVITIES, NEIGHBOURS = 1065, 4635, 308, 135
-TRAINING_VISITS, WEEK = 108_787, 7  # which gives NYC's 14,600 samples of about 80 visits
+# With this many visits, and this many in a week, there are 14,600 training samples, each with a
+# history of about 80 visits, as in Foursquare NYC.
+TRAINING_VISITS, WEEK = 108_787, 7
 TESTED_HISTORY = 145
 SIZES = {"the paper's sizes": PAPER, "default sizes": Config()}
 BATCH, GPU_BATCH = 64, 4096
 DENSE_STEPS = 3
+# These are glibc's numbers for two parameters of `mallopt`.
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
@@ -45,7 +52,10 @@ def seconds(work, repeats=1):
 
 
 def scoring_s(model, batch, device, repeats=50, resident=False):
-    """One step and the top ten of all locations. Unless `resident`, states go there and back."""
+    """Return the median seconds that a batch takes to step once and rank its top ten places.
+
+    Unless `resident`, this includes sending the users' states to the device and fetching them back.
+    """
     scorer = Scorer(model, torch.ones(LOCATIONS, dtype=torch.bool), device)
     given = (
         torch.randint(1, USERS, (batch,)),
@@ -75,7 +85,7 @@ def dense_scoring_s(model):
 
 
 def dense_epoch_s(model, data):
-    """Extrapolated from the median of a few steps."""
+    """Return the seconds of an epoch of the plain implementation, from a few steps' median."""
     dense, optimizer = Dense(model.train()), training.optimizer_for(model)
     samples = (data.ends_week & ~data.held_out).nonzero()[:, 0]
     samples = samples[~torch.isin(samples, data.starts)]
@@ -98,7 +108,8 @@ def on_one_core():
     for name, config in SIZES.items():
         model, data = nyc(config)
         ours[name] = scoring_s(model, BATCH, "cpu"), epoch_s(model, data)
-    if sys.platform == "linux":  # the baseline alone may keep freed memory, which it needs badly
+    # Only the plain implementation is allowed to keep freed memory, without which it is far slower.
+    if sys.platform == "linux":
         ctypes.CDLL(None).mallopt(M_MMAP_MAX, 0)
         ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, -1)
     model, data = nyc(PAPER)
@@ -122,5 +133,5 @@ def on_gpu():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpu", action="store_true", help="time the scorer on CUDA instead")
+    parser.add_argument("--gpu", action="store_true", help="Time the scorer on CUDA instead.")
     on_gpu() if parser.parse_args().gpu else on_one_core()

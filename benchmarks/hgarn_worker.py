@@ -1,6 +1,9 @@
-"""The whole HGARN worker on one core, Redis and Kafka included: python -m benchmarks.hgarn_worker
+"""This benchmark times the whole HGARN worker on one core, with its Redis and Kafka traffic.
 
-It drains a topic of random visits by 10,000 users, with a random model of Foursquare NYC's sizes.
+    python -m benchmarks.hgarn_worker
+
+The worker drains a topic of random visits by 10,000 users. Its model has random weights, and as
+many users, locations and activities as Foursquare NYC.
 """
 
 import asyncio

@@ -1,6 +1,7 @@
-"""Traces of many sizes, from a seed that nothing was tuned on.
+"""This module simulates traces of many sizes for the benchmarks, from a seed not used in tuning.
 
-Beyond a thousand users, the same people live in further cities. So more users are only more users.
+Beyond a thousand users, copies of the same people live in further cities. A larger input therefore
+differs only in its number of users.
 """
 
 from functools import cache
@@ -11,8 +12,10 @@ from roamcast.simulation import simulate
 from roamcast.simulation.city import DAY_S, HOUR_S
 from roamcast.traces import table
 
+# `CITY` is the number of users in each city.
 SEED, CITY = 23, 1000
-EARLIER_MS = 530 * 7 * DAY_S * 1000  # or most of ten years would be rejected as `future`
+# All times are moved back by this much, or most of a ten-year trace would be rejected as `future`.
+EARLIER_MS = 530 * 7 * DAY_S * 1000
 MORNING_S = DAY_S + 8 * HOUR_S
 
 
@@ -28,7 +31,8 @@ def check_ins(n):
     return lambda life: simulate.stays_of(life).drop("until").head(n)
 
 
-# By name: users, the days that they live, and what each of them sends.
+# Each input has its number of users, the days that are simulated, and a function that turns one
+# person's life into events.
 INPUTS = {
     "1 user, 1,000 fixes": (1, 3, gps(60, 1000)),
     "1 user, a year": (1, 367, gps(1200, 72 * 365)),

@@ -1,4 +1,4 @@
-"""From publishing a fix to receiving its forecast, under a steady load."""
+"""This module measures the time from publishing a fix to receiving its forecast, under load."""
 
 import asyncio
 import gc
@@ -15,12 +15,16 @@ from roamcast.stream.kafka.cluster import FETCH_WAIT_MS
 from roamcast.stream.kafka.sending import BATCH_BYTES, partition_of
 from roamcast.stream.messages.events import parse_time
 
-TICK_S = 0.01
-WARM_UP = 0.2  # this share of the run is not scored
+TICK_S = 0.01  # The load is steady: an equal batch of fixes is published this often.
+WARM_UP = 0.2  # This share of the run, at its start, is not measured.
 
 
 async def latencies_ms(rows: pl.DataFrame, kafka: str, namespace: str, rate: float) -> np.ndarray:
-    """Each is timed from when its fix was due, so a publisher held up by the load hides nothing."""
+    """Publish `rate` fixes a second, and return the latency of each forecast that they cause.
+
+    A latency is timed from when its fix was due to be sent, so it includes any time for which the
+    load held the publisher up.
+    """
     per_tick = round(rate * TICK_S)
     heard = []
 

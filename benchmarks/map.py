@@ -1,4 +1,7 @@
-"""The map's frame rate while 5,000 users move: python -m benchmarks.map"""
+"""This benchmark measures the live map's frame rate while 5,000 users move.
+
+python -m benchmarks.map
+"""
 
 import tempfile
 import time

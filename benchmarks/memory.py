@@ -1,6 +1,8 @@
-"""A worker's memory as users come: python -m benchmarks.memory [--users 1000000]
+"""This benchmark measures how a worker's memory grows with the number of users.
 
-Each checks in once, at a place of their own, so that caches and crowd all fill.
+    python -m benchmarks.memory [--users 1000000]
+
+Each user checks in once, at a place of their own, so that the caches and the crowd all fill up.
 """
 
 import argparse

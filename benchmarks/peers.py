@@ -1,4 +1,4 @@
-"""What the worker is measured against. Each runs in a process of its own:
+"""These are the programs that the worker is measured against. Each runs in a process of its own.
 
 python -m benchmarks.peers NAME KAFKA NAMESPACE STATE RECORDS
 """
@@ -11,11 +11,14 @@ import tempfile
 import time
 from datetime import datetime
 
-ECHO_EVERY = 500
+ECHO_EVERY = 500  # `echo` sends on one record in this many.
 
 
 class Meter:
-    """Prints records per CPU second over all but the first tenth, and ends the process."""
+    """A meter counts records. At the last, it prints the rate per CPU second and ends the process.
+
+    The first tenth of the records is not timed.
+    """
 
     def __init__(self, records: int) -> None:
         self.first, self.last, self.seen = records // 10, records, 0
@@ -31,7 +34,7 @@ class Meter:
 
 
 def quix(kafka: str, namespace: str, state: str, records: int) -> None:
-    """Quix Streams, parsing each record's JSON and doing nothing with it."""
+    """Run Quix Streams, which parses each record's JSON and does nothing with it."""
     from quixstreams import Application
 
     app = Application(
@@ -46,7 +49,7 @@ def quix(kafka: str, namespace: str, state: str, records: int) -> None:
 
 
 def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
-    """The same job as Faust's guide would have it: a typed record, and state read and written."""
+    """Do the worker's job as Faust's guide would: with typed records, and state I/O for each."""
     import faust
     import numpy as np
     import redis.asyncio
@@ -106,7 +109,7 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
 
 
 def echo(kafka: str, namespace: str, state: str, records: int) -> None:
-    """Bare aiokafka: read every record, and send on as many as the worker sends forecasts."""
+    """Read every record with bare aiokafka, and send on as many as the worker sends forecasts."""
     import uvloop
     from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
@@ -127,7 +130,7 @@ def echo(kafka: str, namespace: str, state: str, records: int) -> None:
                         await sink.send(f"{namespace}.predictions", record.value, record.key)
 
     gc.freeze()
-    gc.set_threshold(100_000)  # as the worker does
+    gc.set_threshold(100_000)  # The worker tunes the garbage collector in the same way.
     uvloop.run(main())
 
 

@@ -1,4 +1,6 @@
-"""Forecasts per CPU second through `roamcast replay`: python -m benchmarks.replay FILE ...
+"""This benchmark measures the forecasts per CPU second of `roamcast replay`.
+
+    python -m benchmarks.replay FILE ...
 
 The whole command is counted: starting Python, reading the file and writing JSON.
 """
@@ -11,7 +13,7 @@ from pathlib import Path
 from benchmarks.costs import of_command
 
 if __name__ == "__main__":
-    of_command("demo", "--users", 3)  # compile
+    of_command("demo", "--users", 3)  # This run fills Numba's cache, so compiling is not timed.
     for path in sys.argv[1:]:
         for model in ("markov", "stmp-psp", "adaptive"):
             cost = of_command("replay", path, "--model", model, "--out", os.devnull)

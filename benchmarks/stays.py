@@ -1,8 +1,10 @@
-"""Fixes to visits in memory, beside fastmob: python -m benchmarks.stays [FILE.parquet ...]
+"""This benchmark times how fast roamcast and fastmob find stays in fixes that are in memory.
+
+    python -m benchmarks.stays [FILE.parquet ...]
 
 Both start from the same Polars frame, with text user ids, a radius of 150 m and a dwell of ten
-minutes. fastmob stops at stays. roamcast is timed to there too, and on to visits, for which it
-names their places, labels their moves and keeps each user's history.
+minutes. fastmob stops at stays. roamcast is timed to that point too, and also as far as visits, for
+which it names their places, labels their moves and keeps each user's history.
 """
 
 import sys
@@ -43,7 +45,7 @@ def theirs(frame):
 
 
 def compare(name, frame):
-    """The best of a few turns each, by the clock: fastmob may use both cores."""
+    """Print the best of a few runs of each, in wall time because fastmob may use several cores."""
     best = dict.fromkeys((theirs, ours, stays_only), float("inf"))
     found = {}
     for _ in range(REPEATS):

@@ -1,7 +1,10 @@
-"""`roamcast serve` beside empty handlers on the same server: python -m benchmarks.web
+"""This benchmark times `roamcast serve` beside empty handlers on the same kind of HTTP server.
 
-Requests go on kept connections, one or eight at once, and the two sides take turns. The
-empty handler for posts parses the body and commits it to SQLite, as durably as `serve` does.
+    python -m benchmarks.web
+
+Requests are sent on connections that are kept open, one or eight at once, and the two servers take
+turns. The empty handler for posts parses the body and commits it to SQLite, as durably as `serve`
+does.
 """
 
 import multiprocessing
@@ -26,7 +29,8 @@ from tests.support import servers
 
 USERS, DAYS, TURNS = 1000, 15, 20
 CONNECTIONS = 1, 8
-NOW_S = DAYS * DAY_S + 7 * HOUR_S  # the morning rush, when fixes cause most forecasts
+# Timing starts in the morning rush, when fixes cause the most forecasts.
+NOW_S = DAYS * DAY_S + 7 * HOUR_S
 
 
 def empty_server(folder, port):
@@ -57,7 +61,10 @@ def request(method, path, body=b""):
 
 
 def seconds_for(port, requests, connections):
-    """On bare sockets: a real client's own cost would flatter the ratio."""
+    """Return the seconds that the server takes to answer the requests.
+
+    They are sent on bare sockets, because a real client's own cost would flatter the ratio.
+    """
     with ExitStack() as stack:
         address = "127.0.0.1", port
         clients = [
@@ -120,5 +127,6 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=".") as scratch:  # /tmp may be in memory
+    # The folder is made here because the system's temporary folder may be in memory, not on disk.
+    with tempfile.TemporaryDirectory(dir=".") as scratch:
         main(Path(scratch).resolve())

@@ -1,4 +1,9 @@
-"""The worker beside its peers, on one broker and one Redis: python -m benchmarks.worker"""
+"""This benchmark measures a worker's throughput and latency beside the programs in `peers.py`.
+
+    python -m benchmarks.worker
+
+All of them use the same Kafka broker and the same Redis.
+"""
 
 import argparse
 import select
@@ -18,13 +23,17 @@ from benchmarks.latency import latencies_ms
 from tests.support import brokers, servers
 
 TEXTBOOK_RECORDS = 20_000
-PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]  # as in compose
+# Redis persists its data with the same options as in the Compose file.
+PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]
 LATENCY_S = 15
 PEER_TIMEOUT_S = 120
 
 
 def draining(state, namespace, n, processes):
-    """For all but the first tenth of a full topic: records, seconds, and each process's CPU."""
+    """Wait until `n` records are applied, and measure all but the first tenth of that work.
+
+    Return the number of records, the seconds they took, and the CPU seconds of each process.
+    """
 
     def sample(at_least):
         servers.wait_until(lambda: servers.applied(state, namespace) >= at_least, namespace)
@@ -64,7 +73,7 @@ class Bench:
                 process.kill()
 
     def drain(self, name, namespace, n):
-        """Returns events/CPU s and events/s."""
+        """Time a worker on a topic of `n` events, and return its events/CPU s and events/s."""
         with self.worker(namespace) as worker:
             processes = psutil.Process(worker.process.pid), self.redis
             events, wall_s, cpu_s, redis_s = draining(self.state, namespace, n, processes)

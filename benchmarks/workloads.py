@@ -1,4 +1,7 @@
-"""A simulated city at steady state: a month of history in Redis, and the events that follow."""
+"""This module simulates a city in steady state, for the benchmarks of the worker.
+
+A city has a month of history to be stored in Redis, and workloads of the events that follow it.
+"""
 
 import asyncio
 import time
@@ -20,12 +23,12 @@ from roamcast.stream.kafka.sending import partition_of, sender
 from roamcast.traces import table
 
 PARTITIONS = Cluster("localhost:1").partitions
-NOW_S = 30 * DAY_S + 8 * HOUR_S  # a Wednesday, as people leave for work
+NOW_S = 30 * DAY_S + 8 * HOUR_S  # Workloads start on a Wednesday, as people leave for work.
 
 
 @dataclass
 class City:
-    commits: list[Commit]  # by partition
+    commits: list[Commit]  # The state to be stored, with one commit for each partition.
     workloads: dict[str, pl.DataFrame]
 
     def install(self, state: str, namespace: str) -> None:
@@ -42,7 +45,7 @@ def city(users: int, seed: int = 1) -> City:
     workloads = {"dense": [], "sparse": [], "check-ins": []}
     for life in simulate.lives(users, 34, seed):
         stays = simulate.stays_of(life)
-        # The last hour is in fixes, so that trackers hold the stays that are under way.
+        # The last hour of history is given as fixes, so that trackers hold the stays under way.
         past = stays.filter(pl.col("until") < now_ms - HOUR_S * 1000)
         lead_in = simulate.fixes_of(life, 300, NOW_S - HOUR_S, NOW_S)
         pasts[partition_of(life[0].encode(), PARTITIONS)] += [past, lead_in]

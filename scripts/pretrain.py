@@ -1,7 +1,11 @@
-"""Make `adaptive`'s starting weights, from simulated people alone: python -m scripts.pretrain
+"""This script trains the starting weights of the `adaptive` model, on simulated people alone.
 
-Real traces are patchy in many ways. So each city here is recorded in a different way, and the
-cities' events are interleaved, which leaves the weights partial to none.
+    python -m scripts.pretrain
+
+It overwrites the weights file in the package. Real traces are patchy in many ways, so each
+simulated city is recorded in a different way. The cities' events are interleaved, so that the
+weights favour none of them. A `life` is one person's name, stays and random generator, as
+`simulate.lives` yields them.
 """
 
 from importlib.resources import files
@@ -22,14 +26,19 @@ from roamcast.simulation.city import DAY_S, Spot, Stay
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
 
-SEED = 1_000_000  # far from any that a demo, test or benchmark would use
+SEED = 1_000_000  # This seed is far from any that a demo, test or benchmark would use.
 DAYS = 120
-SIDES_M = (1000, 800, 1000, 2000, 1000, 4000)  # of the zone, in turn
-STEPS = 2000  # what the weights pass for afterwards, which sets how fast they go on learning
+SIDES_M = (1000, 800, 1000, 2000, 1000, 4000)  # Training cycles through these sides of the zone.
+# The count of training steps that is saved with the weights, in place of the true one. It sets how
+# fast they go on learning.
+STEPS = 2000
 
 
 def check_ins(life, rng):
-    """People name some kinds of place more than others, and lose interest for weeks."""
+    """Record a life as check-ins, with gaps of days in which the person loses interest.
+
+    People check in at some kinds of place more than at others, and half of them never at home.
+    """
     stays = simulate.stays_of(life).drop("until")
     keen = {name: rng.beta(0.9, 1.1) for name in sorted(set(stays["category"]))}
     keen["home"] *= rng.random() < 0.5
@@ -38,16 +47,18 @@ def check_ins(life, rng):
 
 
 def known_stays(life, rng):
+    """Record a life as stays with a known end, of which a few days are missing."""
     return _patchy(simulate.stays_of(life), rng, DAY_MS, 0.95)
 
 
 def phone(life, rng):
+    """Record a life as a phone would, with a fix every 4, 10 or 20 minutes and some gaps."""
     fixes = simulate.fixes_of(life, rng.choice([240, 600, 1200])).drop("category")
     return _patchy(fixes, rng, 6 * HOUR_MS, rng.uniform(0.8, 1))
 
 
 def logger(life, rng):
-    """It is switched on for some trips, and hears nothing indoors."""
+    """Record a life as a GPS logger would that is on for some trips and has no signal indoors."""
     fixes = simulate.fixes_of(life, 120)
     outdoors = pl.col("category").is_null()
     fixes = fixes.filter(outdoors | outdoors.shift(1) | outdoors.shift(-1)).drop("category")
@@ -55,7 +66,10 @@ def logger(life, rng):
 
 
 def unsettled(life, rng):
-    """Some people move house, change jobs or travel, so that weights learn to let a habit go."""
+    """Return the life, in which by chance the person travels, moves house or changes jobs.
+
+    Such changes teach the weights to let go of a habit.
+    """
     name, stays, noise = life
     if rng.random() < 0.3:
         from_s, away_m = (
@@ -78,20 +92,20 @@ def unsettled(life, rng):
 
 
 def scaled(life, scale):
-    """As if the city were a campus, or a county."""
+    """Return the life with all distances scaled, as if the city were a campus or a county."""
     name, stays, noise = life
     spots = (s._replace(east_m=s.east_m * scale, north_m=s.north_m * scale) for s, _, _ in stays)
     return name, [stay._replace(spot=spot) for stay, spot in zip(stays, spots, strict=True)], noise
 
 
 def _patchy(rows, rng, spell_ms, share):
-    """A share of the spells of time, from a random day on."""
+    """Keep a random `share` of the periods of length `spell_ms`, from a random day onwards."""
     spells = ((rows["time"] - simulate.START_MS) // spell_ms).to_numpy()
     kept = rng.random(spells.max(initial=0) + 1) < share
     return rows.filter(kept[spells] & (spells * spell_ms >= rng.integers(DAYS - 20) * DAY_MS))
 
 
-# How a city is recorded, how many of its people are, and its size.
+# Each city has the function that records it, its number of people, and the scale of its distances.
 CITIES = [
     *((check_ins, 500, 1), (check_ins, 150, 0.3), (check_ins, 60, 0.08)),
     *((known_stays, 50, 1), (known_stays, 25, 0.1), (known_stays, 25, 4)),
@@ -101,6 +115,7 @@ CITIES = [
 
 
 def cities():
+    """Yield an event table for each city, with ids and longitudes apart from the others'."""
     for city, (record, users, scale) in enumerate(CITIES):
         rng = np.random.default_rng([SEED, city])
         lives = simulate.lives(users, DAYS, SEED + city)
@@ -110,6 +125,7 @@ def cities():
 
 
 def main():
+    """Train the networks from scratch on all the cities, and save their averaged weights."""
     networks = Networks.untrained(SEED)
     engine, visits = Engine(Settings()), 0
     events = table.in_time_order(pl.concat(cities(), how="diagonal"))

@@ -1,4 +1,4 @@
-"""Graph attention that costs as much as the edges it follows."""
+"""This module implements sparse graph attention, which costs only as much as the edges it uses."""
 
 from typing import NamedTuple
 
@@ -10,18 +10,22 @@ from roamcast.models.hgarn.config import Config
 
 
 class Edges(NamedTuple):
-    """Whom each node attends to: node i to `sources[offsets[i]:offsets[i + 1]]`."""
+    """Edges say that node i attends to the nodes `sources[offsets[i]:offsets[i + 1]]`."""
 
     offsets: Tensor
     sources: Tensor
 
     @classmethod
     def between(cls, targets: Tensor, sources: Tensor, nodes: int) -> "Edges":
+        """Build the edges by which each target attends to its source. Targets are below `nodes`."""
         counts = torch.bincount(targets, minlength=nodes)
         return cls(F.pad(counts.cumsum(0), (1, 0)), sources[targets.argsort(stable=True)].int())
 
     def into(self, nodes: Tensor) -> tuple[Tensor, Tensor]:
-        """For each edge into one of `nodes`: that node's position among them, and its source."""
+        """Return the target and the source of each edge into one of `nodes`.
+
+        A target is given as its position in `nodes`. Both results are on the device of `nodes`.
+        """
         device, nodes = nodes.device, nodes.cpu()
         first = self.offsets[nodes]
         counts = self.offsets[nodes + 1] - first
@@ -32,7 +36,10 @@ class Edges(NamedTuple):
 
 
 class GraphAttention(nn.Module):
-    """The paper's GAT(·). A node with no neighbour gets only the last layer's bias."""
+    """This multi-head graph attention layer is GAT(·) in the HGARN paper (Tang et al., 2022).
+
+    For a node with no neighbour, the output is just the bias of the last linear layer.
+    """
 
     def __init__(self, config: Config, outputs: int) -> None:
         super().__init__()
@@ -45,7 +52,7 @@ class GraphAttention(nn.Module):
             nn.init.xavier_uniform_(weight, gain=2**0.5)
 
     def forward(self, x: Tensor, edges: Edges, nodes: Tensor) -> Tensor:
-        """[all nodes, embedding] → [nodes, outputs]"""
+        """Return a row of outputs for each of `nodes`, given the features `x` of every node."""
         target, _, weights, values = self.attend(x, edges, nodes)
         messages = self.dropout(weights)[..., None] * values
         heads = values.new_zeros(len(nodes), *values.shape[1:]).index_add(0, target, messages)
@@ -55,7 +62,11 @@ class GraphAttention(nn.Module):
     def attend(
         self, x: Tensor, edges: Edges, nodes: Tensor
     ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """For each edge: its target and source, its weights [heads], its values [heads, head]."""
+        """Return the target, source, weights and values of each edge into one of `nodes`.
+
+        A target is given as its position in `nodes`. The weights are [edges, heads], and sum to 1
+        for each target and head. The values are [edges, heads, head].
+        """
         target, source = edges.into(nodes)
         h = self.project(self.dropout(x)).unflatten(1, self.as_target.shape)
         asking, offering = (h[nodes] * self.as_target).sum(-1), (h * self.as_source).sum(-1)

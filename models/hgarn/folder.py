@@ -1,6 +1,7 @@
-"""A model folder, format 1: one safetensors file, with the settings and vocabulary in its header.
+"""This module saves and loads a model folder, which holds a trained HGARN.
 
-Being one file, it is replaced at a stroke under a worker that is watching it.
+In format 1, the folder has one safetensors file, with the settings and vocabulary in its header. A
+single file can be replaced atomically while a worker is watching it.
 """
 
 import json
@@ -26,28 +27,47 @@ MODEL_FILE = "model.safetensors"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """What each row of the embeddings stands for. The first of each is UNKNOWN."""
+    """The vocabulary says what each row of the embeddings stands for. Row 0 is always UNKNOWN.
+
+    Attributes:
+        users: The id of each user.
+        trained_until_ms: When each user's last visit began, the validation visits included.
+        activities: The name of each activity.
+        locations: The place id of each location.
+        keys: The `place_key` of each location.
+        lats: The latitude at which each location is shown to other users.
+        lons: The longitude at which each location is shown to other users.
+        activity_of: The number of each location's activity.
+        visitors: How many users have been to each location.
+        visit_rule: The options with which the visits were found. It is empty for check-ins.
+    """
 
     users: list[str]
-    trained_until_ms: list[int]  # the start of each user's last visit, validation's included
+    trained_until_ms: list[int]
     activities: list[str]
     locations: list[str]
     keys: list[int]
     lats: list[float]
     lons: list[float]
-    activity_of: list[int]  # each location's
-    visitors: list[int]  # how many users have been to each
-    visit_rule: str  # the options that found the visits; none for check-ins
+    activity_of: list[int]
+    visitors: list[int]
+    visit_rule: str
 
 
 @dataclass(frozen=True)
 class Trained:
+    """A trained model comes with its vocabulary and, once it has been loaded, an `id`.
+
+    The `id` is a hash of the saved contents. A user state is valid only for the model that made it.
+    """
+
     model: HGARN
     vocabulary: Vocabulary
-    id: str = ""  # of the contents; a user's state is good only for the model that made it
+    id: str = ""
 
 
 def save(folder: Path, trained: Trained) -> None:
+    """Write a trained model into an existing folder, replacing any model that is there."""
     model = trained.model
     tensors = {f"weights.{name}": tensor for name, tensor in model.state_dict().items()}
     for layer, edges in model.graph._asdict().items():
@@ -60,6 +80,10 @@ def save(folder: Path, trained: Trained) -> None:
 
 
 def load(folder: Path) -> Trained:
+    """Load the model in a folder onto the CPU, in evaluation mode.
+
+    Raises RoamcastError if the model is missing, unreadable, damaged or of another format.
+    """
     path = folder / MODEL_FILE
     if not path.is_file():
         raise RoamcastError(
@@ -80,6 +104,7 @@ def load(folder: Path) -> Trained:
 
 
 def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
+    """Write a safetensors file with `header` as JSON, replacing any old file atomically."""
     draft = path.with_name(f".{path.name}.partial")
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     draft.write_bytes(safetensors.torch.save(tensors, {"roamcast": json.dumps(header)}))
@@ -87,6 +112,7 @@ def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> Non
 
 
 def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the tensors and the header that `write` stored, or raise RoamcastError."""
     with _reading(path), safetensors.safe_open(path, "pt") as file:
         header = json.loads((file.metadata() or {})["roamcast"])
         return {name: file.get_tensor(name).clone() for name in file.offset_keys()}, header
@@ -94,6 +120,7 @@ def read(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn the errors that an unreadable or damaged file causes into a RoamcastError."""
     try:
         yield
     except OSError as error:
@@ -105,4 +132,5 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 def under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the tensors whose names start with `prefix`, with that prefix removed."""
     return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

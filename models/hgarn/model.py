@@ -1,7 +1,12 @@
-"""The network. Numbers in brackets are the paper's equations.
+"""This module defines the network of the HGARN paper (Tang et al., 2022), and cites its equations.
 
-A visit is four integers: place, activity, hour slot and weekday. A place below the number of
-locations is one of them; any other is known to its user alone, and is embedded as UNKNOWN.
+A visit is four integers: place, activity, hour slot and weekday. A location is a place that has an
+embedding of its own, and its number is below the number of locations. A place with any higher
+number is known to its user alone, and is embedded as UNKNOWN. A window is a user's latest visits,
+oldest first.
+
+In the shapes of tensors, B counts users, T the visits read of each, N the forecasts, and W the
+visits in a window.
 """
 
 from typing import Any, NamedTuple, TypeAlias
@@ -12,31 +17,44 @@ from torch import Tensor, nn
 from roamcast.models.hgarn.attention import Edges, GraphAttention
 from roamcast.models.hgarn.config import Config
 
-Times: TypeAlias = Any
+Times: TypeAlias = Any  # An integer, or a whole column of them.
 
-UNKNOWN = 0  # the first user, location and activity stand for all that training did not meet
-NOTHING = -1  # the place, where a window reaches back before a user's first visit
-PLACE, ACTIVITY, HOUR, WEEKDAY = range(4)
+UNKNOWN = 0  # User, location and activity 0 stand for all those that training did not meet.
+NOTHING = -1  # This place pads a window that reaches back before the user's first visit.
+PLACE, ACTIVITY, HOUR, WEEKDAY = range(4)  # The positions of a visit's four integers.
 HOUR_SLOTS, WEEKDAYS = 12, 7
 
-# What each encoder reads (12, 13): which of the `tables`, by which of user and visit.
+# The names of the `HGARN.tables` that each encoder reads, in order (equations 12 and 13).
 LOCATION_INPUTS = ("user", "hour", "weekday", "location", "activity_graph", "location_graph")
 ACTIVITY_INPUTS = ("user", "hour", "weekday", "activity", "activity_graph")
 
 
 class Graph(NamedTuple):
-    """The three layers. In the upper two, activities come first and what they attend to after."""
+    """The hierarchical graph has three layers of edges.
 
-    locations: Edges  # A^L (2)
-    localized: Edges  # A^LC' (6): an activity, to its locations
-    activities: Edges  # A^CC' (10): an activity, to those done at the same hours and to its twin
+    In `localized` and `activities`, the activities are numbered first, and the locations or twins
+    to which they attend come after. An activity's twin is a node that sums up its locations.
+    """
+
+    # A^L links each location to those near it (equation 2).
+    locations: Edges
+    # A^LC' links each activity to its locations (equation 6).
+    localized: Edges
+    # A^CC' links each activity to those done at the same hours, and to its twin (equation 10).
+    activities: Edges
 
 
 class HGARN(nn.Module):
+    """The network has embeddings, graph attention, two LSTM encoders and a linear decoder.
+
+    One encoder is for locations and the other for activities. `users` is the number of user
+    embeddings, including that of UNKNOWN.
+    """
+
     def __init__(self, config: Config, users: int, graph: Graph) -> None:
         super().__init__()
         self.config = c = config
-        self.graph = graph  # stays on the CPU: a batch takes only the edges that it needs
+        self.graph = graph  # It stays on the CPU, and a batch takes only the edges that it needs.
         self.n_locations = locations = len(graph.locations.offsets) - 1
         self.n_activities = activities = len(graph.activities.offsets) - 1
         shapes = {
@@ -74,27 +92,36 @@ class HGARN(nn.Module):
         self.recall = Recall(c) if c.recall else None
 
     def tables(self, locations: Tensor) -> dict[str, Tensor]:
-        """The embeddings and the graph's representations, with rows for only these locations."""
+        """Return the embeddings and the graph's representations, by name.
+
+        The tables of locations have a row for each of `locations` only, in that order.
+        """
         tables = dict(self.embeddings.items())
         tables["location"] = self.embeddings["location"][locations]
-        if self.config.location_graph:  # (8)
+        if self.config.location_graph:  # This is equation 8.
             e_l = self.embeddings["location"]
             tables["location_graph"] = self.gat_l(e_l, self.graph.locations, locations)
-        if self.config.activity_graph:  # (11)
+        if self.config.activity_graph:  # This is equation 11.
             tables["activity_graph"] = self.gat_c(*self.activity_layer())
         return tables
 
     def activity_layer(self) -> tuple[Tensor, Edges, Tensor]:
-        """What GAT_C is given: the activities, and for each a twin made of its locations (9)."""
+        """Return the arguments of `gat_c`: node features, edges and the nodes to compute.
+
+        The nodes are the activities, followed by a twin for each, which is made by attending to its
+        locations (equation 9).
+        """
         e_c, e_l = self.embeddings["activity"], self.embeddings["location"]
         every = torch.arange(self.n_activities, device=e_c.device)
         twins = self.gat_lc(torch.cat([e_c, e_l]), self.graph.localized, every)
         return torch.cat([e_c, twins]), self.graph.activities, every
 
     def forward(self, users: Tensor, visits: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """Encode (14-16) users [B] and visits [T, B, 4], from a state [4, B, hidden].
+        """Encode the visits [T, B, 4] of users [B], starting from a state [4, B, hidden].
 
-        Returns both encoders' outputs side by side, [T, B, 2 hidden], and the state after them.
+        This is equations 14 to 16. Return both encoders' outputs side by side, [T, B, 2 * hidden],
+        and the state after the last visit. A state holds the hidden and cell state of the location
+        encoder, and then those of the activity encoder.
         """
         locations, row = location_of(visits[..., PLACE], self.n_locations).unique(
             return_inverse=True
@@ -115,7 +142,10 @@ class HGARN(nn.Module):
         return torch.cat(outputs, -1), torch.cat(states)
 
     def decode(self, h: Tensor) -> tuple[Tensor, Tensor]:
-        """[N, 2 hidden] → the logits of the next location (18) and activity (17). It is linear."""
+        """Turn encoder outputs [N, 2 * hidden] into logits of the next location and activity.
+
+        These are equations 18 and 17. The decoder is linear, which `Scorer` relies on.
+        """
         h = self.dropout(h)
         h_l, h_c = h.chunk(2, -1)
         activities = self.mlp_c(h_c)
@@ -126,17 +156,21 @@ class HGARN(nn.Module):
 
 
 def slot_and_weekday(time_ms: Times, utc_offset_min: Times, config: Config) -> tuple[Times, Times]:
-    """Of one visit, or of a column of them."""
+    """Return the two-hour slot of the day and the weekday (Monday is 0) of a time or a column.
+
+    They are in local time if `config.local_time` is set, and otherwise in UTC.
+    """
     minutes = time_ms // 60_000 + utc_offset_min * int(config.local_time)
     return minutes // (24 * 60 // HOUR_SLOTS) % HOUR_SLOTS, (minutes // (24 * 60) + 3) % WEEKDAYS
 
 
 def location_of(places: Tensor, n_locations: int) -> Tensor:
+    """Return the places with UNKNOWN in the stead of each that is not a location."""
     return places.where((places >= 0) & (places < n_locations), UNKNOWN)
 
 
 def rows_of(users: Tensor, locations: Tensor, visits: Tensor) -> dict[str, Tensor]:
-    """Which row of each table a visit reads."""
+    """Return, for each of the `HGARN.tables` by name, the row that each visit reads."""
     return {
         "user": users,
         "hour": visits[..., HOUR],
@@ -147,10 +181,11 @@ def rows_of(users: Tensor, locations: Tensor, visits: Tensor) -> dict[str, Tenso
 
 
 class Recall(nn.Module):
-    """Our one addition: the chance that the user repeats one of their latest visits, and which.
+    """Recall estimates the chance that the user repeats one of their latest visits, and which.
 
-    The paper's decoder has to learn by heart where each user goes, and so cannot name a place
-    that they have taken up since training. This points at it instead.
+    It is roamcast's one addition to the network. The decoder of the HGARN paper has to learn by
+    heart where each user goes, and so cannot name a place that they have taken up since training.
+    Recall points at a visit in the window instead.
     """
 
     def __init__(self, config: Config) -> None:
@@ -163,9 +198,10 @@ class Recall(nn.Module):
         self.decoder_instead = nn.Linear(2 * config.hidden, 1)
 
     def forward(self, h: Tensor, window: Tensor, decoded: Tensor) -> Tensor:
-        """Log-probabilities [N, W + 1] of each visit in the window [N, W, 4], and of the decoder.
+        """Return log-probabilities [N, W + 1] of repeating each visit, or of using the decoder.
 
-        `decoded` [N, W] has the decoder's log-probability of each of those visits' places.
+        `h` holds the encoders' outputs, and `window` is [N, W, 4]. `decoded` [N, W] holds the
+        decoder's log-probability of the place of each visit in the window.
         """
         place, activity, hour, weekday = window.unbind(-1)
         same = place == place[:, -1:]
@@ -190,5 +226,5 @@ class Recall(nn.Module):
 
 
 def _before(values: Tensor) -> Tensor:
-    """For each visit in a window, the value of the one before it."""
+    """Return, for each visit in a window, the value of the visit before it, or 0 for the first."""
     return nn.functional.pad(values, (1, -1))

@@ -1,4 +1,9 @@
-"""A trained HGARN, folded so that a visit costs one step: two look-ups and three products."""
+"""The scorer runs a trained HGARN on one new visit at a time for each user.
+
+The graph and the encoders' input weights are folded into tables beforehand. A visit then costs
+table look-ups for each of the two encoders, and three matrix products: one for each encoder and one
+for the decoder. The letters in shapes are explained in `model.py`.
+"""
 
 import copy
 from typing import NamedTuple
@@ -18,24 +23,34 @@ from roamcast.models.hgarn.model import (
     rows_of,
 )
 
-GRAPH_CHUNK = 8192  # locations encoded at a time
+GRAPH_CHUNK = 8192  # The graph is encoded for this many locations at a time.
 
 
 class Ranking(NamedTuple):
-    places: Tensor  # [B, k]; those from the number of locations up are the user's alone
-    p: Tensor  # [B, k]; negative where there is no place left that may be named
-    activity: Tensor  # [B]
-    activity_p: Tensor
+    """A ranking holds each user's likeliest next places and activity, with their probabilities."""
+
+    places: Tensor  # [B, k]. A number beyond the locations is a place of that user's alone.
+    p: Tensor  # [B, k]. It is negative where no place is left that may be shown.
+    activity: Tensor  # [B]. The likeliest activity other than UNKNOWN.
+    activity_p: Tensor  # [B]. The probability of that activity.
 
 
 class Scorer:
-    """On CUDA its weights are halves, and its state and probabilities are still singles."""
+    """A scorer advances users' LSTM states and ranks their next places, in batches.
+
+    On CUDA its weights are in half precision by default. States and probabilities are always in
+    single precision.
+    """
 
     @torch.no_grad()
     def __init__(
         self, model: HGARN, public: Tensor, device: str | None = None, half: bool | None = None
     ) -> None:
-        """`public` marks the locations that may be named to anyone."""
+        """Fold the model's weights, and put the model into evaluation mode.
+
+        `public` marks the locations that may be shown to anyone. `device` defaults to CUDA if there
+        is one, and `half` overrides the choice of precision.
+        """
         self.device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         self._on_gpu = self.device.type == "cuda"
         self._dtype = torch.half if (self._on_gpu if half is None else half) else torch.float
@@ -64,10 +79,12 @@ class Scorer:
             recurrent.append(w_h.T)
         self._recurrent = self._placed(torch.stack(recurrent))
 
-        # The decoder is linear, so it is the one matrix that it makes of the identity.
+        # The decoder is linear, so decoding the identity and a row of zeros reveals the one matrix
+        # and the bias to which its layers amount.
         width = 2 * model.config.hidden
         decoded = torch.cat(model.decode(torch.cat([torch.eye(width), torch.zeros(1, width)])), 1)
-        decoded = F.pad(decoded, (0, -decoded.shape[1] % 8))  # tensor cores want a multiple of 8
+        # Tensor cores need a width that is a multiple of 8.
+        decoded = F.pad(decoded, (0, -decoded.shape[1] % 8))
         self._decoder, self._bias = (
             self._placed(decoded[:-1] - decoded[-1]),
             self._placed(decoded[-1]),
@@ -76,14 +93,15 @@ class Scorer:
         self._public = (public & (torch.arange(len(public)) != UNKNOWN)).to(self.device)
 
     def _placed(self, weights: Tensor) -> Tensor:
+        """Return the weights on the scorer's device and in its precision."""
         return weights.to(self.device, self._dtype).contiguous()
 
     def send(self, tensor: Tensor) -> Tensor:
-        """To the device, through pinned memory so that the copy need not be waited for."""
+        """Copy a tensor to the GPU, if one is used. Pinned memory saves waiting for the copy."""
         return tensor.pin_memory().to(self.device, non_blocking=True) if self._on_gpu else tensor
 
     def fetch(self, *tensors: Tensor) -> list[Tensor]:
-        """From the device, with one wait for them all."""
+        """Copy tensors from the device to the CPU, and wait once for them all."""
         fetched = [tensor.to("cpu", non_blocking=self._on_gpu) for tensor in tensors]
         if self._on_gpu:
             torch.cuda.current_stream(self.device).synchronize()
@@ -91,7 +109,7 @@ class Scorer:
 
     @torch.inference_mode()
     def step(self, users: Tensor, visits: Tensor, state: Tensor) -> Tensor:
-        """The state [4, B, hidden] after one more visit [B, 4] of each user."""
+        """Return the state [4, B, hidden] after one more visit [B, 4] by each of `users` [B]."""
         rows = rows_of(users, location_of(visits[:, PLACE], self.n_locations), visits)
         gates = torch.bmm(state[::2].to(self._dtype), self._recurrent).float()
         for of_encoder, tables in zip(gates, self._gates, strict=True):
@@ -103,9 +121,10 @@ class Scorer:
 
     @torch.inference_mode()
     def rank(self, state: Tensor, window: Tensor, k: int) -> Ranking:
-        """The top `k` of the public locations and the places in each user's window [B, W, 4].
+        """Return each user's top `k` among the public locations and the places in their window.
 
-        A place that is not a location must be numbered below their number plus W.
+        `window` is [B, W, 4]. A place in it that is not a location must have a number below the
+        number of locations plus W.
         """
         n, h = self.n_locations, torch.cat([state[0], state[2]], 1)
         logits = torch.addmm(self._bias, h.to(self._dtype), self._decoder)

@@ -1,4 +1,9 @@
-"""Passes over users' sequences, each visit read once, with MaHec labels."""
+"""This module trains and validates HGARN, in passes that read each user's visits once.
+
+The loss is that of the HGARN paper (Tang et al., 2022), to which equation numbers refer. It uses
+that paper's MaHec labels, which give part of their weight to the user's earlier visits. The letters
+in shapes are explained in `model.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,33 +16,35 @@ from torch import Tensor
 from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.model import ACTIVITY, HGARN, NOTHING, PLACE, UNKNOWN, location_of
 
-MAX_GRADIENT = 5.0
+MAX_GRADIENT = 5.0  # The norm of the gradient is clipped to this.
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """Every user's visits, end to end. User i + 1 has `visits[starts[i]:starts[i + 1]]`."""
+    """All users' visits lie end to end, with user i + 1 at `visits[starts[i]:starts[i + 1]]`."""
 
-    visits: Tensor  # [n, 4]
+    visits: Tensor  # [n, 4]. Each row is a place, an activity, an hour slot and a weekday.
     starts: Tensor
-    held_out: Tensor  # [n]: the last of each user's, kept for validation
-    ends_week: Tensor  # [n]: the paper learns to forecast only these
+    held_out: Tensor  # [n]. It marks each user's latest visits, which are kept for validation.
+    ends_week: Tensor  # [n]. It marks the last visit of a week. The paper trains on only these.
 
 
 class Batch(NamedTuple):
-    """The next chunk of each of some users."""
+    """A batch holds the next chunk of visits of each of some users."""
 
-    users: Tensor  # [B]
-    at: Tensor  # [T, B]: positions of the visits that are read
-    wanted: Tensor  # [T, B]: whether the visit after that is forecast
+    users: Tensor  # [B]. The number of each user.
+    at: Tensor  # [T, B]. The positions in `Sequences.visits` of the visits that are read.
+    wanted: Tensor  # [T, B]. Whether the visit that follows each of those is to be forecast.
 
 
 def batches(
     data: Sequences, targets: Tensor, config: Config, rng: np.random.Generator
 ) -> list[Batch]:
-    """Each user's sequence as far as their last target, in chunks spread over the whole pass.
+    """Plan one pass, which reads each user's visits as far as their last target.
 
-    Read in one go, a user would be forgotten again before their next turn came.
+    `targets` marks the visits that are to be forecast. A user's chunks stay in order, but are
+    spread over the whole pass. If they were read in one go, the model would forget the user again
+    before the next pass came to them.
     """
     positions = torch.where(targets, torch.arange(len(targets)), 0).numpy()
     starts = data.starts[:-1].numpy()
@@ -45,7 +52,8 @@ def batches(
     chunks = -(-lengths // config.chunk)
     user = np.repeat(np.arange(len(chunks)), chunks)
     chunk = np.arange(len(user)) - (chunks.cumsum() - chunks)[user]
-    turns = max(len(user) // config.batch, chunks.max())  # so no user comes twice in a turn
+    # Each turn becomes a batch. There are enough of them that no user is in one twice.
+    turns = max(len(user) // config.batch, chunks.max())
     turn = (chunk * turns + rng.integers(max(turns, 1), size=len(chunks))[user]) // chunks[user]
 
     step = chunk * config.chunk + np.arange(config.chunk)[:, None]
@@ -58,8 +66,11 @@ def batches(
 
 
 def mahec_loss(log_p: Tensor, target: Tensor, history: Tensor, known: Tensor, w: float) -> Tensor:
-    """Cross-entropy (22) with a label (19) that has `w` on the target, and the rest on the other
-    items of the history [N, W] in proportion to their counts. With no other, all is on the target.
+    """Return each forecast's cross-entropy (equation 22) against its MaHec label (equation 19).
+
+    The label has the weight `w` on the target. The rest is on the other items of `history` [N, W],
+    in proportion to their counts. If there is no other item, all the weight is on the target.
+    `known` marks the items of `history` that are not padding.
     """
     others = known & (history != target[:, None])
     n = others.sum(1)
@@ -69,28 +80,32 @@ def mahec_loss(log_p: Tensor, target: Tensor, history: Tensor, known: Tensor, w:
 
 
 class Forecasts(NamedTuple):
-    """For some visits: what led up to each, what the model said, and what came."""
+    """These are a batch's forecasts, each with the visits before it and the visit that came."""
 
-    window: Tensor  # [N, W, 4]
-    locations: Tensor  # log-probabilities, as the next two are
-    activities: Tensor
-    recalled: Tensor | None
-    target: Tensor  # [N, 4]
+    window: Tensor  # [N, W, 4]. The visits that led up to each forecast.
+    locations: Tensor  # The decoder's log-probability of each location.
+    activities: Tensor  # The decoder's log-probability of each activity.
+    recalled: Tensor | None  # The log-probabilities from `Recall`, if the model has it.
+    target: Tensor  # [N, 4]. The visit that really came next.
 
     def log_likelihood(self) -> Tensor:
-        """Of the next place, by recall and by the decoder together."""
+        """Return the log-probability of each true next place, by recall and decoder together."""
         place, n = self.target[:, PLACE, None], self.locations.shape[1]
         decoded = self.locations.gather(1, location_of(place, n))
         if self.recalled is None:
             return decoded[:, 0]
         repeats = self.window[..., PLACE] == place
-        # The decoder's UNKNOWN is a place that nobody can name, so not one in the window.
+        # The decoder's UNKNOWN stands for a place that cannot be named, so it earns no credit for a
+        # place that is in the window.
         decoded = decoded.masked_fill((place >= n) & repeats.any(1, keepdim=True), -1e4)
         ways = torch.cat([torch.where(repeats, 0, -1e4), decoded], 1)
         return (self.recalled + ways).logsumexp(1)
 
     def loss(self, confidence: float) -> Tensor:
-        """(23), and with recall the likelihood too."""
+        """Return each forecast's MaHec loss on location and activity together (equation 23).
+
+        If the model has recall, the negative log-likelihood of the place is added.
+        """
         n, known = self.locations.shape[1], self.window[..., PLACE] != NOTHING
         target, history = (location_of(v[..., PLACE], n) for v in (self.target, self.window))
         loss = mahec_loss(self.locations, target, history, known, confidence)
@@ -102,7 +117,11 @@ class Forecasts(NamedTuple):
 def forecasts(
     model: HGARN, data: Sequences, plan: list[Batch], strangers: Tensor | None = None
 ) -> Iterator[Forecasts]:
-    """Batch by batch. `strangers` marks the users whose names the model is not told."""
+    """Run the model over the batches of a `plan`, and yield the forecasts of each.
+
+    A user's LSTM state is carried from one batch to the next, but its gradient is not. `strangers`
+    marks the users who are passed to the model as UNKNOWN.
+    """
     config, device = model.config, model.mlp_c.weight.device
     back = torch.arange(1 - config.window, 1)
     states = torch.zeros(4, len(data.starts), config.hidden, device=device)
@@ -122,6 +141,7 @@ def forecasts(
 
 
 def optimizer_for(model: HGARN) -> torch.optim.Adam:
+    """Return an Adam optimiser with the learning rate and weight decay of the model's config."""
     config = model.config
     return torch.optim.Adam(
         model.parameters(),
@@ -142,7 +162,12 @@ def train_epoch(
     closing: bool = False,
     advance: Callable[[float], None] = lambda per_cent: None,
 ) -> None:
-    """All its chance comes from the seed and the epoch, so a resumed run is the same run."""
+    """Train the model for one pass over the data. This reseeds PyTorch for the whole process.
+
+    All randomness comes from `seed` and `epoch`, so a resumed run equals an uninterrupted one. With
+    `closing`, the validation visits are learned too. `advance` is called after each batch with the
+    percentage of the pass that it made up.
+    """
     config, rng = model.config, np.random.default_rng([seed, epoch])
     torch.manual_seed(int(rng.integers(2**62)))
     targets = (~data.held_out | closing) & (data.ends_week | config.every_step)
@@ -162,7 +187,7 @@ def train_epoch(
 
 @torch.no_grad()
 def validate(model: HGARN, data: Sequences) -> float:
-    """The mean negative log-probability of the places that were held out."""
+    """Return the mean negative log-probability of the places that were held out."""
     model.eval()
     plan = batches(data, data.held_out, model.config, np.random.default_rng(0))
     return (
@@ -173,7 +198,11 @@ def validate(model: HGARN, data: Sequences) -> float:
 def _with_strangers(
     data: Sequences, model: HGARN, rng: np.random.Generator
 ) -> tuple[Sequences, Tensor]:
-    """Hide some users' names; of half of those, their places; of half again, their activities."""
+    """Pick users to train on as if they were unknown, so that the model can serve newcomers.
+
+    Return a copy of the data, and a mask of those users. In the copy, half of them have their
+    places hidden too, and half of that half have their activities hidden as well.
+    """
     draws = torch.from_numpy(rng.random(len(data.starts)))
     share, visits = model.config.strangers, data.visits.clone()
     each_visit = draws[1:].repeat_interleave(data.starts.diff())

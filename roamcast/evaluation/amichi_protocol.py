@@ -1,4 +1,8 @@
-"""The first paper's protocol (its sections 5 to 7), and the tables that are particular to it."""
+"""The `amichi` protocol follows sections 5 to 7 of Amichi et al. (2021), and adds their tables.
+
+A slot is a quarter of an hour. An anchor is the grid cell in which a user usually is during certain
+hours, and it stands in for the fixes that are missing in those hours.
+"""
 
 from dataclasses import replace
 from itertools import product
@@ -17,16 +21,23 @@ from roamcast.models.tracking.stays import SLOT_MS
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 from roamcast.traces import table
 
+# The local hours at which each anchor's window starts and ends.
 ANCHOR_HOURS = {"home": (2, 6), "workplace A": (10, 11), "workplace B": (14, 17)}
-DAY_RECORDS = DAY_MS // SLOT_MS
+DAY_RECORDS = DAY_MS // SLOT_MS  # By default, a day is complete with this many records.
 MONTH_DAYS = 28
-THRESHOLDS = (0.0, 0.2, 0.4, 0.6)
+THRESHOLDS = (0.0, 0.2, 0.4, 0.6)  # The values of `explore_threshold` that are compared.
 PLACE_KM2 = (grid.PLACE_M / 1000) ** 2
 
 
 def trial(
     events: pl.DataFrame, settings: Settings, early: bool = False, day_records: int = DAY_RECORDS
 ) -> Trial:
+    """Return a trial of each user's first 28 complete days, in which a change of cell is a visit.
+
+    A day is complete if its fixes and filled-in slots number at least `day_records`. Users with
+    fewer such days are dropped, and RoamcastError is raised if none is left. The last third of each
+    user's visits is scored, or with `early` the middle third.
+    """
     slots = _slots(events)
     filled = _filled(slots)
     days = pl.concat([slots, filled], how="diagonal").sort("user", "time")
@@ -56,7 +67,10 @@ def trial(
 
 
 def _slots(events: pl.DataFrame) -> pl.DataFrame:
-    """The first fix in each quarter of an hour, at the centre of its cell, with local time."""
+    """Return the first fix in each slot, moved to the centre of its cell, with its local day.
+
+    `records` counts the fixes that the slot held.
+    """
     lat, lon = pl.col("lat"), pl.col("lon")
     events = events.filter(lat.abs() <= 90, lon.abs() <= 180, (lat != 0) | (lon != 0))
     stated = pl.col("utc_offset_min") if "utc_offset_min" in events else pl.lit(None)
@@ -78,7 +92,10 @@ def _local_ms() -> pl.Expr:
 
 
 def _filled(slots: pl.DataFrame) -> pl.DataFrame:
-    """A record at the user's usual place for each empty slot of the night and of working hours."""
+    """Return a record at the user's anchor for each empty slot in `ANCHOR_HOURS`.
+
+    Only days on which the user has a fix are filled. An anchor is found from the whole trace.
+    """
     windows = pl.DataFrame(
         [
             (anchor, clock_ms)
@@ -111,7 +128,11 @@ def _name(framework: str, threshold: float, side_m: int) -> str:
 
 
 def variants() -> list[ModelHost]:
-    """Return each framework at each threshold and zone size, and the chain under the oracles."""
+    """Return the extra models that `tables` needs.
+
+    They are each framework at each threshold and zone size, and the Markov chain on which the
+    location oracle is built.
+    """
     hosts = {"chain/": ModelHost(Markov(), Settings())}
     for framework, threshold, side_m in product(FRAMEWORKS, THRESHOLDS, ZONE_SIDES_M):
         settings = Settings(zone_m=side_m, explore_threshold=threshold)
@@ -122,7 +143,13 @@ def variants() -> list[ModelHost]:
 
 
 def tables(rows: pl.DataFrame) -> Figures:
-    """From the rows of the `variants`. Every figure is a mean over users."""
+    """Return the comparisons of Amichi et al. (2021), from the forecasts of the `variants`.
+
+    `purpose` scores the explore-or-return decision. `spatial` scores the first place if a return
+    was forecast and the zone if an exploration was, beside two oracles that get every exploration
+    right. `table_3` and `table_4` give the share of foreseen explorations that fell in the personal
+    and in the joint zone. Every figure is a mean over users.
+    """
     samples = {name: Sample(part, True) for (name,), part in rows.group_by("model")}
     every, in_zone = pl.col("user").is_not_null(), pl.col("zone_hit")
     right = pl.when(SAID_EXPLORE).then(in_zone).otherwise(TOP_HIT)

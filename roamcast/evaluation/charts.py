@@ -1,4 +1,7 @@
-"""Line charts as inline SVG. They are built as elements, so that all text stays text."""
+"""This module draws line charts as inline SVG.
+
+They are built as XML elements, so that a name is always escaped and never read as markup.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -6,13 +9,18 @@ from typing import NamedTuple, TypeAlias
 from xml.etree.ElementTree import Element
 
 WIDTH, HEIGHT = 480, 300
+# The margins around the plot, in the same units as the width and the height.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 44
 
 Point: TypeAlias = tuple[float, float]
 
 
 def tag(name: str, /, *children: Element | str | None, **attributes: object) -> Element:
-    """In attributes, `class_` is class and `text_anchor` is text-anchor."""
+    """Build an HTML or SVG element from its children, which are elements, text or None.
+
+    In an attribute's name, a trailing underscore is dropped and any other becomes a hyphen, so
+    `class_` gives `class` and `text_anchor` gives `text-anchor`.
+    """
     named = {k.rstrip("_").replace("_", "-"): str(v) for k, v in attributes.items()}
     element = Element(name, named)
     for child in children:
@@ -26,27 +34,34 @@ def tag(name: str, /, *children: Element | str | None, **attributes: object) -> 
 
 
 class Axis(NamedTuple):
+    """An axis has a title and ticks. `label` formats a value, and `scale` spaces the values."""
+
     title: str
-    ticks: Sequence[float]  # the first and the last are its ends
+    ticks: Sequence[float]  # The first and the last tick are the ends of the axis.
     label: Callable[[float], str] = "{:.0%}".format
     scale: Callable[[float], float] = float
 
     @classmethod
     def of_shares(cls, title: str, values: Sequence[float] = (1,)) -> "Axis":
+        """Return an axis of percentages, from 0 to the first tick that covers all `values`."""
         top = max(values, default=1)
         step = next(step for step in (0.02, 0.05, 0.1, 0.2, 0.25) if top <= 5 * step)
         return cls(title, [step * i for i in range(max(math.ceil(top / step - 1e-9), 1) + 1)])
 
     @classmethod
     def logarithmic(cls, title: str, ticks: Sequence[float]) -> "Axis":
+        """Return a logarithmic axis with these ticks."""
         return cls(title, ticks, "{:,.4g}".format if ticks[0] < 1 else "{:,.0f}".format, math.log)
 
     def share(self, value: float) -> float:
+        """Return how far along the axis a value lies, from 0 at its start to 1 at its end."""
         low, high = self.scale(self.ticks[0]), self.scale(self.ticks[-1])
         return (self.scale(value) - low) / (high - low)
 
 
 class Dot(NamedTuple):
+    """A dot is a lone point on a chart. Its `title` is shown when the pointer is over it."""
+
     point: Point
     title: str
 
@@ -59,7 +74,11 @@ def chart(
     dots: Sequence[Dot] = (),
     diagonal: bool = False,
 ) -> Element:
-    """`styles` has each line's CSS class. The first line is drawn on top, and the dots are its."""
+    """Draw the named lines as an SVG element, with the first line on top.
+
+    `styles` gives the CSS class of each line, and the `dots` take that of the first. `diagonal`
+    adds a dashed line from the bottom left to the top right.
+    """
 
     def at(point: Point) -> Point:
         across, up = x.share(point[0]), y.share(point[1])

@@ -1,4 +1,8 @@
-"""The second paper's protocol: frequent venues, weekly sessions, and one sample for each."""
+"""The `hgarn` protocol follows the HGARN paper (Tang et al., 2022), as its authors ran it.
+
+It keeps frequent users and places, and cuts each user's check-ins into sessions of one week. Only
+the last check-in of a session is forecast, and that check-in is called its sample.
+"""
 
 from dataclasses import replace
 
@@ -9,14 +13,17 @@ from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS
 from roamcast.traces import table
 
-FREQUENT = 11
+FREQUENT = 11  # A user or a place is frequent with at least this many check-ins.
+# The fewest check-ins that a session must have, and the fewest sessions that a user must have.
 SESSION_ROWS, USER_SESSIONS = 2, 5
 
 
 def prepare(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, dict[str, int]]:
-    """Check-ins by user and time, and how many rows each step dropped.
+    """Return the filtered check-ins by user and time, and counts of what was dropped and kept.
 
-    Each has the `split` of its session, and `sample` if it is the row that is forecast in it.
+    Unless every event names its place, the events are first turned into visits. Each row gains the
+    number of its `session`, that session's `split` (training, validation or test), and `sample`,
+    which says whether the row is the one to be forecast. A user's first session has no sample.
     """
     if "place" not in events or events["place"].has_nulls():
         events = visits_in(events, settings)[0]
@@ -36,7 +43,7 @@ def prepare(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, dic
 
     day = pl.col("time") // DAY_MS
     same_day = pl.struct("user", "place", day)
-    week = (day + 3) // 7  # from Monday, in UTC
+    week = (day + 3) // 7  # Weeks start on Monday, in UTC.
     keep(frequent("user") & frequent("place"), "dropped as rare")
     keep(same_day.ne_missing(same_day.shift()), "dropped as a repeat within a day")
     returned_to = pl.len().over("user", "place") > 1
@@ -66,6 +73,7 @@ def prepare(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, dic
 
 
 def trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
+    """Return a trial that scores the test samples, or with `early` the validation samples."""
     rows, counts = prepare(events, settings)
     events = table.in_time_order(rows.drop("session", "split", "sample"))
     settings = replace(settings, visits="stays")

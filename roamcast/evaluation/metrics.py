@@ -1,7 +1,7 @@
-"""Figures from forecasts and their outcomes, each with an interval from a bootstrap over users.
+"""The metrics turn forecasts and their outcomes into figures, each with a 95% interval.
 
-Every figure is a function of sums over rows. So the rows are summed once for each user, and a
-resample of the users is a product of matrices.
+The intervals come from a bootstrap over users. Every figure is a function of sums over rows, so the
+rows are summed once for each user, and resampling the users is one matrix product.
 """
 
 from collections.abc import Callable
@@ -13,12 +13,14 @@ import polars as pl
 from roamcast.models.tables import Array
 from roamcast.models.units import HOUR_MS
 
+# The values of K in recall@K and ndcg@K.
 CUTOFFS = (1, 5, 10, 20)
 RESAMPLES = 1000
 CALIBRATION_BINS = 10
 
 Figures: TypeAlias = dict[str, Any]
 
+# These expressions read the rows that `runner.run_trial` returns.
 EXPLORED = pl.col("next_explored")
 REPEAT = pl.col("next_place") == pl.col("place")
 SAID_EXPLORE = pl.col("decision") == "explore"
@@ -27,22 +29,30 @@ AREA_KM2 = (pl.col("zone_side_m") / 1000) ** 2
 
 
 class Figure(TypedDict):
+    """A figure is a metric's `value`, with `low` and `high` as the ends of its 95% interval."""
+
     value: float
-    low: float  # the ends of a 95% interval
+    low: float
     high: float
 
 
 class Sample:
-    """The rows of one model at one moment."""
+    """A sample holds one model's forecasts at one moment, and computes figures from them.
+
+    With `per_user`, a figure is computed for each user and then averaged, so that each user weighs
+    the same. Otherwise each row does.
+    """
 
     def __init__(self, rows: pl.DataFrame, per_user: bool) -> None:
         self._rows, self._per_user = rows, per_user
         self._user = (rows["user"].rank("dense") - 1).to_numpy()
         n = int(self._user.max()) + 1
         resamples = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
-        self._weights = np.vstack([np.ones(n), resamples])  # the first is the sample itself
+        # Each row says how often each user is drawn. The first row is the sample as it is.
+        self._weights = np.vstack([np.ones(n), resamples])
 
     def count(self, where: pl.Expr) -> int:
+        """Return the number of rows that satisfy `where`."""
         return int(self._rows.select(where.sum()).item())
 
     def figure(
@@ -52,7 +62,12 @@ class Sample:
         where: pl.Expr,
         pooled: bool = False,
     ) -> Figure | None:
-        """A formula of the terms' sums over some rows, or None if there is none to go by."""
+        """Sum each term over the rows that satisfy `where`, and apply `formula` to the sums.
+
+        Rows in which a term is null are skipped. Return None if no row is left, or if the result is
+        not finite. With `pooled`, all users' rows are summed together even if the sample is
+        `per_user`.
+        """
         where = where & pl.all_horizontal(term.is_not_null() for term in terms)
         columns = [where, *(pl.when(where).then(term).otherwise(0) for term in terms)]
         values = self._rows.select(c.cast(pl.Float64).alias(str(i)) for i, c in enumerate(columns))
@@ -60,9 +75,8 @@ class Sample:
         if not rows.any():
             return None
         with np.errstate(all="ignore"):
-            if (
-                self._per_user and not pooled
-            ):  # as in the first paper, what a user never does scores 0
+            if self._per_user and not pooled:
+                # As in Amichi et al. (2021), a user for whom the formula is 0/0 scores 0.
                 each = np.nan_to_num(formula(*sums)) * (rows > 0)
                 drawn = self._weights @ each / (self._weights @ (rows > 0))
             else:
@@ -73,10 +87,14 @@ class Sample:
         return {"value": round(float(drawn[0]), 4), "low": low, "high": high}
 
     def mean(self, term: pl.Expr, where: pl.Expr) -> Figure | None:
+        """Return the mean of `term` over the rows that satisfy `where`, or None without any."""
         return self.figure(np.divide, [term, pl.lit(1)], where)
 
     def calibration_error(self, p: pl.Expr, happened: pl.Expr, where: pl.Expr) -> Figure | None:
-        """The expected one, over bins of equal width. One user has too few moves to fill them."""
+        """Return the expected calibration error of the probability `p`, over equally wide bins.
+
+        The users are always pooled, because one user has too few moves to fill the bins.
+        """
         bins = (p * CALIBRATION_BINS).floor().clip(0, CALIBRATION_BINS - 1)
         gaps = [(p - happened) * (bins == i) for i in range(CALIBRATION_BINS)]
         return self.figure(
@@ -85,6 +103,11 @@ class Sample:
 
 
 def figures(sample: Sample, repeats_apart: bool) -> Figures:
+    """Return all of a sample's figures: on places, decision, zone, leave time and activity.
+
+    With `repeats_apart`, moves to the current place have their own group, and count elsewhere only
+    in calibration and leave time.
+    """
     moves = ~REPEAT if repeats_apart else pl.col("user").is_not_null()
     groups = {
         "all": ("rank", moves),
@@ -97,7 +120,7 @@ def figures(sample: Sample, repeats_apart: bool) -> Figures:
     everything = pl.col("user").is_not_null()
     return {
         "places": {name: _ranking(sample, *group) for name, group in groups.items()},
-        # A probability speaks of every move that can follow, a repeat too.
+        # Calibration includes repeats, because a probability covers every move that can follow.
         "top_place_ece": sample.calibration_error(pl.col("top_p"), TOP_HIT, everything),
         "decision": {
             **decision(sample, moves),
@@ -114,7 +137,11 @@ def figures(sample: Sample, repeats_apart: bool) -> Figures:
 
 
 def decision(sample: Sample, where: pl.Expr, explore: bool = True) -> Figures:
-    """With explorations as the positives, or else returns."""
+    """Return the precision, recall, F1, accuracy and MCC of the explore-or-return decision.
+
+    Explorations are the positives, or returns if `explore` is False. MCC is the Matthews
+    correlation coefficient.
+    """
     said, was = (SAID_EXPLORE, EXPLORED) if explore else (~SAID_EXPLORE, ~EXPLORED)
     confusion = [said & was, said & ~was, ~said & was, ~said & ~was]
 
@@ -133,6 +160,7 @@ def decision(sample: Sample, where: pl.Expr, explore: bool = True) -> Figures:
 
 
 def _ranking(sample: Sample, column: str, where: pl.Expr) -> Figures:
+    """Return recall@K and ndcg@K from a column of ranks, in which null is a miss."""
     rank = pl.col(column).fill_null(max(CUTOFFS) + 1)
     gain = 1 / (rank + 1).log(2)
     return {
@@ -143,6 +171,8 @@ def _ranking(sample: Sample, column: str, where: pl.Expr) -> Figures:
 
 
 def _leave(sample: Sample, where: pl.Expr) -> Figures:
+    """Return how often visits ended between p10 and p90, and the quantiles' mean pinball loss."""
+
     def pinball(scale: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
         errors = {
             q / 100: scale(pl.col("left")) - scale(pl.col(f"leave_p{q}")) for q in (10, 50, 90)

@@ -1,4 +1,7 @@
-"""What a protocol decides: which events are run, and which moves are scored."""
+"""A protocol decides which events an evaluation replays, and which moves it scores.
+
+Its decision is a `Trial`. This module holds what all protocols share, and the `stream` protocol.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -14,6 +17,7 @@ from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Visit
 
+# When a forecast is made: on arrival, on departure, or given the next visit's start time.
 Moment: TypeAlias = Literal["arrived", "departed", "given"]
 
 _VISITS = {
@@ -32,16 +36,32 @@ _VISITS = {
 
 @dataclass(frozen=True)
 class Trial:
-    events: pl.DataFrame  # a normal table
+    """A trial holds the events that a protocol replays, and says how their moves are scored.
+
+    Attributes:
+        events: The event table to replay.
+        settings: The settings with which the engine and the models run.
+        visits: The visits in the events, as `visits_in` returns them, with two more columns.
+            `scored` says that the move to this visit is scored. `held_out` marks the visits to
+            leave out of HGARN's training. They include the scored ones, unless the trial is
+            `early`.
+        counts: How much was read, filtered and kept, by the label under which it is shown.
+        moments: The moments at which forecasts are scored.
+        repeats_apart: Whether a move to the current place is left out of the `all` figures.
+        per_user: Whether each user weighs the same in a figure, rather than each move.
+        min_visitors: How many users must have visited a place before it is shown to others.
+        sampled: Whether a sample of the unscored moves is forecast too, for learning curves.
+    """
+
+    events: pl.DataFrame
     settings: Settings
-    # That the events give. Those that are `scored` lie in the part that is `held_out` of training.
     visits: pl.DataFrame
-    counts: dict[str, int] = field(default_factory=dict)  # of what was read, filtered and kept
+    counts: dict[str, int] = field(default_factory=dict)
     moments: tuple[Moment, ...] = ("arrived", "departed", "given")
-    repeats_apart: bool = False  # whether a move to the current place is left out of `all`
-    per_user: bool = False  # whether each user weighs the same, rather than each move
+    repeats_apart: bool = False
+    per_user: bool = False
     min_visitors: int = MIN_VISITORS
-    sampled: bool = False  # whether some unscored moves are forecast too, for learning curves
+    sampled: bool = False
 
 
 def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
@@ -78,14 +98,21 @@ def _row(v: Visit) -> tuple[object, ...]:
 
 
 def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:
-    """The last third of each user's visits; for tuning, the middle one."""
+    """Add the `scored` and `held_out` columns, which mark the last third of each user's visits.
+
+    With `early`, which is for tuning, the middle third is scored instead, and the last is still
+    held out. A user's first visit is never scored, since no move leads to it.
+    """
     third = (pl.col("visit") - 1) * 3 // pl.len().over("user")
     scored = (third == (1 if early else 2)) & (pl.col("visit") > 1)
     return visits.with_columns(scored=scored, held_out=third == 2)
 
 
 def stream_trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
-    """As in production: nothing is filtered."""
+    """Return the trial of the `stream` protocol, which filters nothing, as in production.
+
+    It scores the last third of each user's visits, or with `early` the middle third.
+    """
     visits, summary = visits_in(events, settings)
     counts = {
         "events": len(events),

@@ -1,4 +1,7 @@
-"""An evaluation as one page that needs nothing else. It names users, and no position."""
+"""This module presents an evaluation as one self-contained HTML page, for `--report`.
+
+The page names users, but holds no position.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
@@ -13,13 +16,15 @@ from roamcast.evaluation.metrics import CALIBRATION_BINS, EXPLORED, REPEAT, TOP_
 from roamcast.evaluation.results import Results
 from roamcast.evaluation.text import MOMENTS
 
-MIN_MOVES = 20  # for a point of a line
-MIN_USER_MOVES = 5
-FEW_MOVES = 200
-MAX_DOTS = 1500
+MIN_MOVES = 20  # A point that averages moves is drawn only if it has this many.
+MIN_USER_MOVES = 5  # The charts of users leave out those with fewer scored moves than this.
+FEW_MOVES = 200  # With fewer scored moves than this, the page warns that results may be chance.
+MAX_DOTS = 1500  # At most this many users are drawn as dots.
+# The sides at which zone hits are charted. Each doubles the area of the one before.
 SIDES_M = (250, 354, 500, 707, 1000, 1414, 2000, 2828, 4000, 5657, 8000)
 
-# By title: where the figure is, how it is written, and whether the highest is the best.
+# The columns of the table of models, by title. Each has the path to its figure, its number format,
+# and whether the highest value is the best.
 _COLUMNS = {
     "First guess right": (("places", "all", "recall@1"), ".1%", True),
     "Among 5": (("places", "all", "recall@5"), ".1%", True),
@@ -34,10 +39,11 @@ _HIT = (pl.col("rank") == 1).fill_null(False)
 
 
 def page(results: Results, title: str) -> bytes:
+    """Return the HTML page in UTF-8. `title` names the traces that were evaluated."""
     figures = results.figures
     (moment, models), *later = figures["moments"].items()
     counts = ", ".join(f"{what}: {n:,}" for what, n in figures["counts"].items())
-    certainty = "Small print is the 95% interval, from resampling the users."
+    certainty = "The small print is the 95% interval, from resampling the users."
     if figures["counts"]["users scored"] < 2 or figures["counts"]["moves scored"] < FEW_MOVES:
         certainty = "With so few users or moves, differences between models may well be chance."
     head = tag(
@@ -70,6 +76,8 @@ def page(results: Results, title: str) -> bytes:
 
 
 def _headlines(models: Figures) -> Element:
+    """Return the cards at the top of the page, about the model with the best first guess."""
+
     def first_guess(name: str) -> float:
         return float((models[name]["places"]["all"]["recall@1"] or {"value": 0})["value"])
 
@@ -95,6 +103,7 @@ def _headlines(models: Figures) -> Element:
 
 
 def _table(moment: str, models: Figures) -> tuple[Element, Element]:
+    """Return the heading and the table that compare the models at one moment."""
     rows = {name: tag("tr", tag("td", _named(name))) for name in models}
     titles = [tag("th", "Model")]
     for title, (path, style, highest_is_best) in _COLUMNS.items():
@@ -115,11 +124,13 @@ def _table(moment: str, models: Figures) -> tuple[Element, Element]:
 
 
 def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Element]:
+    """Yield a section for each chart, drawn from the forecasts made at one moment."""
+
     def by_model(rows: pl.DataFrame) -> dict[str, pl.DataFrame]:
         return {name: rows.filter(moment=moment, model=name) for name in names}
 
-    count_key = ~REPEAT if results.repeats_apart else pl.lit(True)
-    scored, moves = by_model(results.rows), by_model(results.rows.filter(count_key))
+    counted = ~REPEAT if results.repeats_apart else pl.lit(True)
+    scored, moves = by_model(results.rows), by_model(results.rows.filter(counted))
     users = {
         name: rows.group_by("user")
         .agg(hit=_HIT.mean(), ratio=EXPLORED.mean(), moves=pl.len())
@@ -138,7 +149,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     yield _section(
         "Accuracy against exploration",
         f"The more of a user's moves are to new places, the harder they are to forecast. "
-        f"Each dot is a user, under {names[0]}.",
+        f"Each dot is a user, as forecast by {names[0]}.",
         Axis.of_shares(
             "Share of the user's moves that explore", users[names[0]]["ratio"].to_list()
         ),
@@ -154,7 +165,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     }
     yield _section(
         "User by user",
-        f"How many users are forecast at least this well, of those with "
+        f"This is the share of users who are forecast at least this well, among those with "
         f"{MIN_USER_MOVES} scored moves or more.",
         Axis.of_shares(f"{right}, at least"),
         "Share of users",
@@ -168,7 +179,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
             n: _means(rows, pl.col(p), happened, _quantile(p, CALIBRATION_BINS))
             for n, rows in scored.items()
         }
-        about = "On the dashed line, a probability means what it says."
+        about = "On the dashed line, things happen exactly as often as the model says they will."
         yield _section(
             title,
             about,
@@ -187,7 +198,8 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     }
     yield _section(
         "Zone hits against area",
-        "How many explorations would fall in the zone, were it grown or shrunk about its centre.",
+        "This is the share of explorations that would fall in the zone, if it were grown or "
+        "shrunk about its centre.",
         Axis.logarithmic("Area, km²", [1 / 16, 1 / 4, 1, 4, 16, 64]),
         "Explorations inside",
         lines,
@@ -195,13 +207,14 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     octave = pl.col("visit").log(2).floor()
     lines = {
         n: _means(rows, pl.col("visit"), _HIT, octave)
-        for n, rows in by_model(results.throughout.filter(count_key)).items()
+        for n, rows in by_model(results.throughout.filter(counted)).items()
     }
     longest = max((x for line in lines.values() for x, _ in line), default=1)
     ticks = [4**i for i in range(12) if i < 2 or 4 ** (i - 1) < longest]
     yield _section(
         "Learning curves",
-        "Accuracy as a user's history grows, on a sample of all moves, the unscored ones too.",
+        "This is how accuracy changes as a user's history grows. It is measured on a sample of "
+        "all moves, including the unscored ones.",
         Axis.logarithmic("Visits so far", ticks),
         right,
         lines,
@@ -209,12 +222,14 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
 
 
 def _quantile(name: str, n: int) -> pl.Expr:
+    """Number each row from 0 to `n` - 1, by the quantile of a column in which it lies."""
     return (pl.col(name).rank("min") - 1) * n // pl.len()
 
 
 def _means(
     rows: pl.DataFrame, x: pl.Expr, y: pl.Expr, bins: pl.Expr, at_least: int = MIN_MOVES
 ) -> list[Point]:
+    """Return the mean `x` and `y` of each bin that has `at_least` rows, in order of `x`."""
     means = rows.with_columns(bin=bins).group_by("bin").agg(x=x.mean(), y=y.mean(), n=pl.len())
     return means.drop_nulls().filter(pl.col("n") >= at_least).sort("x").select("x", "y").rows()
 
@@ -228,6 +243,7 @@ def _section(
     dots: Sequence[Dot] = (),
     diagonal: bool = False,
 ) -> Element:
+    """Return a chart with its heading, caption and legend. Identical lines are drawn as one."""
     sharing: dict[tuple[Point, ...], list[str]] = {}
     for name, points in lines.items():
         if points or (dots and not sharing):
@@ -253,4 +269,5 @@ def _section(
 
 
 def _named(name: str, style: str = "") -> Element:
+    """Return a model's name beside a dot of its colour."""
     return tag("span", tag("i", class_=style or name), name)

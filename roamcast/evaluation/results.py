@@ -1,4 +1,4 @@
-"""An evaluation from end to end: the trial, the models, the rows, and what they add up to."""
+"""This module runs an evaluation from end to end: it takes a trial and returns the figures."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -18,9 +18,19 @@ if TYPE_CHECKING:
 
 
 class Results(NamedTuple):
+    """The results of an evaluation are its figures and the forecasts behind them.
+
+    Attributes:
+        figures: The counts and metrics, as `--json` prints them.
+        rows: A row for each model's forecast of a scored move, beside its outcome.
+        throughout: Such rows for a sample of all moves, scored or not, for the learning curves. It
+            is empty unless the trial is `sampled`.
+        repeats_apart: Whether moves to the current place are left out of the `all` figures.
+    """
+
     figures: Figures
     rows: pl.DataFrame
-    throughout: pl.DataFrame  # like them, for a sample of all moves, if the trial has one
+    throughout: pl.DataFrame
     repeats_apart: bool
 
 
@@ -31,10 +41,19 @@ def evaluate(
     trained: "Trained | None" = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> Results:
+    """Score the models in `names` on a trial, and HGARN too if `trained` is given.
+
+    `protocol` names the protocol that made the trial. `advance` is called with each number of
+    events that have been replayed. Raises RoamcastError if two models have the same name, or if
+    there is no move to score.
+    """
     models, hgarn = [host_for(trial.settings, make_model(name)) for name in names], None
     names = [model.name for model in models]
     if len(set(names)) < len(names):
-        raise RoamcastError(f"two of the models have the same name ({', '.join(names)})")
+        raise RoamcastError(
+            f"two of the models have the same name ({', '.join(names)}): "
+            "give each model once, and under a name of its own"
+        )
     if trained:
         from roamcast.stream.hgarn.engine import HgarnEngine
 
@@ -45,7 +64,10 @@ def evaluate(
     if scored.is_empty():
         counts = ", ".join(f"{n:,} {what}" for what, n in trial.counts.items())
         needs = "five weeks at places with 11 visits" if protocol == "hgarn" else "three visits"
-        raise RoamcastError(f"no move to score: {protocol} needs a user with {needs} ({counts})")
+        raise RoamcastError(
+            f"there is no move to score: the {protocol} protocol needs a user with {needs} "
+            f"({counts})"
+        )
     extras = amichi_protocol.variants() if protocol == "amichi" else []
     rows = run_trial(trial, models + extras, hgarn, advance)
     throughout, rows = (
@@ -80,18 +102,25 @@ def evaluate(
 
 
 def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
+    """Convert the rows' times from milliseconds since the epoch to UTC datetimes."""
     times = pl.col("since", "left", "next_time", "^leave_.*$")
     return rows.with_columns(times.cast(pl.Datetime("ms", "UTC")))
 
 
 def _unseen_by(trained: "Trained", trial: Trial, protocol: str) -> Trial:
-    """Score no model on a visit that HGARN was trained on, or one that came before such a visit."""
-    words = trained.vocabulary
-    until_ms = pl.col("user").replace_strict(words.users, words.trained_until_ms, default=0)
+    """Return the trial with each user's visits up to HGARN's last training visit unscored.
+
+    This applies to every model, so that all are scored on the same moves. Raises RoamcastError if
+    it leaves nothing to score.
+    """
+    vocabulary = trained.vocabulary
+    until_ms = pl.col("user").replace_strict(
+        vocabulary.users, vocabulary.trained_until_ms, default=0
+    )
     visits = trial.visits.with_columns(pl.col("scored") & (pl.col("time") > until_ms))
     # A visit that names no category has the activity that its place was given in training.
-    activities = [words.activities[activity] for activity in words.activity_of]
-    of_place = pl.col("key").replace_strict(words.keys, activities, default=None)
+    activities = [vocabulary.activities[activity] for activity in vocabulary.activity_of]
+    of_place = pl.col("key").replace_strict(vocabulary.keys, activities, default=None)
     visits = visits.with_columns(activity=pl.coalesce("category", of_place))
     seen = len(trial.visits.filter("scored")) - len(visits.filter("scored"))
     if seen and not visits["scored"].any():

@@ -1,4 +1,4 @@
-"""Running a trial: the production engine is asked about each scored move before it learns it."""
+"""This module replays a trial through the engine, which forecasts each move before it learns it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from roamcast.stream.hgarn.engine import HgarnEngine
 
 VISITS_PER_SLICE = 128  # The long forecasts of about this many visits are in memory at a time.
-DEPTH = 20
-SAMPLED_A_DOUBLING = 24  # about
-ASKED_FOR = 160  # enough to hold twenty unvisited places beside the user's own
+DEPTH = 20  # Ranks are recorded down to this one.
+SAMPLED_A_DOUBLING = 24  # A user's nth move is sampled with a chance of about this number over n.
+ASKED_FOR = 160  # A forecast this long has room for twenty unvisited places beside the user's own.
 
 _MOMENTS: dict[Trigger, Moment] = {"arrived": "arrived", "departed": "departed", "asked": "given"}
+# The columns that describe one forecast and how it compares with the outcome.
 _ANSWERS = {
     "model": pl.String,
     "moment": pl.String,
@@ -42,7 +43,8 @@ _ANSWERS = {
     "zone_side_m": pl.Int32,
     "zone_p": pl.Float64,
     "zone_hit": pl.Boolean,
-    "zone_off_m": pl.Float64,  # from its centre, along the further axis
+    # How far the next place is from the zone's centre, along the axis on which it is further.
+    "zone_off_m": pl.Float64,
     "leave_p10": pl.Int64,
     "leave_p50": pl.Int64,
     "leave_p90": pl.Int64,
@@ -51,16 +53,22 @@ _ANSWERS = {
 
 
 class Outcome(NamedTuple):
+    """An outcome is the visit that a move really led to."""
+
     place: str
     lat: float
     lon: float
     start_ms: int
-    after_departure: bool
-    ruled_out: str | None  # the place that the user is known to have left
+    after_departure: bool  # Whether a departure from the previous visit was seen.
+    ruled_out: str | None  # The place that the user left, if it is struck from the rankings.
 
 
 def moves_of(trial: Trial) -> pl.DataFrame:
-    """Each move that is scored or sampled: the visit that it starts from, and how it turned out."""
+    """Return a row for each scored or sampled move, with the visit that it starts from.
+
+    The columns whose names begin with `next_` describe the visit that it led to. `left` is the time
+    of departure, or the start of the next visit if no departure was seen.
+    """
     following = pl.col("place", "lat", "lon", "time", "category", "explored", "scored", "activity")
     new_category = pl.struct("user", "category").is_first_distinct() & pl.col("explored")
     return (
@@ -84,7 +92,7 @@ def moves_of(trial: Trial) -> pl.DataFrame:
 
 
 def _is_sampled() -> pl.Expr:
-    """As many in each doubling of a user's history."""
+    """Pick about equally many moves from each doubling of the length of a user's history."""
     stride = pl.col("visit") // SAMPLED_A_DOUBLING + 1
     return pl.struct("user", "visit").hash() % stride == 0
 
@@ -126,7 +134,8 @@ class _Questions:
             (host, DEPTH + 1 if type(host.model) in own_places_only else ASKED_FOR)
             for host in models
         ]
-        # Where repeats are scored apart, a model must not lose a rank for allowing for one.
+        # Where repeats are scored apart, the current place is struck from the ranking for any other
+        # move, so that a model does not lose a rank by allowing for a repeat.
         moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
         ruled_out = pl.when(moved).then("place")
         outcomes = moves.select(
@@ -144,7 +153,8 @@ class _Questions:
         if outcome is None:
             return
         starts_ms = {_MOMENTS[trigger]: 0}
-        # Asked with the last live forecast, so that the time is all that it knows beyond that one.
+        # The "given" query is asked with the last forecast before the move, so that the start time
+        # is all that the model knows beyond that forecast.
         if trigger == "departed" or not outcome.after_departure:
             starts_ms["given"] = outcome.start_ms
         moments = self._moments if (user, visit) in self._scored else self._moments[:1]
@@ -179,7 +189,7 @@ def run_trial(
             for f in output.forecasts:
                 answers.append(_answer(f, _MOMENTS[f.trigger], questions.outcomes[f.user, f.visit]))
             visits += output.visits
-        if hgarn:  # It forecasts on arrival only, and has no use for the next visit's time.
+        if hgarn:  # HGARN forecasts on arrival only, and does not use the next visit's start time.
             forecasts = hgarn.forecast(
                 visits, hgarn_states, lambda _: engine.users.histories, questions.hgarn_depth
             )

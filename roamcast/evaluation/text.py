@@ -1,4 +1,4 @@
-"""An evaluation's figures as tables for people, 100 columns wide at most."""
+"""This module formats an evaluation's figures as text tables, at most 100 columns wide."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -20,22 +20,24 @@ GROUPS = {
 
 
 def report(figures: Figures) -> str:
+    """Return the text that `roamcast evaluate` prints for `Results.figures`."""
     counts = [f"{n:>12,}  {what}" for what, n in figures["counts"].items()]
     blocks = ["\n".join([f"Protocol: {figures['protocol']}", *counts])]
     for moment, models in figures["moments"].items():
         blocks += [f"== {MOMENTS[moment]} ==", *_moment(models)]
     if "paper" in figures:
-        blocks += ["== The paper's comparisons ==", *_paper(figures["paper"])]
+        blocks += ["== The comparisons of Amichi et al. (2021) ==", *_paper(figures["paper"])]
     blocks.append(
-        "In brackets: the 95% interval, from a bootstrap over users. --json has each one.\n"
+        "Brackets hold the 95% interval, from a bootstrap over users. --json has every interval.\n"
         "A model is left out of a table in which it has no hit or no estimate."
     )
     return "\n\n".join(filter(None, blocks))
 
 
 def _moment(models: Figures) -> Iterator[str]:
+    """Yield the tables for one moment, from each model's figures at that moment."""
     columns = [f"{metric}@{k}" for metric in ("recall", "ndcg") for k in CUTOFFS]
-    columns.remove("ndcg@1")  # it is recall@1
+    columns.remove("ndcg@1")  # It always equals recall@1.
     for group, title in GROUPS.items():
         rows = {name: model["places"][group] for name, model in models.items()}
         moves = next(iter(rows.values()))["moves"]
@@ -58,6 +60,7 @@ def _moment(models: Figures) -> Iterator[str]:
 
 
 def _paper(paper: Figures) -> Iterator[str]:
+    """Yield the tables of Amichi et al. (2021), from what `amichi_protocol.tables` returns."""
     for move in ("explorations", "returns"):
         rows = {name: moves[move] for name, moves in paper["purpose"].items()}
         yield _table(f"Foreseeing {move}", rows, ["precision", "recall", "f1", "accuracy"], "f1")
@@ -78,7 +81,10 @@ def _paper(paper: Figures) -> Iterator[str]:
 
 
 def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead: str = "") -> str:
-    """Models with nothing to show are left out. Only the `lead` column has its interval."""
+    """Format a table with a row for each model that has a figure, or return "" if none has.
+
+    Only the `lead` column shows its interval.
+    """
     lines = [
         [name, *(_cell(row[column], column == lead) for column in columns)]
         for name, row in rows.items()
@@ -95,6 +101,6 @@ def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead
 def _cell(figure: Figure | None, with_interval: bool) -> str:
     if figure is None:
         return "-"
-    with_interval &= figure["low"] < figure["high"]  # a single user gives no interval
+    with_interval &= figure["low"] < figure["high"]  # A single user gives no interval.
     interval = f" [{figure['low']:.3f}, {figure['high']:.3f}]" if with_interval else ""
     return f"{figure['value']:.3f}{interval}"

@@ -1,4 +1,4 @@
-"""What is done at a place, for visits that do not say."""
+"""This module gives each visit an activity for HGARN, even if the visit has no category."""
 
 import numpy as np
 import polars as pl
@@ -9,14 +9,20 @@ from roamcast.models.geo.localtime import SATURDAY
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 from roamcast.training.graph import on_sphere
 
-POINT_WITHIN_M = 150
-SHORT_STOP_MS = 30 * MINUTE_MS
-WORK_MS = 3 * HOUR_MS  # of a stay, between 9 and 17 h on a weekday
-NIGHT_AT_MS = 3 * HOUR_MS
+POINT_WITHIN_M = 150  # A visit may take the category of a point of interest this near.
+SHORT_STOP_MS = 30 * MINUTE_MS  # A stay shorter than this is a "short stop".
+# A stay is "working hours" if this much of it lies between 09:00 and 17:00 on a weekday.
+WORK_MS = 3 * HOUR_MS
+NIGHT_AT_MS = 3 * HOUR_MS  # A stay that includes this local time of day is "night".
 
 
 def with_activities(visits: pl.DataFrame, points: pl.DataFrame | None) -> pl.DataFrame:
-    """A visit's own category; else its place's, the nearest point's, or how its place is used."""
+    """Add an `activity` column to the visits, and the `use` column on which it falls back.
+
+    The activity is the visit's own category; else one that its place has had; else that of the
+    nearest of the `points` of interest within 150 m; else the way in which its place is most often
+    used. Raises RoamcastError if there are `points` but none is that near any visit.
+    """
     sources = [pl.col("category"), pl.col("category").drop_nulls().first().over("key")]
     if points is not None:
         tree = KDTree(on_sphere(points))
@@ -33,7 +39,8 @@ def with_activities(visits: pl.DataFrame, points: pl.DataFrame | None) -> pl.Dat
 
 
 def _use() -> pl.Expr:
-    # With no departure, the next visit is all there is to go by.
+    """Classify each visit by its hours as "night", "working hours", "short stop" or "other"."""
+    # If no departure was seen, the start of the next visit is the only sign of when a visit ended.
     end_ms = pl.coalesce("left", pl.col("time").shift(-1).over("user"), "time")
     stay_ms = end_ms - pl.col("time")
     local_ms = pl.col("time") + pl.col("utc_offset_min") * MINUTE_MS

@@ -1,4 +1,7 @@
-"""Visits, numbered for training."""
+"""This module turns visits into HGARN's training data: numbered sequences, vocabulary and graph.
+
+A location is a place in the vocabulary, which means that it has an embedding of its own.
+"""
 
 from typing import NamedTuple
 
@@ -18,18 +21,26 @@ from roamcast.models.units import DAY_MS
 from roamcast.training import graph
 from roamcast.training.activities import with_activities
 
-HELD_OUT = 10  # the last of every so many of a user's visits
-LOCATION_VISITS = 2  # a place seen once has nothing to teach but what unknown places are like
+HELD_OUT = 10  # One in this many of a user's visits, the latest ones, are kept for validation.
+# A place needs this many visits to be a location. A place that is seen only once can teach the
+# model nothing but what unknown places are like.
+LOCATION_VISITS = 2
 
 
 class Dataset(NamedTuple):
+    """A dataset holds the numbered visits, what their numbers stand for, and the graph."""
+
     sequences: Sequences
     vocabulary: Vocabulary
     graph: Graph
 
 
 def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | None) -> pl.DataFrame:
-    """All the visits in some events, or those before what a protocol scores."""
+    """Return the visits in an event table that HGARN should be trained on.
+
+    `hold_out` names a protocol, "stream" or "hgarn", whose held-out visits are left out. With None,
+    every visit is returned. Raises RoamcastError if the `hgarn` protocol keeps no user.
+    """
     trial = (hgarn_protocol.trial if hold_out == "hgarn" else stream_trial)(events, settings)
     if hold_out == "hgarn" and trial.visits.is_empty():
         raise RoamcastError(
@@ -41,13 +52,19 @@ def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | No
 def number(
     visits: pl.DataFrame, config: Config, visit_rule: str, points: pl.DataFrame | None = None
 ) -> Dataset:
-    """From visits as `visits_in` gives them."""
+    """Number the users, places and activities of some visits, and build the graph over them.
+
+    `visits` has the columns that `visits_in` returns. `visit_rule` names the options that found
+    them, and is recorded in the vocabulary. `points` are points of interest, for `with_activities`.
+    Raises RoamcastError if there are too few visits to train on.
+    """
     visits = with_activities(visits.sort("user", maintain_order=True), points)
     hour, weekday = slot_and_weekday(pl.col("time"), pl.col("utc_offset_min"), config)
     week = (pl.col("time") // DAY_MS + 3) // 7
     n = pl.len().over("user")
     recurs = pl.len().over("key") >= LOCATION_VISITS
-    # Live, all that is known of a place outside the vocabulary is what its visit says.
+    # In production, a place outside the vocabulary has no activity but its visit's category.
+    # Training must see such places in the same way.
     visits = visits.with_columns(activity=pl.when(recurs).then("activity").otherwise("category"))
     activities = ["", *visits["activity"].drop_nulls().unique().sort()]
     visits = visits.with_columns(
@@ -60,11 +77,14 @@ def number(
     ).with_columns(number=pl.struct(~pl.col("recurs"), "key").rank("dense").cast(pl.Int64))
     if not (visits["held_out"].any() and visits["recurs"].any()):
         raise RoamcastError(
-            f"{len(visits):,} visits are too few to train on: it takes a user with {HELD_OUT}, "
-            "and a place that is visited twice"
+            f"{len(visits):,} visits are too few to train on: training needs a user with "
+            f"{HELD_OUT} visits, and a place that is visited twice"
         )
     if not (config.every_step or (visits["ends_week"] & ~visits["held_out"]).any()):
-        raise RoamcastError("the paper's settings need a user with visits in three different weeks")
+        raise RoamcastError(
+            "the settings of the HGARN paper (Tang et al., 2022) need a user with visits in "
+            "three different weeks: give a longer trace, or leave out --paper"
+        )
 
     locations = (
         visits.filter("recurs")

@@ -1,4 +1,8 @@
-"""Training to a model folder: it stops on the validation visits, and resumes after any epoch."""
+"""This module trains HGARN epoch by epoch, and saves the result in a model folder.
+
+Training should stop once the validation loss no longer improves. A checkpoint is written after each
+epoch, so an interrupted run can resume.
+"""
 
 import copy
 import math
@@ -16,26 +20,36 @@ from roamcast.models.hgarn.model import HGARN
 from roamcast.training.dataset import Dataset
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
-PATIENCE = 2  # epochs without a better validation loss
+PATIENCE = 2  # Training stops after this many epochs without a better validation loss.
 
 
 @dataclass
 class Progress:
+    """Progress records how many epochs are done, and which had the lowest validation loss."""
+
     epochs: int = 0
-    loss: float = math.inf  # on the validation visits
+    loss: float = math.inf  # The validation loss after the latest epoch.
     best_epoch: int = 0
     best_loss: float = math.inf
 
     @property
     def improving(self) -> bool:
+        """Tell whether the best epoch is recent enough for another to be worth running."""
         return self.epochs < self.best_epoch + PATIENCE
 
 
 class Fit:
+    """A fit is one training run. Call `epoch` while `progress.improving`, and then `finish`."""
+
     def __init__(self, dataset: Dataset, config: Config, seed: int, out: Path) -> None:
-        """Takes up the checkpoint in `out`, if it is of the same visits, settings and seed."""
+        """Create the model, on CUDA if there is one. This seeds PyTorch for the whole process.
+
+        If the folder `out` holds a checkpoint of the same visits, settings and seed, the run
+        resumes from it.
+        """
         torch.manual_seed(seed)
-        torch.set_flush_denormal(True)  # weight decay makes many, and each is slow on a CPU
+        # Weight decay makes many denormal numbers, and arithmetic on them is slow on a CPU.
+        torch.set_flush_denormal(True)
         self._dataset, self._seed, self._out = dataset, seed, out
         self._model = HGARN(config, len(dataset.vocabulary.users), dataset.graph)
         self._model.to("cuda" if torch.cuda.is_available() else "cpu")
@@ -49,6 +63,10 @@ class Fit:
             self._resume()
 
     def epoch(self, advance: Callable[[float], None]) -> None:
+        """Train for one epoch, measure the validation loss, and write a checkpoint.
+
+        `advance` is called after each batch with the percentage of the epoch that it made up.
+        """
         model, done, data = self._model, self.progress, self._dataset.sequences
         training.train_epoch(model, self._optimizer, data, done.epochs, self._seed, advance=advance)
         done.epochs, done.loss = done.epochs + 1, training.validate(model, data)
@@ -58,8 +76,10 @@ class Fit:
         self._checkpoint()
 
     def finish(self, advance: Callable[[float], None]) -> None:
-        """Save the best epoch's model. The validation visits are each user's latest, and too
-        telling to waste, so by default it first makes one more pass that includes them.
+        """Save the model of the best epoch, and delete the checkpoint.
+
+        With `Config.closing_pass`, the model first trains for one more pass that includes the
+        validation visits. They are each user's latest, and so too informative to waste.
         """
         model, data, epoch = self._model, self._dataset.sequences, self.progress.best_epoch
         model.load_state_dict(self._best)
@@ -81,6 +101,7 @@ class Fit:
         )
 
     def _resume(self) -> None:
+        """Restore the model, optimiser and progress, unless the checkpoint is of another run."""
         tensors, header = folder.read(self._out / CHECKPOINT_FILE)
         if header["run"] != self._run:
             return

@@ -1,4 +1,7 @@
-"""The hierarchical graph, from where locations are and when activities are done."""
+"""This module builds HGARN's graph from where locations are and when activities are done.
+
+Equation numbers refer to the HGARN paper (Tang et al., 2022).
+"""
 
 import numpy as np
 import polars as pl
@@ -12,11 +15,14 @@ from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.model import Graph
 from roamcast.models.tables import Array
 
-SAME_SPOT_M = 1.0
+SAME_SPOT_M = 1.0  # Locations this close are not linked, so none is linked to itself.
 
 
 def on_sphere(places: pl.DataFrame) -> Array:
-    """Metres in space, where a straight line across a city is as long as the way on the ground."""
+    """Convert `lat` and `lon` to three-dimensional coordinates in metres, a row for each place.
+
+    Across a city, the straight line between two such points is as long as the way over the ground.
+    """
     lat, lon = np.radians(places.select("lat", "lon").to_numpy().T)
     xyz = np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)
     return np.asarray(EARTH_RADIUS_M * np.stack(xyz, 1))
@@ -25,7 +31,12 @@ def on_sphere(places: pl.DataFrame) -> Array:
 def build(
     locations: pl.DataFrame, visits: pl.DataFrame, n_activities: int, config: Config
 ) -> Graph:
-    """From `lat`, `lon` and `activity` of the locations after UNKNOWN, and numbered visits."""
+    """Return the three layers of the graph.
+
+    `locations` has the `lat`, `lon` and `activity` number of each location in order, without
+    UNKNOWN. `visits` has `user`, the `hour` slot and the `activity` number. `n_activities` counts
+    UNKNOWN too.
+    """
     rows, every = np.arange(1, len(locations) + 1), np.arange(n_activities)
     near, nearby = _near_pairs(on_sphere(locations), config)
     one, other = _done_together(visits, n_activities)
@@ -41,7 +52,7 @@ def _edges(targets: Array, sources: Array, nodes: int) -> Edges:
 
 
 def _near_pairs(xyz: Array, config: Config) -> tuple[Array, Array]:
-    """(2)"""
+    """Return the pairs of locations that are neighbours, as two arrays of rows (equation 2)."""
     tree = KDTree(xyz)
     if config.neighbours is None:
         pairs = tree.sparse_distance_matrix(tree, config.radius_m, output_type="ndarray")
@@ -53,7 +64,10 @@ def _near_pairs(xyz: Array, config: Config) -> tuple[Array, Array]:
 
 
 def _done_together(visits: pl.DataFrame, n_activities: int) -> tuple[Array, Array]:
-    """(3-5), with a pair counted once for each user and hour slot."""
+    """Return the pairs of activities that share an hour slot more often than the mean pair does.
+
+    This is equations 3 to 5, with a pair counted once for each user and hour slot.
+    """
     done = visits.select(pl.struct("user", "hour").rank("dense"), "activity").unique().to_numpy()
     occasions = sparse.csr_array((np.ones(len(done)), tuple(done.T)), (len(done) + 1, n_activities))
     pairs = (occasions.T @ occasions).tocoo()

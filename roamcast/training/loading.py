@@ -1,4 +1,7 @@
-"""Opening a model folder, where PyTorch may not be installed. Light to import."""
+"""This module opens an HGARN model folder, or explains that PyTorch is missing.
+
+It imports PyTorch only when a model is loaded, so it is quick and safe to import anywhere.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,6 +16,11 @@ if TYPE_CHECKING:
 
 
 def load(model: Path, settings: Settings | None = None) -> "Trained":
+    """Load the trained model in the folder `model`.
+
+    Raises RoamcastError if PyTorch is missing, if the folder cannot be read, or if the model was
+    trained on visits that were found by another rule than that of `settings`.
+    """
     require_torch()
 
     from roamcast.models.hgarn import folder
@@ -20,11 +28,12 @@ def load(model: Path, settings: Settings | None = None) -> "Trained":
     trained = folder.load(model)
     rule = trained.vocabulary.visit_rule
     if settings and rule not in ("", settings.visit_rule):
-        raise RoamcastError(f"the model in {model} was trained with {rule}: pass that")
+        raise RoamcastError(f"the model in {model} was trained with {rule}: pass the same options")
     return trained
 
 
 def load_engine(model: Path | None, settings: Settings) -> "HgarnEngine | None":
+    """Return an engine that runs the model in the folder `model`, or None if that is None."""
     if model is None:
         return None
     trained = load(model, settings)
@@ -35,5 +44,6 @@ def load_engine(model: Path | None, settings: Settings) -> "HgarnEngine | None":
 
 
 def require_torch() -> None:
+    """Raise RoamcastError, saying what to install, if PyTorch or safetensors is missing."""
     if not all(map(find_spec, ("torch", "safetensors"))):
         raise RoamcastError("HGARN needs PyTorch: in roamcast's folder, run pip install '.[hgarn]'")
