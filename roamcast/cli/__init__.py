@@ -1,4 +1,7 @@
-"""The command line. Commands import their libraries when they run, so that `--help` is quick."""
+"""The `roamcast` command line.
+
+Each command imports its heavy libraries only when it runs, so that `--help` is quick.
+"""
 
 import gc
 import sys
@@ -11,10 +14,13 @@ from roamcast.cli.groups import ungrouped
 from roamcast.models.errors import RoamcastError
 
 app = typer.Typer(
-    help="Location events in; for every move, a forecast of whether, where and when.",
+    help="Forecast people's next moves from GPS fixes or check-ins: whether they will go "
+    "somewhere new, where they will go, and when they will leave. Start with "
+    "`roamcast demo`.",
     no_args_is_help=True,
     add_completion=False,
-    pretty_exceptions_enable=False,  # they would print users' coordinates among the locals
+    # Typer's tracebacks would print local variables, which hold users' coordinates.
+    pretty_exceptions_enable=False,
 )
 for command in (
     demo.demo,
@@ -30,7 +36,11 @@ for command in (
     admin.forget,
 ):
     app.command()(ungrouped(command))
-hgarn_app = typer.Typer(help="HGARN, the second paper's neural network.", no_args_is_help=True)
+hgarn_app = typer.Typer(
+    help="Train and run HGARN (Tang et al., 2022), a neural network that forecasts the "
+    "next place and activity. It needs PyTorch.",
+    no_args_is_help=True,
+)
 for subcommand in hgarn.train, hgarn.worker, hgarn.attention:
     hgarn_app.command()(ungrouped(subcommand))
 app.add_typer(hgarn_app, name="hgarn")
@@ -55,9 +65,12 @@ def _global_options(
 
 
 def main() -> None:
-    # Events make objects by the million and cycles hardly ever; the default would hunt every 700.
+    """Run the command line, and turn a `RoamcastError` into a one-line message and exit code 1."""
+    # Processing events creates millions of objects and hardly any reference cycles, so the default
+    # of collecting garbage after every 700 allocations would waste time.
     gc.set_threshold(100_000)
-    sys.path.append("")  # `--model module:Class` may be in the working directory, tried last.
+    # The module of `--model module:Class` may be in the working directory, which is tried last.
+    sys.path.append("")
     try:
         app()
     except RoamcastError as error:

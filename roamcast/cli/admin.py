@@ -1,4 +1,4 @@
-"""The commands that look after what is stored: rebuild, export and forget."""
+"""The commands that maintain stored state: `rebuild`, `export` and `forget`."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -20,14 +20,26 @@ if TYPE_CHECKING:
 
 
 def _checked(user: str) -> str:
+    """Return a user's id, or raise `RoamcastError` if it is empty or not valid UTF-8."""
     if not user or user != user.encode(errors="replace").decode():
-        raise RoamcastError("a user's id is text in UTF-8, and not empty")
+        raise RoamcastError("a user's id must be valid UTF-8 text, and must not be empty")
     return user
 
 
-User = Annotated[str, typer.Argument(help="The id, as events give it.", callback=_checked)]
+User = Annotated[
+    str,
+    typer.Argument(help="The user's id, exactly as it appears in their events.", callback=_checked),
+]
 
-AnyState = Annotated[str, o.common("state", "Redis, or the file of `serve`.", metavar="URL|FILE")]
+AnyState = Annotated[
+    str,
+    o.common(
+        "state",
+        "Where the state is stored: a Redis URL, or the SQLite file of a `roamcast serve` "
+        "that is not running.",
+        metavar="URL|FILE",
+    ),
+]
 
 REMAINS = """\
 What remains:
@@ -36,7 +48,7 @@ What remains:
   - trained HGARN models, which name them and their places until you train again
   - a hash of their id, with this time
   - Redis's own files and backups, until those are rewritten"""
-NOT_NOTED = "Workers will note this on the topic. Until one has, only Redis knows of it."
+NOT_NOTED = "A worker will record the erasure on Kafka. Until then, only Redis knows of it."
 
 
 def rebuild(
@@ -46,7 +58,11 @@ def rebuild(
     namespace: o.Namespace = o.NAMESPACE,
     partitions: o.Partitions = o.PARTITIONS,
 ) -> None:
-    """After Redis has lost state, have workers start again from what the topic still holds."""
+    """Recover after Redis has lost state, using the events that Kafka still holds.
+
+    It clears what is left of the state, so that workers learn from those events
+    again when you start them. It refuses if nothing was lost.
+    """
     from roamcast.stream.admin.rebuild import rebuild
     from roamcast.stream.kafka.cluster import Cluster
 
@@ -59,7 +75,7 @@ def rebuild(
 
 
 def export(user: User, state: AnyState, namespace: o.Namespace = o.NAMESPACE) -> None:
-    """Write all that is stored about a user to standard output, as JSON."""
+    """Print everything that is stored about a user, as JSON."""
     import orjson
 
     from roamcast.stream.admin.export import export
@@ -80,11 +96,20 @@ def forget(
     user: User,
     state: AnyState,
     kafka: Annotated[
-        str | None, o.common("kafka", "Note it on the topic at once.", metavar="HOST:PORT")
+        str | None,
+        o.common(
+            "kafka",
+            "Record the erasure on this Kafka broker at once, so that it survives a loss of "
+            "Redis. Otherwise a worker does so later.",
+            metavar="HOST:PORT",
+        ),
     ] = None,
     namespace: o.Namespace = o.NAMESPACE,
 ) -> None:
-    """Erase a user from the state, and from running workers. Later events start them afresh."""
+    """Erase a user from the stored state and from running workers.
+
+    If the user sends more events later, they are treated as a new user.
+    """
     if _is_a_file(state):
         with _embedded(state) as embedded:
             say(
@@ -113,6 +138,7 @@ def forget(
 
 @contextmanager
 def opened(state: str, namespace: str) -> Iterator["RedisNamespace"]:
+    """Yield a Redis namespace, and raise `RoamcastError` if Redis fails within the block."""
     from roamcast.state.redis.connection import FAILURES
     from roamcast.state.redis.namespace import RedisNamespace
 
@@ -128,6 +154,7 @@ def _is_a_file(state: str) -> bool:
 
 @contextmanager
 def _embedded(state: str) -> Iterator["EmbeddedEngine"]:
+    """Open the state file of `serve` with no models, which is enough to export or forget."""
     from roamcast.state.sqlite import SqliteStore
     from roamcast.stream.engine.embedded import EmbeddedEngine
 
@@ -144,6 +171,7 @@ def _require_state(store: "RedisNamespace") -> None:
 
 
 async def _mark(cluster: "Cluster", user: str, time_ms: int) -> None:
+    """Write an erasure marker for the user to every partition of the locations topic."""
     from roamcast.stream.admin.erasure import marker
     from roamcast.stream.kafka.sending import sender
 

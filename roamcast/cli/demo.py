@@ -1,4 +1,4 @@
-"""The commands of the simulated city: demo and simulate."""
+"""The `demo` and `simulate` commands, which both use the simulated city."""
 
 import sys
 from collections import deque
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
     from roamcast.stream.messages.schema import Forecast
 
 Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
-Users = Annotated[int, typer.Option(help="How many people.", min=1, max=1_000_000)]
-Days = Annotated[int, typer.Option(help="How many days, from 1 January 2024.", min=1, max=1000)]
+Users = Annotated[int, typer.Option(help="How many people to simulate.", min=1, max=1_000_000)]
+Days = Annotated[
+    int, typer.Option(help="How many days to simulate, from 1 January 2024.", min=1, max=1000)
+]
 MAX_SIMULATED_ROWS = 100_000_000
 
 
@@ -32,11 +34,27 @@ def demo(
     seed: o.Seed = 0,
     model: o.Model = o.DEFAULT.model,
     show_map: Annotated[
-        bool | None, typer.Option("--map/--no-map", help="Go on live. By default, in a terminal.")
+        bool | None,
+        typer.Option(
+            "--map/--no-map",
+            help="Whether to keep the city running afterwards on a live map in your browser. By "
+            "default, the map is served only when you run in a terminal.",
+        ),
     ] = None,
-    port: Annotated[int | None, o.common("port", "Of the map.", min=0, max=65535)] = None,
+    port: Annotated[
+        int | None,
+        o.common(
+            "port",
+            "The port to serve the map on. The default is the first free one from 6066.",
+            min=0,
+            max=65535,
+        ),
+    ] = None,
 ) -> None:
-    """Run a simulated city through the engine, and then watch it on a map. Needs no server."""
+    """Try roamcast on a simulated city, and watch its forecasts on a live map.
+
+    It needs no data, no Kafka and no Redis.
+    """
     import orjson
 
     from roamcast.models.registry import host_for
@@ -64,14 +82,30 @@ def demo(
 
 
 def simulate(
-    out: Annotated[Path, typer.Option(help="A .csv, .jsonl, .parquet or .geojson file.")],
+    out: Annotated[
+        Path, typer.Option(help="The .csv, .jsonl, .parquet or .geojson file to write.")
+    ],
     users: Users = 100,
     days: Days = 28,
-    kind: Annotated[Kind, typer.Option(help="What the people's phones report.")] = "fixes",
-    interval_s: Annotated[float, typer.Option(help="Between fixes.", min=1, max=86_400)] = 60,
+    kind: Annotated[
+        Kind,
+        typer.Option(
+            help="What to write: noisy GPS `fixes`, the true `stays` with their start and end, or "
+            "`checkins`, which are the stays without their end."
+        ),
+    ] = "fixes",
+    interval_s: Annotated[
+        float,
+        typer.Option(
+            help="The number of seconds between one person's GPS fixes.", min=1, max=86_400
+        ),
+    ] = 60,
     seed: o.Seed = 0,
 ) -> None:
-    """Write seeded traces with routines, explorations and GPS noise."""
+    """Write a file of simulated location events, to try the other commands on.
+
+    The simulated people follow routines and sometimes explore new places.
+    """
     from roamcast.traces import table
     from roamcast.traces.write import Files
 
@@ -82,6 +116,7 @@ def simulate(
 
 
 def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":
+    """Return everyone's simulated events as one event table, in time order."""
     import polars as pl
 
     from roamcast.simulation import simulate

@@ -1,4 +1,4 @@
-"""The command that scores the models."""
+"""The `evaluate` command, which compares the accuracy of the models."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +14,7 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import ModelName, is_class_path
 from roamcast.training.loading import load
 
+# The models that are scored by default: the built-in ones and two baselines.
 CONTENDERS = (*get_args(ModelName), "frequent", "decayed")
 
 
@@ -22,32 +23,59 @@ def evaluate(
     traces: Input,
     protocol: Annotated[
         Literal["stream", "amichi", "hgarn"],
-        typer.Option(help="As in production, or as in the first or the second paper."),
+        typer.Option(
+            help="How to filter the data and choose the moves to score: `stream` as in production, "
+            "`amichi` as in Amichi et al. (2021), or `hgarn` as in the HGARN paper (Tang et "
+            "al., 2022)."
+        ),
     ] = "stream",
     model: Annotated[
         list[str] | None,
         typer.Option(
             help=f"Score only this model: {', '.join(CONTENDERS)}, or your own as "
-            "package.module:Class. Repeat it for several."
+            "package.module:Class. Repeat the option for several models."
         ),
     ] = None,
     hgarn: o.Hgarn = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Every figure, for programs.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print every figure as JSON, instead of tables.")
+    ] = False,
     rows_out: Annotated[
-        Path | None, typer.Option(help="Each forecast beside its outcome: .csv, .jsonl, .parquet.")
+        Path | None,
+        typer.Option(
+            help="Write each forecast, with what really happened next, to this .csv, .jsonl or "
+            ".parquet file."
+        ),
     ] = None,
     report: Annotated[
-        Path | None, typer.Option(help="One page of tables and charts.", metavar="FILE.html")
+        Path | None,
+        typer.Option(
+            help="Write a self-contained HTML page of tables and charts to this file.",
+            metavar="FILE.html",
+        ),
     ] = None,
     early: Annotated[
-        bool, typer.Option("--early", help="Score earlier visits instead, to choose settings on.")
+        bool,
+        typer.Option(
+            "--early",
+            help="Score an earlier part of each user's visits, so that you can choose settings "
+            "without seeing the final test data.",
+        ),
     ] = False,
     day_records: Annotated[
-        int, typer.Option(help="With --protocol amichi: what makes a day complete.", min=1)
+        int,
+        typer.Option(
+            help="With --protocol amichi, how many of a day's 96 quarter hours need a position for "
+            "the day to be used.",
+            min=1,
+        ),
     ] = 96,
     settings: o.Deciding,
 ) -> None:
-    """Score the models side by side on your traces, forecasting each move before learning it."""
+    """Compare the accuracy of the models on your own location files.
+
+    Each move is forecast before the models learn from it.
+    """
     names = list(dict.fromkeys(model or CONTENDERS))
     if unknown := [name for name in names if not (name in CONTENDERS or is_class_path(name))]:
         raise RoamcastError(
@@ -65,14 +93,14 @@ def evaluate(
         write = stack.enter_context(traces.outputs(settings).table(rows_out)) if rows_out else None
         page = stack.enter_context(traces.outputs(settings).writing(report)) if report else None
         trained = load(hgarn, settings) if hgarn else None
-        events, account = traces.whole(settings)
+        events, rejections = traces.whole(settings)
         with progress("finding visits", None):
             if protocol == "amichi":
                 chosen = amichi_protocol.trial(events, settings, early, day_records)
             else:
                 prepare = hgarn_protocol.trial if protocol == "hgarn" else stream_trial
                 chosen = prepare(events, settings, early)
-        chosen.counts.update({f"unread for {reason}": n for reason, n in account.unread.items()})
+        chosen.counts.update({f"unread for {reason}": n for reason, n in rejections.unread.items()})
         with progress("forecasting", len(chosen.events)) as advance:
             found = results.evaluate(
                 protocol, replace(chosen, sampled=bool(report)), names, trained, advance

@@ -1,4 +1,4 @@
-"""Options that come together, declared once and handed to a command as one value."""
+"""Groups of options that are declared once and handed to a command as one value."""
 
 import inspect
 from collections.abc import Callable
@@ -7,13 +7,20 @@ from typing import Any, NamedTuple
 
 
 class Group(NamedTuple):
-    """In `Annotated`: the command takes the parameters of `make`, and is given its result."""
+    """Marks a command's parameter as a group of options, as in `Annotated[Type, Group(make)]`.
+
+    Each parameter of `make` becomes an option, and the command receives what `make` returns. A
+    parameter of `make` may itself be a group.
+    """
 
     make: Callable[..., Any]
 
 
 def ungrouped(command: Callable[..., Any]) -> Callable[..., Any]:
-    """The command with a parameter for each option, as Typer wants it."""
+    """Wrap a command so that it has one parameter for each option, as Typer requires.
+
+    The wrapper builds each group's value from its options, and then calls the command.
+    """
     groups: dict[str, Callable[..., Any]] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():

@@ -1,4 +1,4 @@
-"""The commands of the second paper's model: train, worker and attention."""
+"""The `hgarn` commands, for the model of the HGARN paper (Tang et al., 2022)."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -15,32 +15,75 @@ from roamcast.models.hgarn.config import PAPER, WITHOUT, Config
 from roamcast.models.settings import Settings
 from roamcast.training.loading import load, require_torch
 
-Folder = Annotated[Path, typer.Argument(help="What `roamcast hgarn train` wrote.", metavar="DIR")]
+Folder = Annotated[
+    Path, typer.Argument(help="The model folder that `roamcast hgarn train` wrote.", metavar="DIR")
+]
 
 
 def train(
     *,
     traces: Input,
-    out: Annotated[Path, typer.Option(help="The model folder.", metavar="DIR")],
-    epochs: Annotated[int, typer.Option(help="At most; it stops when none helps.", min=1)] = 20,
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The folder to write the trained model to. It is created if need be.",
+            metavar="DIR",
+        ),
+    ],
+    epochs: Annotated[
+        int,
+        typer.Option(
+            help="The most passes to make over the data. Training stops earlier after two in a row "
+            "bring no improvement.",
+            min=1,
+        ),
+    ] = 20,
     hold_out: Annotated[
         Literal["stream", "hgarn"] | None,
-        typer.Option(help="Leave out the visits that this protocol of `evaluate` scores."),
+        typer.Option(
+            help="Do not train on the visits that `roamcast evaluate` scores under this protocol. "
+            "Omit it for a model that will go live."
+        ),
     ] = None,
     points: Annotated[
-        Path | None, typer.Option(help="Points of interest: a table of lat, lon and category.")
+        Path | None,
+        typer.Option(
+            help="A table of points of interest, with the columns lat, lon and category. A visit "
+            "with no category takes that of the nearest point within 150 m."
+        ),
     ] = None,
-    paper: Annotated[bool, typer.Option("--paper", help="Use the paper's settings.")] = False,
+    paper: Annotated[
+        bool,
+        typer.Option(
+            "--paper",
+            help="Use the network size and training settings of the HGARN paper (Tang et al., "
+            "2022) instead of roamcast's smaller defaults.",
+        ),
+    ] = False,
     without: Annotated[
         list[str] | None,
-        typer.Option(help=f"An ablation: {', '.join(WITHOUT)}. Repeat it.", metavar="PART"),
+        typer.Option(
+            help=f"Leave out a part of the model, to measure what it adds: {', '.join(WITHOUT)}. "
+            "Repeat the option for several parts.",
+            metavar="PART",
+        ),
     ] = None,
     seed: Annotated[
-        int, typer.Option(help="On a CPU, one seed gives one model.", min=0, max=2**32)
+        int,
+        typer.Option(
+            help="The random seed. On the same kind of CPU and number of threads, the same seed "
+            "gives the same model.",
+            min=0,
+            max=2**32,
+        ),
     ] = 0,
     settings: o.Visiting,
 ) -> None:
-    """Train on traces. Run it again after an interruption, and it resumes."""
+    """Train an HGARN model on recorded location files.
+
+    If it is interrupted, run the same command again to resume from the last
+    whole epoch.
+    """
     config = PAPER if paper else Config()
     for part in without or ():
         if part not in WITHOUT:
@@ -70,7 +113,7 @@ def train(
         if done.epochs:
             say(f"resuming after epoch {done.epochs}")
         elif (out / CHECKPOINT_FILE).exists():
-            say("starting afresh: the checkpoint is of other traces or options")
+            say("starting afresh: the checkpoint was made with other input files or options")
         while done.epochs < epochs and done.improving:
             with progress(f"epoch {done.epochs + 1}", 100) as advance:
                 fit.epoch(advance)
@@ -89,13 +132,27 @@ def worker(
     *,
     model: Folder,
     working: Working,
-    batch: Annotated[int, o.common("batch", "Score once this many visits wait...", min=1)] = 256,
+    batch: Annotated[
+        int, o.common("batch", "Make forecasts as soon as this many visits are waiting.", min=1)
+    ] = 256,
     deadline_ms: Annotated[
-        float, o.common("deadline-ms", "...or the first has waited this long.", min=0, max=900)
+        float,
+        o.common(
+            "deadline-ms",
+            "Make forecasts for an incomplete batch once its first visit has waited this many "
+            "milliseconds.",
+            min=0,
+            max=900,
+        ),
     ] = 20,
     zone_m: o.ZoneM = o.DEFAULT.zone_m,
 ) -> None:
-    """Forecast for each visit on Kafka, on CUDA if there is one. A new model in DIR is taken up."""
+    """Publish an HGARN forecast for each visit that the main workers find.
+
+    Give it the same --kafka, --state, --namespace and --zone-m as `roamcast
+    worker`. It uses a CUDA GPU if there is one, and loads a new model that
+    appears in DIR without a restart.
+    """
     settings = Settings(zone_m=zone_m)
     require_torch()
 
@@ -106,9 +163,13 @@ def worker(
 
 def attention(
     model: Folder,
-    out: Annotated[Path, typer.Option(help="A .csv, .jsonl or .parquet file.")],
+    out: Annotated[Path, typer.Option(help="The .csv, .jsonl or .parquet file to write.")],
 ) -> None:
-    """Export how much each activity attends to each other: the paper's Figure 8."""
+    """Export a trained model's attention weights between pairs of activities.
+
+    An activity is a kind of place, such as a category of venue. The weights are
+    those that Figure 8 of the HGARN paper (Tang et al., 2022) shows.
+    """
     trained = load(model)
 
     from roamcast.traces.write import Files

@@ -1,4 +1,4 @@
-"""The traces that a command is given, and the options that say how to read them."""
+"""A command's input files, and the options that say how to read them."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -25,11 +25,17 @@ if TYPE_CHECKING:
 
 @dataclass
 class Traces:
+    """The input files of a command, with hints for reading them.
+
+    `rejected` is the file that `--rejected` names, to which unused rows are written.
+    """
+
     names: list[Path]
     hints: Hints
     rejected: Path | None
 
     def outputs(self, settings: Settings) -> "Files":
+        """Return a writer of output files that refuses to overwrite an input or `--places`."""
         if settings.places:
             self._files.spare(settings.places.file)
         return self._files
@@ -43,60 +49,105 @@ class Traces:
 
     @contextmanager
     def read(self, settings: Settings) -> Iterator[tuple["Trace", "RejectionLog"]]:
-        """On leaving, what was assumed and skipped is said, and the rejected rows are written."""
+        """Read the files, and yield their events in time order with a log of rejected rows.
+
+        Notes on how the files were read are printed first. When the block ends, the `--rejected`
+        file is completed and examples of skipped rows are printed.
+        """
         from roamcast.traces.read import read
         from roamcast.traces.rejections import REJECTED, RejectionLog
         from roamcast.traces.write import Layout
 
         with ExitStack() as stack:
-            account = RejectionLog()
+            rejections = RejectionLog()
             if self.rejected:
                 lines = stack.enter_context(
                     self.outputs(settings).lines(self.rejected, Layout(REJECTED))
                 )
-                account = RejectionLog(lambda rows: lines.write(rows.write_ndjson().encode()))
+                rejections = RejectionLog(lambda rows: lines.write(rows.write_ndjson().encode()))
             try:
                 with progress("reading", None):
-                    trace = read(self.names, self.hints, account)
+                    trace = read(self.names, self.hints, rejections)
             except RoamcastError:
-                if account.unread:  # those rows may be what explains it
+                # Keep the file of rejected rows, since they may explain the error.
+                if rejections.unread:
                     stack.close()
                 raise
-            for note in account.notes:
+            for note in rejections.notes:
                 say(note)
-            yield trace, account
-        for example in account.examples:
+            yield trace, rejections
+        for example in rejections.examples:
             say(f"skipped {example}")
 
     def whole(self, settings: Settings) -> tuple["pl.DataFrame", "RejectionLog"]:
-        """As one table, in memory."""
+        """Return all events as one table in memory, with the log of rejected rows.
+
+        With `--rejected`, the events are also run through an engine with no models, so that the
+        file includes the rows that the engine rejects.
+        """
         from roamcast.replay import run_engine
         from roamcast.stream.engine.core import Engine
 
-        with self.read(settings) as (trace, account):
+        with self.read(settings) as (trace, rejections):
             if self.rejected:
-                for _ in run_engine(Engine(settings, models=[]), trace, account):
+                for _ in run_engine(Engine(settings, models=[]), trace, rejections):
                     pass
-            return trace.rows, account
+            return trace.rows, rejections
 
 
 def _reading(help: str, **more: Any) -> Any:
+    """Declare an option in the "Reading" panel of `--help`."""
     return typer.Option(help=help, rich_help_panel="Reading", show_default=False, **more)
 
 
 def _traces(
     files: Annotated[
         list[Path],
-        typer.Argument(help="Files in any known format, folders, patterns, or - for stdin."),
+        typer.Argument(
+            help="Files of GPS fixes or check-ins, such as CSV, Parquet, GPX or Google Takeout. "
+            "Folders, glob patterns and - for standard input work too."
+        ),
     ],
     column: Annotated[
-        list[str] | None, _reading("Which column holds a field. Repeat it.", metavar="FIELD=NAME")
+        list[str] | None,
+        _reading(
+            "Say which column holds a field, as in lat=Y or user=truck_no. Repeat the option "
+            "for several fields.",
+            metavar="FIELD=NAME",
+        ),
     ] = None,
-    user: Annotated[str | None, _reading("Of the files that name no user.")] = None,
-    timezone: Annotated[str | None, _reading("Of times with no zone, instead of UTC.")] = None,
-    date_order: Annotated[DateOrder | None, _reading("Of dates such as 03/04/2024.")] = None,
-    crs: Annotated[str | None, _reading("Of coordinates in metres.", metavar="EPSG:N")] = None,
-    rejected: Annotated[Path | None, _reading("For every row that is not used.")] = None,
+    user: Annotated[
+        str | None,
+        _reading(
+            "The user to assign to files that have no user column. By default, each such file "
+            "is one user, named after the file."
+        ),
+    ] = None,
+    timezone: Annotated[
+        str | None,
+        _reading(
+            "The time zone of times that state none, such as Europe/Paris. The default is UTC."
+        ),
+    ] = None,
+    date_order: Annotated[
+        DateOrder | None,
+        _reading("The order of day, month and year in ambiguous dates such as 03/04/2024."),
+    ] = None,
+    crs: Annotated[
+        str | None,
+        _reading(
+            "The coordinate reference system of coordinates that are not in degrees, such as "
+            "EPSG:3857.",
+            metavar="EPSG:N",
+        ),
+    ] = None,
+    rejected: Annotated[
+        Path | None,
+        _reading(
+            "Write every row that is not used, with the reason, to this .csv, .jsonl or "
+            ".parquet file."
+        ),
+    ] = None,
 ) -> Traces:
     pairs = [pair.partition("=") for pair in column or ()]
     if bare := [field for field, sign, _ in pairs if not sign]:

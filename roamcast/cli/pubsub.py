@@ -1,4 +1,4 @@
-"""The commands that talk to Kafka: publish and subscribe."""
+"""The `publish` and `subscribe` commands, which connect standard input and output to Kafka."""
 
 import codecs
 import logging
@@ -16,13 +16,17 @@ from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 
 Result = TypeVar("Result")
-SHOWN_FAULTS = 3
+SHOWN_FAULTS = 3  # How many malformed lines `publish` describes one by one.
 
 
 def publish(
     kafka: o.Kafka, namespace: o.Namespace = o.NAMESPACE, partitions: o.Partitions = o.PARTITIONS
 ) -> None:
-    """Send JSON lines from standard input to the locations topic."""
+    """Send location events from standard input to Kafka, for workers to process.
+
+    Give one JSON event per line, with user, time, lat and lon. If some lines are
+    malformed, the rest are still sent and the command fails at the end.
+    """
     from roamcast.stream.kafka import clients
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.stream.kafka.sending import sender
@@ -54,18 +58,38 @@ def publish(
 
 def subscribe(
     kafka: o.Kafka,
-    from_start: Annotated[bool, typer.Option("--from-start", help="Old messages too.")] = False,
-    user: Annotated[str | None, typer.Option(help="Only this user's.")] = None,
+    from_start: Annotated[
+        bool,
+        typer.Option(
+            "--from-start",
+            help="Begin with the oldest message that Kafka still holds, instead of only new ones.",
+        ),
+    ] = False,
+    user: Annotated[
+        str | None, typer.Option(help="Print only the messages about the user with this id.")
+    ] = None,
     topic: Annotated[
-        Literal["predictions", "visits", "rejected"], typer.Option(help="What to read.")
+        Literal["predictions", "visits", "rejected"],
+        typer.Option(
+            help="The topic to read: forecasts (`predictions`), the visits that were found, or "
+            "rejected events."
+        ),
     ] = "predictions",
     idle_s: Annotated[
-        float | None, typer.Option(help="Stop after this much silence.", min=0)
+        float | None,
+        typer.Option(
+            help="Stop once the topic has had no new message for this many seconds. By default, "
+            "run until Ctrl-C.",
+            min=0,
+        ),
     ] = None,
     namespace: o.Namespace = o.NAMESPACE,
     partitions: o.Partitions = o.PARTITIONS,
 ) -> None:
-    """Write forecasts to standard output as they come, each id once."""
+    """Print the workers' forecasts from Kafka as they arrive, as JSON lines.
+
+    A message that Kafka delivers twice is printed once.
+    """
     from roamcast.stream.kafka import clients
     from roamcast.stream.kafka.cluster import Cluster
 
@@ -87,10 +111,11 @@ def subscribe(
 
 
 def run(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine that uses Kafka, and raise `RoamcastError` if Kafka fails."""
     import uvloop
     from aiokafka.errors import KafkaError
 
-    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # it logs every retry
+    logging.getLogger("aiokafka").setLevel(logging.CRITICAL)  # It would log every retry.
     try:
         return uvloop.run(work)
     except KafkaError as error:
@@ -98,7 +123,10 @@ def run(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _lines_as_they_come() -> Iterator[list[bytes | None]]:
-    """Whatever whole lines standard input has ready: many from a file, one from a keyboard."""
+    """Yield the whole lines that standard input has ready: many from a file, one if typed.
+
+    A blank line is yielded as None, so that line numbers stay right.
+    """
     rest = b""
     while True:
         # Blocking is harmless here: all that was read before has been sent and acknowledged.

@@ -1,4 +1,4 @@
-"""`replay`: traces through the engine, into Redis, or onto Kafka."""
+"""The `replay` command, which forecasts from files, backfills Redis or sends events to Kafka."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -32,32 +32,69 @@ def replay(
     *,
     traces: Input,
     out: Annotated[
-        Path | None, typer.Option(help="For forecasts: .jsonl, .csv, .parquet or .geojson.")
+        Path | None,
+        typer.Option(
+            help="Write the forecasts to this .jsonl, .csv, .parquet or .geojson file instead of "
+            "standard output."
+        ),
     ] = None,
-    visits_out: Annotated[Path | None, typer.Option(help="For visits, likewise.")] = None,
-    # Like --state, not read from the environment: a trial replay must never reach a live system.
+    visits_out: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write the visits that were found to this .jsonl, .csv, .parquet or .geojson "
+            "file."
+        ),
+    ] = None,
+    # Neither --kafka nor --state is read from the environment, because a trial replay must never
+    # reach a live system by accident.
     kafka: Annotated[
-        str | None, typer.Option(help="Send the events to workers instead.", metavar="HOST:PORT")
+        str | None,
+        typer.Option(
+            help="Send the events to this Kafka broker for workers to process, instead of "
+            "forecasting here.",
+            metavar="HOST:PORT",
+        ),
     ] = None,
-    speed: Annotated[float | None, typer.Option(help="With --kafka: times real time.")] = None,
+    speed: Annotated[
+        float | None,
+        typer.Option(
+            help="With --kafka, send the events at this multiple of real time. By default they go "
+            "as fast as possible."
+        ),
+    ] = None,
     append: Annotated[
-        bool, typer.Option("--append", help="With --kafka: add to a topic that holds events.")
+        bool,
+        typer.Option(
+            "--append", help="With --kafka, send the events even if the topic already holds some."
+        ),
     ] = False,
     state: Annotated[
-        str | None, typer.Option(help="Backfill: leave the state for workers.", metavar="redis://…")
+        str | None,
+        typer.Option(
+            help="Store what is learned in this Redis server, so that workers can carry on from "
+            "it. Set --partitions no higher than the Kafka topic's.",
+            metavar="redis://…",
+        ),
     ] = None,
     hgarn: o.Hgarn = None,
     settings: o.Forecasting,
     namespace: o.Namespace = o.NAMESPACE,
     partitions: o.Partitions = o.PARTITIONS,
 ) -> None:
-    """Run traces through the engine and write its forecasts, or send them to Kafka."""
+    """Make forecasts from recorded location files, or send their events to Kafka.
+
+    Events are replayed in time order. Forecasts go to standard output as JSON
+    lines unless you pass --out, and a summary goes to standard error.
+    """
     if kafka and (out or visits_out or hgarn):
         raise RoamcastError(
-            "with --kafka the workers forecast: read them with `roamcast subscribe`"
+            "with --kafka the workers make the forecasts: drop --out, --visits-out and "
+            "--hgarn, and read the results with `roamcast subscribe`"
         )
     if kafka and state:
-        raise RoamcastError("--state backfills without Kafka: pass it or --kafka, not both")
+        raise RoamcastError(
+            "--state backfills Redis without Kafka: pass --state or --kafka, not both"
+        )
     if append and not kafka:
         raise RoamcastError("--append goes with --kafka")
     if speed is not None and not (kafka and speed > 0):
@@ -66,30 +103,30 @@ def replay(
         from roamcast.stream.kafka.cluster import Cluster
 
         if settings.places:
-            say("--places is for the workers: give it to them")
+            say("--places has no effect with --kafka: pass it to the workers instead")
         _to_kafka(traces, settings, Cluster(kafka, namespace, partitions), speed, append)
         return
 
     from roamcast.replay import run_engine
     from roamcast.stream.engine.core import Engine
 
-    beside = load_engine(hgarn, settings)
+    batch_model = load_engine(hgarn, settings)
     with ExitStack() as stack:
         backfill = None
         if state:
             from roamcast.backfill import Backfill
 
             store = stack.enter_context(opened(state, namespace))
-            backfill = Backfill(settings, store, partitions, beside)
-        engine = backfill.engine if backfill else Engine(settings, batch_model=beside)
+            backfill = Backfill(settings, store, partitions, batch_model)
+        engine = backfill.engine if backfill else Engine(settings, batch_model=batch_model)
         with (
             _writing(traces.outputs(settings), out, visits_out) as write,
-            traces.read(settings) as (trace, account),
+            traces.read(settings) as (trace, rejections),
         ):
-            tables = (backfill.admit(rows, account) for rows in trace) if backfill else trace
-            outputs = run_engine(engine, tables, account)
+            tables = (backfill.admit(rows, rejections) for rows in trace) if backfill else trace
+            outputs = run_engine(engine, tables, rejections)
             summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
-            _add_unread(summary, account)
+            _add_unread(summary, rejections)
             if backfill and summary.rejections.total() == summary.events:
                 raise RoamcastError(f"nothing was stored, as every event was {summary.rejected()}")
         say(summary)
@@ -102,6 +139,10 @@ def replay(
 def summed(
     outputs: Iterable["Output"], events: int, each: "Callable[[Output], object]", bar: bool = True
 ) -> "Summary":
+    """Pass each of the engine's outputs to `each`, and return their combined summary.
+
+    `events` is the total for the progress bar, which is hidden if `bar` is false.
+    """
     from roamcast.stream.engine.summary import Summary
 
     summary = Summary()
@@ -113,8 +154,9 @@ def summed(
     return summary
 
 
-def _add_unread(summary: "Summary", account: "RejectionLog") -> None:
-    for reason, n in account.unread.items():
+def _add_unread(summary: "Summary", rejections: "RejectionLog") -> None:
+    """Count the rows that could not be read as rejections in the summary."""
+    for reason, n in rejections.unread.items():
         summary.reject_unread(reason, n)
 
 
@@ -122,6 +164,7 @@ def _add_unread(summary: "Summary", account: "RejectionLog") -> None:
 def _writing(
     files: "Files", out: Path | None, visits_out: Path | None
 ) -> Iterator["Callable[[Output], None]"]:
+    """Open the output files, and yield a function that writes a batch's forecasts and visits."""
     from roamcast.stream.messages.encoding import encode_lines
     from roamcast.traces.output_schemas import FORECASTS, VISITS
 
@@ -141,13 +184,14 @@ def _writing(
 def _to_kafka(
     traces: Traces, settings: Settings, cluster: "Cluster", speed: float | None, append: bool
 ) -> None:
+    """Read the input files, send their events to the locations topic and print the counts."""
     from roamcast.stream.engine.summary import Summary
 
-    with traces.read(settings) as (trace, account):
+    with traces.read(settings) as (trace, rejections):
         run(_send(trace, cluster, speed, append))
     say(f"{len(trace):,} events sent to {cluster.topic('locations')}")
-    if account.unread:
-        _add_unread(summary := Summary(), account)
+    if rejections.unread:
+        _add_unread(summary := Summary(), rejections)
         say(summary.rejected())
 
 

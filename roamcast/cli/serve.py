@@ -1,4 +1,4 @@
-"""`serve`, and the options of whatever listens for HTTP."""
+"""The `serve` command, and the HTTP options that it shares with workers."""
 
 import gc
 import signal
@@ -22,22 +22,56 @@ if TYPE_CHECKING:
 
 
 def _http(name: str, help: str, **more: object) -> object:
+    """Declare an option in the "HTTP" panel of `--help`."""
     return o.common(name, help, rich_help_panel="HTTP", **more)
 
 
 def _access(
-    host: Annotated[str, _http("host", "Any but loopback needs a token.")] = Access.host,
+    host: Annotated[
+        str, _http("host", "The address to listen on. Any address but localhost's needs a token.")
+    ] = Access.host,
     port: Annotated[
         int | None,
-        _http("port", f"By default {PORT}; a worker takes the next if need be.", min=0, max=65535),
+        _http(
+            "port",
+            f"The port to listen on. The default is {PORT}, or for a worker the first free "
+            "port from there.",
+            min=0,
+            max=65535,
+        ),
     ] = None,
-    token: Annotated[str | None, _http("token", "Allows everything.")] = None,
-    post_token: Annotated[str | None, _http("post-token", "Allows only posting.")] = None,
+    token: Annotated[
+        str | None,
+        _http(
+            "token",
+            "The secret that a client must send for full access: posting events, reading "
+            "forecasts and erasing users.",
+        ),
+    ] = None,
+    post_token: Annotated[
+        str | None,
+        _http(
+            "post-token",
+            "A second secret that allows only posting events. Give this one to phones.",
+        ),
+    ] = None,
     token_file: Annotated[
-        Path | None, _http("token-file", "Holds both, and is made if it is not there.")
+        Path | None,
+        _http(
+            "token-file",
+            "A file that holds both tokens. If it does not exist, it is created with random ones.",
+        ),
     ] = None,
-    tiles_url: Annotated[str, _http("tiles-url", "Of the streets that the map can show.")] = TILES,
+    tiles_url: Annotated[
+        str,
+        _http(
+            "tiles-url",
+            "The URL template of the map's street tiles. They are fetched only when a viewer "
+            "turns streets on.",
+        ),
+    ] = TILES,
 ) -> Access:
+    """Build the HTTP settings. A token that is given directly overrides the one in the file."""
     stored, stored_for_posting = tokens_in(token_file) if token_file else (None, None)
     return Access(host, port, token or stored, post_token or stored_for_posting, tiles_url)
 
@@ -48,12 +82,23 @@ Http = Annotated[Access, Group(_access)]
 def serve(
     *,
     context: typer.Context,
-    state: Annotated[str, o.common("state", "An SQLite file.", metavar="FILE")] = "roamcast.db",
+    state: Annotated[
+        str,
+        o.common(
+            "state",
+            "The SQLite file that stores what is learned. It is created if it does not exist.",
+            metavar="FILE",
+        ),
+    ] = "roamcast.db",
     hgarn: o.Hgarn = None,
     settings: o.Forecasting,
     access: Http,
 ) -> None:
-    """Take events over HTTP, and show forecasts on a map. Needs no Kafka and no Redis."""
+    """Accept location events over HTTP, and show forecasts on a live map.
+
+    It runs as one process, with no Kafka and no Redis. Model and visit options
+    that you omit keep the values last used with the state file.
+    """
     if "://" in state:
         raise RoamcastError(
             "`serve` keeps its state in a file: pass --state FILE, or run a `worker`"
@@ -69,8 +114,8 @@ def serve(
     sources = {name: context.get_parameter_source(name) for name in settings.options}
     given = [name for name, source in sources.items() if not source or source.name != "DEFAULT"]
     settings = replace(settings, **inherited_options(store.options(), given, state))
-    models, beside = [host_for(settings)], load_engine(hgarn, settings)
-    service = EmbeddedService(EmbeddedEngine(store, settings, models, beside))
+    models, batch_model = [host_for(settings)], load_engine(hgarn, settings)
+    service = EmbeddedService(EmbeddedEngine(store, settings, models, batch_model))
     warm_up(settings)
     until_stopped(service, access)
     say(service.monitor.summary)
@@ -81,7 +126,11 @@ def until_stopped(
     access: Access,
     beside: Callable[[], Coroutine[Any, Any, None]] | None = None,
 ) -> None:
-    """Serve until SIGTERM or Ctrl-C."""
+    """Serve the API and the map until SIGTERM or Ctrl-C.
+
+    `beside` starts a task that runs alongside the server, as the demo's simulation does. With such
+    a task and no port given, the first free port is used.
+    """
     import asyncio
 
     import uvloop

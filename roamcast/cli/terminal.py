@@ -1,4 +1,4 @@
-"""Progress bars and messages, on standard error."""
+"""Progress bars and messages, which go to standard error to keep standard output for data."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 
 def say(message: object) -> None:
+    """Print a message to standard error."""
     print(message, file=sys.stderr)
 
 
@@ -13,7 +14,11 @@ def say(message: object) -> None:
 def progress(
     what: str, total: int | None, *, shown: bool = True
 ) -> Iterator[Callable[[float], None]]:
-    """A function that advances a bar. Only a terminal is shown one."""
+    """Show a progress bar labelled `what`, and yield a function that advances it.
+
+    `total` is None if the amount of work is unknown. The bar is drawn only if `shown` is true and
+    standard error is a terminal.
+    """
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

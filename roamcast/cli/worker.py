@@ -1,4 +1,4 @@
-"""`worker`, and what HGARN's worker has in common with it."""
+"""The `worker` command, and the options and start-up that it shares with `hgarn worker`."""
 
 import logging
 from collections.abc import Callable
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class _Working:
-    """Its fields are the options."""
+    """The options that both kinds of worker take. Each field is an option or a group of them."""
 
     kafka: o.Kafka
     state: o.State
@@ -29,10 +29,20 @@ class _Working:
     partitions: o.Partitions = o.PARTITIONS
     session_timeout_s: o.SessionTimeoutS = o.SESSION_TIMEOUT_S
     heartbeat_file: o.HeartbeatFile = None
-    no_http: Annotated[bool, o.common("no-http", "Listen on no port.")] = False
+    no_http: Annotated[
+        bool,
+        o.common(
+            "no-http", "Do not start the HTTP server, which also serves /healthz and /metrics."
+        ),
+    ] = False
     access: Http
 
     def run(self, job_on: Callable[["RedisNamespace"], "Job"], feeds: tuple[str, ...] = ()) -> None:
+        """Run a worker, with its HTTP server, until it is stopped; then print a summary.
+
+        `job_on` builds the worker's job from the Redis namespace. `feeds` are the topics given with
+        `--feed`.
+        """
         from roamcast.background import Background
         from roamcast.state.redis.namespace import RedisNamespace
         from roamcast.stream.kafka.cluster import Cluster
@@ -50,17 +60,18 @@ class _Working:
         job = job_on(RedisNamespace(self.state, self.namespace))
         monitor.problems["work"] = "waiting for Kafka and Redis"
         with ExitStack() as stack:
-            # These go on while the worker's own loop is busy with a batch.
-            beside = stack.enter_context(Background())
+            # The feed bridge and the HTTP server run on another thread, so that they keep going
+            # while the worker's own loop is busy with a batch.
+            background = stack.enter_context(Background())
             if feeds:
                 carrying = feed_bridge.open_for(cluster, self.session_timeout_s, monitor)
-                stack.enter_context(beside.entered(carrying))
+                stack.enter_context(background.entered(carrying))
             if not self.no_http:
                 service = (
                     ClusterService(job, cluster, monitor) if isinstance(job, LocationsJob) else None
                 )
                 server = listening(application(self.access, monitor, service), self.access, True)
-                url = stack.enter_context(beside.entered(server))
+                url = stack.enter_context(background.entered(server))
                 log.info("listening on %s", url)
             run(run_worker(job, cluster, self.session_timeout_s, monitor, self.heartbeat_file))
         say(monitor.summary)
@@ -75,17 +86,35 @@ def worker(
     settings: o.Forecasting,
     feed: Annotated[
         list[str] | None,
-        o.common("feed", "Also read a topic that trackers write to. Repeat it.", metavar="TOPIC"),
+        o.common(
+            "feed",
+            "Also read this Kafka topic of messages from Traccar, OwnTracks or Overland. "
+            "Repeat the option for several topics.",
+            metavar="TOPIC",
+        ),
     ] = None,
     expire_days: Annotated[
-        float | None, o.common("expire-days", "Erase users who have sent nothing for this long.")
+        float | None,
+        o.common(
+            "expire-days",
+            "Erase users who have sent nothing for this many days. By default, nobody is erased.",
+        ),
     ] = None,
     cached_users: Annotated[
         int | None,
-        o.common("cached-users", "How many to keep in memory; by default 200,000.", min=1000),
+        o.common(
+            "cached-users",
+            "How many users' latest positions to keep in memory, at about 400 bytes each. The "
+            "default is 200,000; with more active users than this, the worker is slower.",
+            min=1000,
+        ),
     ] = None,
 ) -> None:
-    """Turn events on Kafka into forecasts, with state in Redis. Start more to scale out."""
+    """Read location events from Kafka and publish forecasts, keeping state in Redis.
+
+    It runs until SIGTERM or Ctrl-C, and also serves the HTTP API and the map.
+    Start more workers with the same options to share the load.
+    """
     if expire_days is not None and not expire_days > 0:
         raise RoamcastError("--expire-days must be above 0; without it, nobody expires")
     idle_s = expire_days and expire_days * DAY_MS / SECOND_MS
