@@ -1,1 +1,1 @@
-"""The HTTP API and the live map, the same on `serve` and on workers."""
+"""The HTTP API and the live map, which `serve` and workers both offer."""

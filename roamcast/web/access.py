@@ -1,4 +1,7 @@
-"""Where the server listens, and who may use it. Light to import."""
+"""The settings for where the server listens and who may use it.
+
+This module imports no heavy library, because the command line loads it for `--help`.
+"""
 
 import ipaddress
 import os
@@ -11,18 +14,24 @@ from pathlib import Path
 from roamcast.models.errors import RoamcastError
 
 PORT = 6066
-SPARE_PORTS = 100
+SPARE_PORTS = 100  # How many ports, from `PORT` on, are tried in search of a free one.
 TILES = "https://tile.openstreetmap.org/{z}/{x}/{y}.png"
 _NAMES = "ROAMCAST_TOKEN", "ROAMCAST_POST_TOKEN"
 
 
 @dataclass(frozen=True)
 class Access:
+    """The server's address, its tokens and the source of its map tiles.
+
+    Raises `RoamcastError` for a host other than loopback with no token, for two equal tokens, or
+    for a tile URL that is not a template.
+    """
+
     host: str = "127.0.0.1"
     port: int | None = None
-    token: str | None = None  # for everything
-    post_token: str | None = None  # for posting alone
-    tiles: str = TILES  # asked only once someone switches them on
+    token: str | None = None  # The token that allows every request.
+    post_token: str | None = None  # The token that allows only posting events.
+    tiles: str = TILES  # The URL of street tiles, fetched only if a viewer turns them on.
 
     def __post_init__(self) -> None:
         if not (self.has_tokens or is_loopback(self.host)):
@@ -31,19 +40,24 @@ class Access:
                 "set ROAMCAST_TOKEN, or pass --token-file FILE to have tokens made"
             )
         if self.token and self.token == self.post_token:
-            raise RoamcastError("the token for posting must differ from the one that can read")
+            raise RoamcastError(
+                "--post-token must differ from --token, which can also read users' data"
+            )
         if not (self.tiles.startswith(("http://", "https://")) and "{z}" in self.tiles):
             raise RoamcastError(f"--tiles-url must be a URL such as {TILES}")
 
     @property
     def has_tokens(self) -> bool:
+        """Whether either token is set, so that requests must carry one."""
         return bool(self.token or self.post_token)
 
 
 @lru_cache
 def is_loopback(host: str) -> bool:
+    """Tell whether a host is `localhost` or a loopback address."""
     try:
-        # Not ::ffff:127.0.0.1, to which browsers do not say which site a request is from.
+        # An IPv4-mapped address such as ::ffff:127.0.0.1 does not count, because browsers do not
+        # tell it which site a request comes from.
         address = ipaddress.ip_address(host)
         return address.is_loopback and not getattr(address, "ipv4_mapped", None)
     except ValueError:
@@ -51,10 +65,16 @@ def is_loopback(host: str) -> bool:
 
 
 def tokens_in(path: Path) -> list[str | None]:
-    """The full token and the one for posting. Whoever comes first makes the file."""
+    """Return the full token and the posting token from a file, with None for a missing one.
+
+    If the file does not exist, it is created with random tokens. When several processes race to
+    create it, the first wins and all read the same tokens. Raises `RoamcastError` if the file
+    cannot be created or read, or holds no token.
+    """
     try:
         if not path.exists():
-            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # for its owner only
+            # Only its owner can read a temporary file, and the link keeps that permission.
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
                 draft.writelines(f"{name}={secrets.token_urlsafe(24)}\n" for name in _NAMES)
                 draft.flush()
                 os.link(draft.name, path)

@@ -15,12 +15,13 @@ from roamcast.web.broadcast import Listener
 from roamcast.web.ingest import Post, with_plus
 from roamcast.web.service import Service
 
-MAX_LISTENERS = 200
-HEARTBEAT_S = 15
+MAX_LISTENERS = 200  # The most clients that may stream forecasts at once.
+HEARTBEAT_S = 15  # How long a stream may be quiet before a keep-alive comment is sent.
 UNKNOWN = "nothing is held about this user"
 
 
 def json_reply(body: Any, status: int = 200) -> web.Response:
+    """Return a JSON response. A `body` of bytes is taken to be JSON already."""
     data = (
         body if isinstance(body, bytes) else orjson.dumps(body, option=orjson.OPT_SERIALIZE_NUMPY)
     )
@@ -28,17 +29,22 @@ def json_reply(body: Any, status: int = 200) -> web.Response:
 
 
 class Api:
+    """The request handlers of the public API. Access has been checked before they are called."""
+
     def __init__(self, service: Service, access: Access) -> None:
         self._service, self._access = service, access
 
     async def post(self, request: web.Request) -> web.Response:
+        """Take in posted locations, and reply once they are durable."""
         post = Post(request, await request.read())
         rejected = await self._service.post(post.decoded)
-        # `late` and `too_fast` would tell when and where a user was last seen.
+        # A client that may only post is not told of the engine's rejections, because `late` and
+        # `too_fast` would reveal when and where a user was last seen.
         status, body = post.reply(rejected if may_read(request, self._access) else ())
         return json_reply(body, status)
 
     async def forecast(self, request: web.Request) -> web.Response:
+        """Reply with the user's latest forecast, or with one for a move at the time `?at=`."""
         at_ms = _time_ms(request.query["at"]) if "at" in request.query else 0
         try:
             forecast = await self._service.forecast(request.match_info["user"], at_ms)
@@ -49,14 +55,17 @@ class Api:
         return json_reply(forecast)
 
     async def export(self, request: web.Request) -> web.Response:
+        """Reply with all that is stored about the user, or with 404 if nothing is."""
         if held := await self._service.export(request.match_info["user"]):
             return json_reply(held)
         raise Refusal(404, UNKNOWN)
 
     async def forget(self, request: web.Request) -> web.Response:
+        """Erase the user, and reply with whether they were known."""
         return json_reply({"known": await self._service.forget(request.match_info["user"])})
 
     async def predictions(self, request: web.Request) -> web.StreamResponse:
+        """Stream new forecasts as server-sent events, for everyone or only for `?user=`."""
         broadcast = self._service.broadcast
         if len(broadcast.listeners) >= MAX_LISTENERS:
             raise Refusal(503, f"there are {MAX_LISTENERS} listeners already")
@@ -70,7 +79,7 @@ class Api:
             await response.prepare(request)
             while True:
                 await response.write(data)
-                data = b":\n\n"  # keeps proxies from closing a quiet stream
+                data = b":\n\n"  # An empty comment keeps proxies from closing a quiet stream.
                 with suppress(TimeoutError):
                     data = await asyncio.wait_for(listener.take(), HEARTBEAT_S)
                 await self._service.watch(wait=False)

@@ -1,4 +1,4 @@
-"""What a request must show: that no other site's page made it, and a token if there are any."""
+"""The checks on a request: that no other site's page made it, and that it has the right token."""
 
 import secrets
 from contextlib import suppress
@@ -9,16 +9,21 @@ from aiohttp import BasicAuth, web
 
 from roamcast.web.access import Access, is_loopback
 
+# The right that a route requires. "read" is full access, which includes erasing users.
 Right: TypeAlias = Literal["none", "post", "read"]
 
 
 class Refusal(Exception):
+    """An error that the server turns into a JSON reply with this HTTP status and message."""
+
     def __init__(self, status: int, why: str) -> None:
         self.status, self.why = status, why
 
 
 def check(request: web.Request, right: Right, access: Access) -> None:
-    # A page whose own name has been pointed at this address would be of the same origin.
+    """Raise `Refusal` unless the request may use a route that requires `right`."""
+    # This stops DNS rebinding: a page whose host name has been pointed at this address would
+    # otherwise pass as the same origin.
     if not access.has_tokens and not is_loopback(_split(f"//{request.host}")[0]):
         raise Refusal(403, "without a token, this server answers only as localhost")
     if right == "none":
@@ -34,17 +39,22 @@ def check(request: web.Request, right: Right, access: Access) -> None:
 
 
 def may_read(request: web.Request, access: Access) -> bool:
+    """Tell whether the request has full access: it has the full token, or no token is set."""
     return not access.has_tokens or _matches(_token(request), access.token)
 
 
 def basic_auth(request: web.Request) -> BasicAuth | None:
+    """Return the request's basic authentication, or None if it is absent or malformed."""
     with suppress(ValueError):
         return BasicAuth.decode(request.headers.get("Authorization", ""), "utf-8")
     return None
 
 
 def _is_from_another_site(request: web.Request) -> bool:
-    """Images and links have no Origin, and a fix can be posted with a GET."""
+    """Tell whether a browser made the request for a page of another site.
+
+    `Origin` alone is not enough: images and links send none, and a fix can be posted with a GET.
+    """
     headers = request.headers
     if site := headers.get("Sec-Fetch-Site"):
         return site not in ("same-origin", "none")
@@ -53,7 +63,7 @@ def _is_from_another_site(request: web.Request) -> bool:
 
 
 def _split(url: str) -> tuple[str, str]:
-    """Its host, and that with the port."""
+    """Return a URL's host without and with its port, or two empty strings if it is malformed."""
     try:
         parts = urlsplit(url.lower())
     except ValueError:
@@ -62,7 +72,10 @@ def _split(url: str) -> tuple[str, str]:
 
 
 def _token(request: web.Request) -> str:
-    """Some trackers can only give a password, and others only a URL."""
+    """Return the token from the bearer header, else `?token=`, else the basic password.
+
+    Some tracking apps can send only a password, and others can only be given a URL.
+    """
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return value.strip()
@@ -71,6 +84,7 @@ def _token(request: web.Request) -> str:
 
 
 def _matches(given: str, token: str | None) -> bool:
+    """Tell whether `token` is set and equals `given`, comparing in constant time."""
     return bool(token) and secrets.compare_digest(
         *(str(t).encode(errors="replace") for t in (given, token))
     )

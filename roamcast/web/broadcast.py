@@ -1,4 +1,4 @@
-"""Forecasts as they come, for those who watch: event streams, and the map's verdicts."""
+"""Delivery of new forecasts to streaming clients, and their recent outcomes for the map."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -9,17 +9,26 @@ from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.schema import Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
+# How many verdicts are kept for each user, and for how many users.
 VERDICTS, USERS = 12, 20_000
-BACKLOG_BYTES = 16 << 20  # a listener who is further behind is cut off
+BACKLOG_BYTES = 16 << 20  # A listener with more unsent bytes than this is disconnected.
 
 
 class Listener:
+    """The queue of server-sent events for one client.
+
+    `user` is the only user whose forecasts the client wants, or None for everyone. `cut_off` closes
+    the client's connection.
+    """
+
     def __init__(self, user: str | None, cut_off: Callable[[], object]) -> None:
         self.user, self.cut_off = user, cut_off
-        self._waiting: asyncio.Queue[bytes] = asyncio.Queue()  # shared with the other listeners
+        # The queued bytes are shared with other listeners, not copied for each.
+        self._waiting: asyncio.Queue[bytes] = asyncio.Queue()
         self._waiting_bytes = 0
 
     def offer(self, events: bytes) -> None:
+        """Queue encoded events, or disconnect the client if it has fallen too far behind."""
         if self._waiting_bytes > BACKLOG_BYTES:
             self.cut_off()
         elif events:
@@ -27,18 +36,25 @@ class Listener:
             self._waiting.put_nowait(events)
 
     async def take(self) -> bytes:
+        """Wait for the next chunk of encoded events, and return it."""
         events = await self._waiting.get()
         self._waiting_bytes -= len(events)
         return events
 
 
 class Broadcast:
+    """Sends forecasts to listeners, and keeps each user's latest verdicts for the map.
+
+    A verdict compares one move with the last forecast before it.
+    """
+
     def __init__(self, scores: Scores) -> None:
         self.scores = scores
         self.listeners: set[Listener] = set()
         self.verdicts: OrderedDict[str, deque[Verdict]] = OrderedDict()
 
     def show(self, forecasts: Sequence[Forecast], verdicts: Sequence[Verdict]) -> None:
+        """Queue each forecast for the listeners that want it, and record the verdicts."""
         events = {
             wanted: b"".join(
                 b"data: %b\n\n" % encode(f) for f in forecasts if wanted in (None, f.user)
@@ -55,11 +71,13 @@ class Broadcast:
             self.verdicts.popitem(last=False)
 
     def forget(self, user: str) -> None:
+        """Drop the user's verdicts, and their forecasts that have not been scored yet."""
         self.verdicts.pop(user, None)
         self.scores.forget(user)
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
+        """Send forecasts to a listener for the duration of the block."""
         self.listeners.add(listener)
         try:
             yield

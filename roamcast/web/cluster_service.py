@@ -1,4 +1,4 @@
-"""A worker's service: events go to Kafka, and answers come from Redis, whoever owns the user.
+"""The service behind a worker's HTTP API, which posts to Kafka and reads from Redis.
 
 It runs on a thread of its own, so that it answers while the worker is busy or stuck.
 """
@@ -36,20 +36,22 @@ from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.web.broadcast import Broadcast
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
-PATIENCE_S = 10.0
-WATCHED_S = 600.0  # every forecast of the cluster is read for this long after someone last looked
-STALE_S = 5.0
+PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
+WATCHED_S = 600.0  # How long all workers' forecasts are followed after someone last watched.
+STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
 
 Result = TypeVar("Result")
 
 
 class ClusterService(Service):
+    """A `Service` that answers for any user, whichever worker owns that user's partition."""
+
     def __init__(self, job: LocationsJob, cluster: Cluster, monitor: Monitor) -> None:
         self.monitor, self.broadcast = monitor, Broadcast(Scores())
         self._job, self._store, self._cluster = job, job.store, cluster
         self._stack, self._connecting = AsyncExitStack(), asyncio.Lock()
         self._sender: sending.Sender | None = None
-        self._spare: CrowdReplica | None = None
+        self._spare_replica: CrowdReplica | None = None
         self._positions: dict[int, PositionReader] = {}
         self._watching: asyncio.Task[None] | None = None
         self._watched_at, self._subscribed = 0.0, asyncio.Event()
@@ -57,6 +59,7 @@ class ClusterService(Service):
         self._model, self._using_model = host_for(job.settings), threading.Lock()
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+        """Send events to Kafka, and return no rejections, since a worker judges them later."""
         async with self._kafka():
             async with self._connecting:
                 if self._sender is None:
@@ -67,37 +70,51 @@ class ClusterService(Service):
         return ()
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
+        """Compute the user's forecast from the state in Redis, and return it as JSON.
+
+        With `at_ms`, forecast a move at that time. Returns None if the user has made no visit.
+        """
+
         def read() -> bytes | None:
             found = self._stored(user)
-            return found and self._made_afresh(user, *found, at_ms)
+            return found and self._forecast_afresh(user, *found, at_ms)
 
         return await self._redis(read)
 
     async def history(self, user: str) -> History | None:
+        """Return the user's history, or None if they have none."""
         found = await self._redis(lambda: self._stored(user))
         return found and codec.decode_history(found[1])
 
     async def export(self, user: str) -> dict[str, Any] | None:
+        """Return all that is stored about the user, or None if nothing is."""
         return await self._redis(lambda: export(self._store, user))
 
     async def forget(self, user: str) -> bool:
+        """Erase the user, and return whether they were known."""
         self.broadcast.forget(user)
         known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
         return known
 
     async def positions(self) -> list[UserPositions]:
+        """Return the positions of the most recently active users of each partition."""
+
         def read() -> list[UserPositions]:
             numbers = self._store.partitions()
             following = self._positions
             for number in set(numbers) - following.keys():
                 following[number] = PositionReader(self._partition(number))
-            # Users are not spread quite evenly.
+            # Each partition may give a quarter extra, since users are not spread evenly.
             most = 5 * MAPPED_USERS // (4 * len(numbers) or 1) + 1
             return [following[number].latest(most) for number in numbers]
 
         return await self._redis(read)
 
     async def watch(self, wait: bool = True) -> None:
+        """Follow all workers' forecasts for another `WATCHED_S` seconds.
+
+        With `wait`, return only once the subscription has started.
+        """
         self._watched_at = time.monotonic()
         if self._watching is None or self._watching.done():
             self._subscribed.clear()
@@ -107,9 +124,10 @@ class ClusterService(Service):
                 await self._subscribed.wait()
 
     async def recheck(self) -> None:
-        """The worker does, by itself."""
+        """Do nothing, since the worker clears its own problems when it recovers."""
 
     async def close(self) -> None:
+        """Stop following forecasts and close the Kafka sender, waiting a second for each."""
         if self._watching:
             self._watching.cancel()
             await asyncio.wait([self._watching], timeout=1)
@@ -117,7 +135,10 @@ class ClusterService(Service):
             await asyncio.wait_for(self._stack.aclose(), 1)
 
     async def _follow_forecasts(self) -> None:
-        """Only while it is watched, or each worker would pay for all the others' forecasts."""
+        """Pass forecasts from Kafka to `broadcast`, until nobody has watched for `WATCHED_S`.
+
+        If this ran all the time, each worker would pay to decode all the others' forecasts.
+        """
         batches = clients.subscribe(self._cluster, started=self._subscribed.set)
         forgetting_ms = 0
         try:
@@ -128,27 +149,26 @@ class ClusterService(Service):
                     last_ms = await self._redis(self._store.last_forgetting_ms)
                     if last_ms != forgetting_ms:
                         self.broadcast.verdicts.clear()
-                        self._positions, self._spare, forgetting_ms = {}, None, last_ms
+                        self._positions, self._spare_replica, forgetting_ms = {}, None, last_ms
                     forecasts = list(map(decode_forecast, batch))
                     self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
         except (KafkaError, RoamcastError, Unavailable) as failure:
             log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
-            for (
-                listener
-            ) in self.broadcast.listeners:  # or they would miss forecasts, and not know it
+            # Disconnect the listeners, or they would miss forecasts without knowing it.
+            for listener in self.broadcast.listeners:
                 listener.cut_off()
         finally:
             self.broadcast.verdicts.clear()
             self._positions = {}
 
     def _stored(self, user: str) -> tuple[int, bytes] | None:
-        """The user's partition and history."""
+        """Return the user's partition number and encoded history, or None if there is none."""
         for number in self._store.owned([user]):
             for data in self._partition(number).histories([user]).values():
                 return number, data
         return None
 
-    def _made_afresh(self, user: str, number: int, history: bytes, at_ms: int) -> bytes | None:
+    def _forecast_afresh(self, user: str, number: int, history: bytes, at_ms: int) -> bytes | None:
         """Forecast with the stored state of the user's partition, which may be another worker's."""
         model_states = self._partition(number).model_states()
         with self._using_model, self._crowd() as crowd:
@@ -159,18 +179,22 @@ class ClusterService(Service):
 
     @contextmanager
     def _crowd(self) -> Iterator[Crowd]:
-        """The worker's own, unless it is stuck or has no partitions to keep that fresh for."""
+        """Yield the worker's own copy of the crowd, under its lock, or a spare if that is stale.
+
+        The worker's copy goes stale when the worker is stuck or has no partitions. The spare is
+        read from Redis and kept for later requests.
+        """
         replica, lock = self._job.replica, self._job.lock
         if time.monotonic() - replica.read_at < STALE_S:
             if not lock.acquire(timeout=PATIENCE_S):
                 raise Unavailable("this worker is too busy")
             try:
-                self._spare = None
+                self._spare_replica = None
                 yield replica.crowd
             finally:
                 lock.release()
             return
-        spare, self._spare = self._spare, None
+        spare, self._spare_replica = self._spare_replica, None
         try:
             if spare:
                 spare.follow()
@@ -178,10 +202,11 @@ class ClusterService(Service):
             spare = None
         if spare is None:
             (spare := CrowdReplica(self._store)).read()
-        self._spare = spare
+        self._spare_replica = spare
         yield spare.crowd
 
     async def _redis(self, work: Callable[[], Result]) -> Result:
+        """Run blocking Redis work on another thread, and raise `Unavailable` if Redis fails."""
         try:
             return await asyncio.to_thread(work)
         except connection.FAILURES as failure:
@@ -189,6 +214,7 @@ class ClusterService(Service):
 
     @asynccontextmanager
     async def _kafka(self) -> AsyncIterator[None]:
+        """Raise `Unavailable` if Kafka fails in the block, or it takes over `PATIENCE_S`."""
         try:
             async with asyncio.timeout(PATIENCE_S):
                 yield

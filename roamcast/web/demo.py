@@ -1,4 +1,4 @@
-"""The simulated city, living on for the map."""
+"""The live part of `roamcast demo`, which keeps the simulated city moving on the map."""
 
 import asyncio
 from collections.abc import Iterator
@@ -13,18 +13,23 @@ from roamcast.stream.engine.core import Output
 from roamcast.traces import table
 from roamcast.web.embedded_service import EmbeddedService
 
-MORE_DAYS = 30
-TICK_S, TICK_MS = 0.5, 30 * SECOND_MS  # a minute a second
+MORE_DAYS = 30  # How many days the city goes on for.
+# The real and the simulated length of a tick. One simulated minute passes each second.
+TICK_S, TICK_MS = 0.5, 30 * SECOND_MS
 MORNING_MS, NIGHT_MS = 7 * HOUR_MS + 30 * MINUTE_MS, 23 * HOUR_MS
 
 
 def take(service: EmbeddedService, rows: pl.DataFrame) -> Iterator[Output]:
+    """Pass an event table to the service in batches, lazily yielding each batch's output."""
     now_ms = clock.now_ms()
     return (service.take(table.to_events(batch, now_ms)) for batch in table.batches(rows))
 
 
 async def live_on(service: EmbeddedService, users: int, days: int, seed: int) -> None:
-    """From the day after `days`. Nights pass at once."""
+    """Play the `MORE_DAYS` simulated days that follow the first `days` into the service.
+
+    Nights are skipped: their fixes are passed in all at once.
+    """
     lives = await asyncio.to_thread(list, simulate.lives(users, days + MORE_DAYS, seed))
 
     def fixes_on(day: int) -> pl.DataFrame:

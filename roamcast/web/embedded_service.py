@@ -1,4 +1,4 @@
-"""`serve`: one process, whose state is in SQLite."""
+"""The service behind `serve` and the demo: one process, with its state in SQLite."""
 
 import asyncio
 import logging
@@ -27,13 +27,19 @@ log = logging.getLogger("roamcast.serve")
 
 @dataclass
 class _Batch:
-    """What is committed together, with the time that each part was received."""
+    """The engine's outputs that will be committed together.
+
+    Each output is paired with the time that its processing began. `is_lost` is set when a failure
+    means that they will never be committed.
+    """
 
     outputs: list[tuple[Output, float]] = field(default_factory=list)
     is_lost: bool = False
 
 
 class EmbeddedService(Service):
+    """A `Service` that runs the engine in this process, and commits before it answers a post."""
+
     def __init__(self, embedded: EmbeddedEngine) -> None:
         self.monitor = Monitor()
         self.broadcast = Broadcast(self.monitor.scores)
@@ -41,15 +47,18 @@ class EmbeddedService(Service):
         self._batch = _Batch()
 
     def take(self, events: Events) -> Output:
+        """Process and commit events that did not come over HTTP, and return the output."""
         output, batch = self._process(events)
         self._commit(batch)
         return output
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+        """Process and commit events, and return the index and reason of each rejected one."""
         rejected: Sequence[tuple[int, str]] = ()
         if decoded.sources:
             output, batch = self._process(decoded.events)
-            await asyncio.sleep(0)  # the other posts that have arrived share one wait for the disk
+            # Let other posts that have arrived join the batch, so that they share one disk write.
+            await asyncio.sleep(0)
             self._commit(batch)
             rejected = output.rejected
         for unusable in decoded.unusable:
@@ -57,18 +66,22 @@ class EmbeddedService(Service):
         return rejected
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
+        """Return the user's latest forecast as JSON, or one for a move at `at_ms`."""
         with self._state() as embedded:
             return embedded.forecast(user, at_ms)
 
     async def history(self, user: str) -> History | None:
+        """Return the user's history, or None if they have none."""
         with self._state() as embedded:
             return embedded.history(user)
 
     async def export(self, user: str) -> dict[str, Any] | None:
+        """Return all that is stored about the user, or None if nothing is."""
         with self._state() as embedded:
             return embedded.export(user)
 
     async def forget(self, user: str) -> bool:
+        """Commit pending posts, erase the user, and return whether they were known."""
         if not self._batch.is_lost:
             self._commit(self._batch)
         self.broadcast.forget(user)
@@ -76,30 +89,38 @@ class EmbeddedService(Service):
             return embedded.forget(user)
 
     async def positions(self) -> list[UserPositions]:
+        """Return the positions of the most recently active users, as a list of one item."""
         with self._state():
             return [self._positions.latest(MAPPED_USERS)]
 
     async def watch(self, wait: bool = True) -> None:
-        """Its board is always fed."""
+        """Do nothing, since every forecast of this process reaches `broadcast` anyway."""
 
     async def recheck(self) -> None:
+        """After SQLite has failed, try a small write, and clear the problem if it succeeds."""
         if "store" in self.monitor.problems:
             with suppress(Unavailable), self._state() as embedded:
                 embedded.store.set_meta("checked", str(time.time()))
                 del self.monitor.problems["store"]
 
     async def close(self) -> None:
+        """Close the SQLite file."""
         self._embedded.store.close()
 
     def _process(self, events: Events) -> tuple[Output, _Batch]:
+        """Run events through the engine, and return the output and the batch that it joined."""
         started_s = time.perf_counter()
         with self._state() as embedded:
             self._batch.outputs.append((output := embedded.process(events), started_s))
         return output, self._batch
 
     def _commit(self, batch: _Batch) -> None:
+        """Commit a batch unless another request already has, and then broadcast its forecasts.
+
+        Raises `Unavailable` if the batch was lost or cannot be stored.
+        """
         if batch.is_lost:
-            raise Unavailable("SQLite failed under another request")
+            raise Unavailable("another request failed before these events were stored: try again")
         if batch is not self._batch:
             return
         with self._state() as embedded:
@@ -131,7 +152,11 @@ class EmbeddedService(Service):
 
     @contextmanager
     def _state(self) -> Iterator[EmbeddedEngine]:
-        """After a failure, what is in memory may be ahead of what is stored, and is dropped."""
+        """Yield the engine, and turn an SQLite error within the block into `Unavailable`.
+
+        After a failure, memory may be ahead of what is stored. The open batch is then marked as
+        lost, and the next use reloads the engine from the file.
+        """
         try:
             if self._batch.is_lost:
                 self._embedded.resume()

@@ -1,4 +1,4 @@
-"""Posted locations, in whatever way a tracker sends them, and the reply that it expects."""
+"""Decoding of posted locations, and the reply that each kind of tracking app expects."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,21 +13,29 @@ from roamcast.stream.messages import device_formats
 from roamcast.stream.messages.decoding import MAX_RECORD_EVENTS, Decoded, decode
 from roamcast.web.auth import Refusal, basic_auth
 
-SHOWN_REJECTIONS = 100
-UNNAMED = "unnamed"  # a tracker that names nobody would otherwise lose its fixes
-_IS_JSON_LINES = re.compile(rb"[}\]][ \t\r]*+\n\s*+[{\[]").search  # never within one document
+SHOWN_REJECTIONS = 100  # The most rejected events that one reply lists.
+UNNAMED = "unnamed"  # The user for a device that names nobody, so that its fixes are not lost.
+# This finds a line break between two JSON values, which never occurs within one document.
+_IS_JSON_LINES = re.compile(rb"[}\]][ \t\r]*+\n\s*+[{\[]").search
 
 
 def with_plus(time: str) -> str:
-    """In a query, a plus sign that was not escaped has become a space."""
+    """Restore the plus sign of a UTC offset, which becomes a space if unescaped in a query."""
     return re.sub(r"(:\d\d[\d.]{0,10}) (\d\d(:?\d\d)?)$", r"\1+\2", time)
 
 
 def is_a_fix(fields: Mapping[str, str]) -> bool:
+    """Tell whether the fields of a query or a form include a position."""
     return "lat" in fields or "latitude" in fields or "location" in fields
 
 
 class Post:
+    """One request that posts locations, with its events in time order in `decoded`.
+
+    The locations may be JSON, JSON lines, or the fields of a query or a form. Raises `Refusal` if
+    the body has more lines than `MAX_RECORD_EVENTS`.
+    """
+
     def __init__(self, request: web.Request, body: bytes) -> None:
         now_ms = clock.now_ms()
         self._body = body = body.removeprefix(b"\xef\xbb\xbf").strip()
@@ -53,10 +61,15 @@ class Post:
         ).in_time_order()
 
     def reply(self, rejected: Sequence[tuple[int, str]]) -> tuple[int, Any]:
-        """Trackers send again for ever unless it is 200, so they are never told of a bad fix."""
+        """Return the HTTP status and the JSON body of the reply.
+
+        `rejected` holds the index and reason of each event that the engine rejected. A tracking app
+        gets status 200 even for a bad fix, which it would otherwise send again for ever. Other
+        clients get 400 if nothing in the body was an event.
+        """
         body, (events, _, sources, unusable, adapted) = self._body, self.decoded
         if not self._is_query and (not body or (adapted and b'"_type"' in body)):
-            return 200, []  # OwnTracks
+            return 200, []  # OwnTracks expects an empty array.
         faults: list[tuple[str, str | None, bytes]]
         faults = [(u.reason.name.lower(), u.detail, u.data) for u in unusable[:SHOWN_REJECTIONS]]
         faults += [(why, None, sources[event]) for event, why in rejected[:SHOWN_REJECTIONS]]
@@ -73,7 +86,10 @@ class Post:
 
 
 def _sender(request: web.Request, fields: Mapping[str, str]) -> str:
-    """Who it is from, for messages that do not say."""
+    """Return the user to assign to device messages that name none.
+
+    It comes from the fields, else OwnTracks' user and device, else the basic login name.
+    """
     headers = request.headers
     named = fields.get("user") or fields.get("id") or fields.get("deviceid")
     if not named:

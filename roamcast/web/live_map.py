@@ -1,4 +1,7 @@
-"""The map's files, and what its page asks for. None of this is part of the API."""
+"""The live map's static files, and the routes that its page polls.
+
+These routes are not part of the public API.
+"""
 
 import asyncio
 import time
@@ -16,11 +19,13 @@ from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
 from roamcast.web.service import Service
 
-FRESH_S = 0.5  # however many pages are open
+FRESH_S = 0.5  # How long one reply about everyone is reused, however many pages are open.
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 
 class LiveMap:
+    """The request handlers of the map page."""
+
     def __init__(self, service: Service, tiles: str) -> None:
         self._service, self._tiles = service, tiles
         self._everyone, self._made_at, self._making = b"", 0.0, asyncio.Lock()
@@ -33,6 +38,7 @@ class LiveMap:
         self._files = {path.name: path for path in paths}
 
     async def file(self, request: web.Request) -> web.Response:
+        """Serve one of the page's static files, by default `index.html`."""
         name = request.match_info.get("name", "index.html")
         if name not in self._files:
             raise web.HTTPNotFound
@@ -40,6 +46,7 @@ class LiveMap:
         return web.Response(body=self._files[name].read_bytes(), content_type=kind, charset="utf-8")
 
     async def everyone(self, request: web.Request) -> web.Response:
+        """Reply with users' positions, the process's counters and each model's accuracy."""
         await self._service.watch(wait=False)
         async with self._making:
             if time.monotonic() - self._made_at > FRESH_S:
@@ -49,7 +56,11 @@ class LiveMap:
         return response
 
     async def user(self, request: web.Request) -> web.Response:
-        """By a query, since a browser would not leave an id such as `..` in a path."""
+        """Reply with one user's profile, places, forecast and the outcomes of recent forecasts.
+
+        The reply is null if the user has made no visit. The id comes as `?id=`, because a browser
+        would rewrite an id such as `..` in a path.
+        """
         if "id" not in request.query:
             raise Refusal(400, "name a user with ?id=")
         service, user = self._service, request.query["id"]
@@ -70,14 +81,15 @@ class LiveMap:
         )
 
     async def _make_everyone(self) -> bytes:
-        sighted, summary = await self._service.positions(), self._service.monitor.summary
-        trackers = np.concatenate([np.empty(0, TRACKER), *(some.trackers for some in sighted)])
+        positions, summary = await self._service.positions(), self._service.monitor.summary
+        trackers = np.concatenate([np.empty(0, TRACKER), *(some.trackers for some in positions)])
         models = self._service.broadcast.scores.models
         everyone = {
-            "users": list(chain.from_iterable(some.names for some in sighted)),
+            "users": list(chain.from_iterable(some.names for some in positions)),
             "lat": trackers["lat"].round(5),
             "lon": trackers["lon"].round(5),
-            # A check-in leaves no cluster of fixes behind it.
+            # A user whose last event was a check-in has no cluster of fixes, so its weight is 0.
+            # They are shown as staying.
             "staying": (trackers["staying"] | (trackers["here"]["weight"] == 0)).astype(np.uint8),
             "latest_ms": int(trackers["time_ms"].max(initial=0)),
             "clock_ms": int(time.monotonic() * SECOND_MS),

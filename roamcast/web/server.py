@@ -1,4 +1,4 @@
-"""The routes, who may use each, and the socket."""
+"""The HTTP server: its routes, the right that each requires, and its listening socket."""
 
 import errno
 import logging
@@ -25,7 +25,7 @@ Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def application(access: Access, monitor: Monitor, service: Service | None) -> web.Application:
-    """Without a service, it only says how the process is doing."""
+    """Build the web application. Without a service, it has only `/healthz` and `/metrics`."""
     app = web.Application(client_max_size=MAX_RECORD_BYTES, middlewares=[_errors_as_json])
 
     def guarded(right: Right, handler: Handler) -> Handler:
@@ -57,7 +57,10 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
         post, page = guarded("post", api.post), guarded("none", live_map.file)
 
         async def root(request: web.Request) -> web.StreamResponse:
-            """OsmAnd's protocol posts with a GET, and some trackers cannot be given a path."""
+            """Serve the map, or accept a fix if the query looks like one.
+
+            OsmAnd's protocol posts with a GET, and some tracking apps cannot be given a path.
+            """
             is_post = request.method == "GET" and (is_a_fix(request.query) or "id" in request.query)
             return await (post if is_post else page)(request)
 
@@ -84,15 +87,20 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
         app.on_shutdown.append(hang_up)
         app.on_cleanup.append(lambda app: service.close())
     app.add_routes(routes)
-    app.on_response_prepare.append(_securing(access))
+    app.on_response_prepare.append(_security_headers_hook(access))
     return app
 
 
 @asynccontextmanager
 async def listening(app: web.Application, access: Access, or_next: bool) -> AsyncIterator[str]:
-    """Yields its URL. With `or_next` and no port given, it takes the first that is free."""
-    # Neither log may have a request in it: they hold coordinates and tokens.
-    logging.getLogger("aiohttp.server").addFilter(_is_ours)
+    """Serve the application for the duration of the block, and yield its URL.
+
+    With `or_next` and no port in `access`, take the first free port from `PORT` on. Raises
+    `RoamcastError` if it cannot listen.
+    """
+    # Requests hold coordinates and tokens, so neither the error log nor the access log may quote
+    # one.
+    logging.getLogger("aiohttp.server").addFilter(_should_log)
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
     await runner.setup()
     first = PORT if access.port is None else access.port
@@ -114,8 +122,11 @@ async def listening(app: web.Application, access: Access, or_next: bool) -> Asyn
         await runner.cleanup()
 
 
-def _is_ours(record: logging.LogRecord) -> bool:
-    """A request that is not HTTP is the client's fault, and would be logged with its text."""
+def _should_log(record: logging.LogRecord) -> bool:
+    """Return False for a log record about a request that is not valid HTTP.
+
+    Such a request is the client's fault, and the record would quote its text.
+    """
     return not (record.exc_info and "http_exceptions" in type(record.exc_info[1]).__module__)
 
 
@@ -139,7 +150,13 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     return response
 
 
-def _securing(access: Access) -> Callable[[web.Request, web.StreamResponse], Awaitable[None]]:
+def _security_headers_hook(
+    access: Access,
+) -> Callable[[web.Request, web.StreamResponse], Awaitable[None]]:
+    """Return a hook that adds security headers to every response.
+
+    The map page's content security policy allows nothing from elsewhere but the street tiles.
+    """
     tiles = urlsplit(access.tiles.replace("{s}", "*"))
     policy = (
         f"default-src 'self'; img-src 'self' data: {tiles.scheme}://{tiles.netloc}; "

@@ -1,4 +1,4 @@
-"""What the HTTP API stands on."""
+"""The interface between the HTTP handlers and the engine and storage behind them."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -9,35 +9,55 @@ from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
 
-MAPPED_USERS = 10_000
+MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
 
 
 class Unavailable(Exception):
-    """The store or the broker has failed. Nothing was acknowledged, and trying again is safe."""
+    """Storage, Kafka or the model failed. Nothing was acknowledged, so trying again is safe."""
 
 
 class Service(Protocol):
+    """The operations that the HTTP API and the map need.
+
+    `EmbeddedService` provides them for `serve`, and `ClusterService` for a worker. They raise
+    `Unavailable` when storage or Kafka fails.
+    """
+
     monitor: Monitor
     broadcast: Broadcast
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
-        """Return once the events are durable, with those that are already known to be rejected."""
+        """Take in events, and return once they are durable.
 
-    async def forecast(self, user: str, at_ms: int = 0) -> bytes | None: ...
+        Returns the index and reason of each event that is already known to be rejected.
+        """
 
-    async def history(self, user: str) -> History | None: ...
+    async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
+        """Return the user's latest forecast as JSON, or None if they have made no visit.
 
-    async def export(self, user: str) -> dict[str, Any] | None: ...
+        With `at_ms`, forecast where they would go if they moved at that time.
+        """
+
+    async def history(self, user: str) -> History | None:
+        """Return the user's history, or None if they have none."""
+
+    async def export(self, user: str) -> dict[str, Any] | None:
+        """Return all that is stored about the user, or None if nothing is."""
 
     async def forget(self, user: str) -> bool:
-        """Returns whether the user was known."""
+        """Erase the user, and return whether they were known."""
 
-    async def positions(self) -> list[UserPositions]: ...
+    async def positions(self) -> list[UserPositions]:
+        """Return the positions of recently active users, with one item for each partition."""
 
     async def watch(self, wait: bool = True) -> None:
-        """Someone is looking at the board: keep it fed for a while, and `wait` until it is."""
+        """Keep `broadcast` supplied with forecasts for a while, because someone is watching.
+
+        With `wait`, return only once new forecasts are sure to reach it.
+        """
 
     async def recheck(self) -> None:
-        """Find out whether a failure has passed."""
+        """Check whether an earlier failure has passed, and if so clear it from `monitor`."""
 
-    async def close(self) -> None: ...
+    async def close(self) -> None:
+        """Release the service's connections when the server shuts down."""

@@ -1,4 +1,7 @@
-"""OpenAPI for HTTP and AsyncAPI for the topics, with schemas made from the messages' types."""
+"""The OpenAPI description of the HTTP API, and the AsyncAPI description of the Kafka topics.
+
+Their schemas are generated from the message types, whose docstrings become the descriptions.
+"""
 
 from importlib.metadata import version
 from typing import Any, Literal
@@ -11,7 +14,7 @@ from roamcast.stream.messages.schema import Event, Forecast, Visit
 
 
 class Rejection(msgspec.Struct):
-    """An event that was not used, cut to 500 bytes."""
+    """An event that was not used, with the reason. `event` holds its first 500 bytes."""
 
     reason: str
     detail: str | None
@@ -19,7 +22,10 @@ class Rejection(msgspec.Struct):
 
 
 class Receipt(msgspec.Struct):
-    """On a worker, `accepted` events are on Kafka, and may still be rejected from there."""
+    """The reply to a post, which counts the events that were accepted and rejected.
+
+    On a worker, `accepted` events have reached Kafka, and may still be rejected later.
+    """
 
     result: Literal["ok"]
     accepted: int
@@ -28,7 +34,7 @@ class Receipt(msgspec.Struct):
 
 
 class Failure(msgspec.Struct):
-    """Why a request failed."""
+    """The reply to a request that failed. `error` says why."""
 
     error: str
 
@@ -45,6 +51,7 @@ _EVENTS = {"anyOf": [_ref("Event"), {"type": "array", "items": _ref("Event")}]}
 
 
 def _common(title: str) -> tuple[dict[str, str], dict[str, Any]]:
+    """Return the `info` object and the schemas that both specifications start from."""
     _, schemas = msgspec.json.schema_components(_TYPES, ref_template=_ref("{name}")["$ref"])
     return {"title": title, "version": version("roamcast")}, schemas
 
@@ -60,8 +67,12 @@ def _operation(
     query: dict[str, str] | None = None,
     **more: Any,
 ) -> dict[str, Any]:
+    """Describe one OpenAPI operation, whose reply has this schema and the media type `kind`.
+
+    `query` maps the name of each query parameter to its description.
+    """
     failed = {
-        "description": "Why not",
+        "description": "The request failed, and the body says why",
         "content": {"application/json": {"schema": _ref("Failure")}},
     }
     return {
@@ -71,7 +82,7 @@ def _operation(
             for name, about in (query or {}).items()
         ],
         "responses": {
-            "200": {"description": "Done", "content": {kind: {"schema": schema}}},
+            "200": {"description": "The request succeeded", "content": {kind: {"schema": schema}}},
             "4XX": failed,
             "503": failed,
         },
@@ -80,61 +91,94 @@ def _operation(
 
 
 def openapi() -> dict[str, Any]:
+    """Return the OpenAPI 3.1 document for the HTTP API."""
     info, schemas = _common("roamcast")
     user = [{"name": "user", "in": "path", "required": True, "schema": _TEXT}]
-    receipt = {"anyOf": [_ref("Receipt"), {"const": [], "description": "For OwnTracks"}]}
-    tracker = {"type": "object", "description": "A message of OwnTracks, Overland or Traccar"}
+    receipt = {
+        "anyOf": [
+            _ref("Receipt"),
+            {"const": [], "description": "The empty reply that OwnTracks expects"},
+        ]
+    }
+    tracker = {"type": "object", "description": "A message from OwnTracks, Overland or Traccar"}
     body = {
-        "description": f"Up to {MAX_RECORD_BYTES:,} bytes",
+        "description": f"The events to post, in at most {MAX_RECORD_BYTES:,} bytes",
         "content": {"application/json": {"schema": {"anyOf": [*_EVENTS["anyOf"], tracker]}}},
     }
-    fix = {"id": "The user", "lat": "Degrees", "lon": "Degrees", "accuracy": "Metres"}
-    fix |= {"timestamp": "ISO 8601, or epoch seconds or milliseconds; by default, now"}
-    health = _operation("Whether the process is working", _object(status=_TEXT), security=[])
-    health["responses"]["503"] = {**health["responses"]["200"], "description": "What ails it"}
+    fix = {
+        "id": "The user's id",
+        "lat": "The latitude, in degrees",
+        "lon": "The longitude, in degrees",
+        "accuracy": "The accuracy of the fix, in metres",
+    }
+    fix |= {
+        "timestamp": "The time of the fix, as ISO 8601 or epoch seconds or milliseconds. The "
+        "default is the time of the request"
+    }
+    health = _operation("Check whether the process is healthy", _object(status=_TEXT), security=[])
+    health["responses"]["503"] = {
+        **health["responses"]["200"],
+        "description": "The process is not healthy, and `status` says why",
+    }
     return {
         "openapi": "3.1.0",
         "info": info,
         "paths": {
             "/locations": {
                 "post": _operation(
-                    "Post events, which are durable by the time of the reply",
+                    "Post location events, which are durable by the time of the reply",
                     receipt,
-                    query={"user": "For trackers' messages that name none"},
+                    query={"user": "The user to assign to device messages that name no user"},
                     requestBody=body,
                 ),
-                "get": _operation("Post one fix, as OsmAnd does", receipt, query=fix),
+                "get": _operation(
+                    "Post one GPS fix as query parameters, as OsmAnd does", receipt, query=fix
+                ),
             },
             "/users/{user}/forecast": {
                 "parameters": user,
                 "get": _operation(
-                    "The user's forecast",
+                    "Get the user's latest forecast",
                     _ref("Forecast"),
-                    query={"at": "Where would they go, if they moved at this time?"},
+                    query={
+                        "at": "Forecast where the user would go if they moved at this time, "
+                        "given as ISO 8601 or epoch seconds or milliseconds"
+                    },
                 ),
             },
             "/users/{user}": {
                 "parameters": user,
-                "get": _operation("All that is held about the user", _object(user=_TEXT)),
+                "get": _operation(
+                    "Get everything that is stored about the user", _object(user=_TEXT)
+                ),
                 "delete": _operation("Erase the user", _object(known={"type": "boolean"})),
             },
             "/predictions": {
                 "get": _operation(
-                    "Server-sent events from now on. The data of each is a Forecast",
+                    "Stream new forecasts as server-sent events, each with one Forecast as "
+                    "its data",
                     _TEXT,
                     "text/event-stream",
-                    {"user": "Only this user's"},
+                    {"user": "Send only the forecasts of the user with this id"},
                 )
             },
             "/healthz": {"get": health},
-            "/metrics": {"get": _operation("For Prometheus", _TEXT, "text/plain")},
+            "/metrics": {
+                "get": _operation(
+                    "Get this process's metrics in Prometheus format", _TEXT, "text/plain"
+                )
+            },
         },
         "security": [{}, {"bearer": []}, {"basic": []}, {"query": []}],
         "components": {
             "schemas": schemas,
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer"},
-                "basic": {"type": "http", "scheme": "basic", "description": "As the password"},
+                "basic": {
+                    "type": "http",
+                    "scheme": "basic",
+                    "description": "Send the token as the password",
+                },
                 "query": {"type": "apiKey", "in": "query", "name": "token"},
             },
         },
@@ -142,6 +186,7 @@ def openapi() -> dict[str, Any]:
 
 
 def asyncapi() -> dict[str, Any]:
+    """Return the AsyncAPI 3.0 document for the Kafka topics."""
     info, schemas = _common("roamcast's topics")
     reasons = [reason.name.lower() for reason in Reason if reason]
     headers = _object(reason={"enum": reasons}, source=_TEXT)
@@ -152,7 +197,7 @@ def asyncapi() -> dict[str, Any]:
         "visits": {"payload": _ref("Visit")},
         "rejected": {"contentType": "application/octet-stream", "headers": headers},
     }
-    key = {"kafka": {"key": {**_TEXT, "description": "The user"}}}
+    key = {"kafka": {"key": {**_TEXT, "description": "The user's id"}}}
     return {
         "asyncapi": "3.0.0",
         "info": info,

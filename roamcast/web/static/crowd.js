@@ -1,15 +1,20 @@
-// Everyone, on canvas: thousands of markers would be too slow.
+// Draws all users on a canvas, because thousands of Leaflet markers would be too slow.
 
 const MAX_TRAILS = 4000;
-const TRAIL_STEPS = [1e-6, 1e-4]; // of the way around the world: from jitter to a jump
-const PICK_PX = 18;
+// The shortest and longest step that leaves a trail, as fractions of the world's width.
+// A shorter step is GPS jitter, and a longer one is a jump.
+const TRAIL_STEPS = [1e-6, 1e-4];
+const PICK_PX = 18; // How close to a user a click must be to pick them, in pixels.
 
+// Return the colour that page.css defines under this name.
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
+// The map layer of users' dots, which glide from one polled position to the next.
 export class Crowd {
-  users = new Map(); // by id: where they are drawn from and to, in a world of side 1
+  // The start and end of each user's glide, by id. The world is a square of side 1.
+  users = new Map();
   picked = null;
-  #trails = []; // the latest steps of anyone, which stand in for streets
+  #trails = []; // The latest steps of all users, which are drawn as a stand-in for streets.
   #movedAt = 0;
   #glideMs = 1000;
   #frame = 0;
@@ -24,6 +29,7 @@ export class Crowd {
     map.on("move zoom resize", () => this.redraw(true));
   }
 
+  // Start each user's dot gliding towards their new position.
   update({ users, lat, lon, staying }) {
     const now = performance.now();
     const before = this.users;
@@ -43,7 +49,7 @@ export class Crowd {
     this.redraw(true);
   }
 
-  // The user nearest to a point of the map's container, if any is within a finger's width.
+  // Return the id of the user nearest to a point on the map, or null if none is within PICK_PX.
   at({ x, y }) {
     const place = this.#placer();
     const progress = this.#progress(performance.now());
@@ -55,6 +61,7 @@ export class Crowd {
     return nearest;
   }
 
+  // Redraw the dots on the next frame, and with `groundToo` the grid and the trails as well.
   redraw(groundToo = false) {
     this.groundIsStale ||= groundToo;
     this.#frame ||= requestAnimationFrame(() => {
@@ -69,7 +76,7 @@ export class Crowd {
     return Math.min((now - this.#movedAt) / this.#glideMs, 1);
   }
 
-  // From the world to pixels, by the shorter way around it.
+  // Return a function that maps world coordinates to pixels by the shorter way round the globe.
   #placer() {
     const side = 256 * 2 ** this.map.getZoom();
     const { min, max } = this.map.getPixelBounds();
@@ -132,13 +139,15 @@ export class Crowd {
   }
 }
 
+// Return the point that a dot has reached when its glide is `progress` (0 to 1) complete.
 function between({ fromX, fromY, x, y }, progress) {
   const east = x - fromX - Math.round(x - fromX);
   return [fromX + east * progress, fromY + (y - fromY) * progress];
 }
 
 function dot(pen, x, y, radius) {
-  if (radius <= 2) return pen.fillRect(x - 1.5, y - 1.5, 3, 3); // a tenth of the cost
+  // A square costs a tenth as much to draw as a circle.
+  if (radius <= 2) return pen.fillRect(x - 1.5, y - 1.5, 3, 3);
   pen.beginPath();
   pen.arc(x, y, radius, 0, 2 * Math.PI);
   pen.fill();

@@ -1,11 +1,11 @@
-// The page asks for everyone each second, and for the user who is picked.
+// The map page. Each second it fetches everyone's position, and the picked user's details.
 
 import { Crowd } from "./crowd.js";
 import { $, count, element, percent, say } from "./text.js";
 import { east, showUser } from "./user.js";
 
 const POLL_MS = 1000;
-const RATE_POLLS = 5;
+const RATE_POLLS = 5; // How many polls the rate of events is averaged over.
 
 const map = L.map("map", { zoomAnimation: false, zoomSnap: 0.25, maxZoom: 19 }).setView([20, 0], 2);
 map.attributionControl.setPrefix("Leaflet");
@@ -17,6 +17,7 @@ let tiles, shown, framed;
 
 class Refused extends Error {}
 
+// Fetch JSON from the server. Throws Refused if the server denies access.
 async function ask(path) {
   const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
@@ -41,7 +42,7 @@ async function poll() {
 
 function logIn(why) {
   say("status", "locked");
-  say("login-why", sessionStorage.getItem("token") ? `That one will not do: ${why}.` : "It is the server's ROAMCAST_TOKEN.");
+  say("login-why", sessionStorage.getItem("token") ? `That token was refused: ${why}.` : "Enter the server's ROAMCAST_TOKEN.");
   $("login").hidden = false;
   $("token").focus();
 }
@@ -76,13 +77,14 @@ function showEveryone(everyone) {
 
 const credit = (url) => (url.includes("openstreetmap") ? '© <a href="https://www.openstreetmap.org/copyright">OpenStreetMap</a> contributors' : "");
 
-// The bounds of all but the furthest few, who would shrink the rest to a dot.
+// Return bounds that leave out the furthest few users, who would shrink the rest to a dot.
 function most(lat, lon) {
   const [south, north] = middle(lat);
   const [west, far] = middle(lon.map((each) => lon[0] + east(lon[0], each)));
   return L.latLngBounds([south, west], [north, far]);
 }
 
+// Return the 2nd and 98th percentiles of the values.
 function middle(values) {
   const sorted = values.toSorted((a, b) => a - b);
   const outliers = Math.floor(sorted.length / 50);
@@ -116,7 +118,7 @@ function pick(id) {
   $("forecast").hidden = true;
   $("user").hidden = id === null;
   $("hint").hidden = id !== null;
-  refreshUser().catch(() => {}); // the next poll says what is wrong
+  refreshUser().catch(() => {}); // The next poll reports any failure.
 }
 
 map.on("click", ({ containerPoint }) => {
@@ -140,7 +142,7 @@ $("find").onsubmit = (event) => {
   pick($("search").value || null);
 };
 $("streets").onchange = ({ target }) => (target.checked ? tiles?.addTo(map) : tiles?.remove());
-$("streets").checked = false; // a browser may remember it
+$("streets").checked = false; // A browser may have restored the tick from an earlier visit.
 $("login").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.setItem("token", $("token").value.trim());

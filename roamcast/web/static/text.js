@@ -1,4 +1,5 @@
-// Whatever users have named goes onto the page through these, and so stays text.
+// Helpers that put text on the page. User and place names go through them, so that a name is
+// never read as HTML.
 
 export const $ = (id) => document.getElementById(id);
 

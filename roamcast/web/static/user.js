@@ -1,20 +1,21 @@
-// One user: their places and their forecast, on the map and beside it.
+// Shows the picked user's places and forecast, on the map and in the side panel.
 
 import { colour } from "./crowd.js";
 import { $, count, element, percent, say } from "./text.js";
 
 const M_PER_DEGREE = 111_195;
-const LISTED = 5;
+const LISTED = 5; // How many of the forecast's places the side panel lists.
 const COMPASS = ["N", "NE", "E", "SE", "S", "SW", "W", "NW"];
 
-// Returns the bounds of what matters most.
+// Show a user, and return bounds around their current place, likeliest next places and zone.
+// Returns nothing if `user` is null, which means that they have made no visit.
 export function showUser(user, layer) {
   layer.clearLayers();
   $("forecast").hidden = !user;
   say("profile", user?.profile ?? "");
   if (!user) return say("now", "No visit yet. The first forecast comes once they have stayed somewhere.");
   $("forecast").dataset.id = user.forecast.id;
-  // A cell's id means nothing to a reader, so cells go by how often they are visited.
+  // A cell's id means nothing to a reader, so cells are numbered by how often they are visited.
   const usual = user.places.toSorted((a, b) => b[3] - a[3]).map(([name]) => name);
   const label = (name) => {
     if (!/^cell-\d+-\d+$/.test(name)) return name;
@@ -63,7 +64,7 @@ function describe({ forecast, visits, explorations, verdicts, utc_offset_min }, 
     return element("div", "", element("span", "quiet", title), ...marks);
   };
   const rows = [row("next place", (v) => v.expected === v.place), row("explore or return", (v) => v.decision === v.move)];
-  $("verdicts").replaceChildren(...(own.length ? rows : [element("p", "quiet", "None has been put to the test yet.")]));
+  $("verdicts").replaceChildren(...(own.length ? rows : [element("p", "quiet", "No forecast has been scored yet.")]));
 }
 
 function draw({ forecast: { at, zone, places: next }, places }, label, layer) {
@@ -92,10 +93,12 @@ function draw({ forecast: { at, zone, places: next }, places }, label, layer) {
   return bounds;
 }
 
+// Describe the distance and direction between two points, such as "1.2 km NE".
 function way(from, to) {
   const metres = L.latLng(from.lat, from.lon).distanceTo([to.lat, to.lon]);
   const turn = Math.atan2(east(from.lon, to.lon) * Math.cos((from.lat * Math.PI) / 180), to.lat - from.lat);
   return metres < 50 ? "here" : `${(metres / 1000).toFixed(1)} km ${COMPASS.at(Math.round((4 * turn) / Math.PI))}`;
 }
 
+// Return how many degrees east one longitude is of another, by the shorter way round the globe.
 export const east = (from, to) => to - from - 360 * Math.round((to - from) / 360);
