@@ -1,1 +1,1 @@
-"""What is remembered, how it is encoded, and where it is stored."""
+"""The state kept for users and the crowd, its encoding, and the Redis and SQLite stores."""

@@ -1,8 +1,8 @@
 """Encoding and decoding stored values in the current format.
 
-A value is a MessagePack array, in which a table is its packed little-endian rows, followed by a
-checksum. The order of the fields below and the dtypes that they name *are* the format. Changing
-either takes a migration: docs/architecture.md has the recipe.
+A value is a MessagePack array followed by a checksum. A table inside it is stored as its packed
+little-endian rows. The order of the fields below and the dtypes that they name *are* the format.
+Changing either takes a migration, for which docs/architecture.md has the steps.
 """
 
 import struct
@@ -25,11 +25,15 @@ from roamcast.state.migrations import read_value
 from roamcast.state.users import Users
 
 _COUNT_KEY = struct.Struct("<Bqq")
+# The crowd keeps several latest visit times for a place, each in a numbered lane. This packs the
+# key of the place and the number of the lane.
 _LANE = struct.Struct("<qB")
 _pack = msgspec.msgpack.Encoder().encode
 
 
 class _History(msgspec.Struct, array_like=True, gc=False):
+    """The stored layout of a `History`."""
+
     names: list[str]
     places: bytearray
     chain: bytearray
@@ -54,6 +58,7 @@ _decode_model_states = msgspec.msgpack.Decoder(dict[str, ModelState]).decode
 
 
 def encode_history(history: History) -> bytes:
+    """Encode a user's history as one stored value."""
     stmp, ieip = history.stmp, history.ieip
     return _encode(
         _History(
@@ -74,6 +79,7 @@ def encode_history(history: History) -> bytes:
 
 
 def decode_history(data: bytes) -> History:
+    """Decode a stored history, migrating it first if it is in an older format."""
     stored = _decode_history(read_value("history", data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
@@ -94,7 +100,11 @@ def decode_history(data: bytes) -> History:
 
 
 def encode_trackers(users: Users, slots: Array) -> bytes:
-    """Any number of trackers as one value. Few have a leap on probation, to be stored with them."""
+    """Encode the trackers in `slots` as one journal entry.
+
+    For the few users whose leap in time may still be undone (it is "on probation"), the tracker
+    from before the leap is stored too.
+    """
     trackers = users.trackers.rows
     on_probation = slots[trackers["probation"][slots, NOW] > 0]
     rows = trackers.view(np.uint8).reshape(len(trackers), 2, TRACKER.itemsize)
@@ -103,13 +113,13 @@ def encode_trackers(users: Users, slots: Array) -> bytes:
 
 
 def decode_trackers(users: Users, data: bytes) -> Array:
-    """Put trackers back, and return their slots."""
+    """Load the trackers of a journal entry into `users`, and return their slots."""
     names, now, before = _decode_trackers(read_value("journal entry", data))
     return _restore(users, names, now, before)
 
 
 def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
-    """Trackers as a value each, so that one can be read without the others."""
+    """Encode the trackers in `slots` as one value per user, so that each can be read alone."""
     trackers = users.trackers.rows
     packed, size = trackers.take(slots, axis=0).tobytes(), TRACKER.itemsize
     starts = np.arange(len(slots)) * 2 * size
@@ -119,81 +129,95 @@ def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
+    """Load into `users` the values that `encode_each_tracker` made."""
     values = [read_value("trackers", value) for value in stored.values()]
     now = b"".join(data[: TRACKER.itemsize] for data in values)
     before = b"".join(data[TRACKER.itemsize :] for data in values)
     _restore(users, list(stored), now, before)
 
 
-def encode_counts(added: CrowdCounts) -> bytes:
-    return _encode((added.places, added.totals, added.latest_ms))
+def encode_counts(counts: CrowdCounts) -> bytes:
+    """Encode crowd counts as one value, for the change log."""
+    return _encode((counts.places, counts.totals, counts.latest_ms))
 
 
 def decode_counts(data: bytes) -> CrowdCounts:
+    """Decode the crowd counts in an entry of the change log."""
     return CrowdCounts(*_decode_counts(read_value("crowd counts", data)))
 
 
 def encode_count_key(count_key: CountKey) -> bytes:
+    """Pack the key of a crowd count into the bytes that name it in Redis."""
     return _COUNT_KEY.pack(*count_key)
 
 
 def decode_count_key(field: bytes) -> CountKey:
+    """Unpack the key of a crowd count. Raises `CorruptState` if its length is wrong."""
     if len(field) != _COUNT_KEY.size:
         raise CorruptState
     return _COUNT_KEY.unpack(field)
 
 
-def encode_crowd_place(landmark: CrowdPlace) -> bytes:
-    return _encode(landmark)
+def encode_crowd_place(place: CrowdPlace) -> bytes:
+    """Encode a crowd place's name, position and category as one stored value."""
+    return _encode(place)
 
 
 def decode_crowd_place(data: bytes) -> CrowdPlace:
+    """Decode a stored crowd place, migrating it first if it is in an older format."""
     return _decode_crowd_place(read_value("crowd place", data))
 
 
 def count_fields(added: CrowdCounts) -> list[dict[bytes, Any]]:
-    """A tally as the fields of four tables: landmarks, visitors, other counts and latest times.
+    """Split crowd counts into the fields of the four Redis keys that hold a partition's share.
 
-    A landmark has the field of its count of visitors, and goes when that reaches 0.
+    The four are crowd places, visitor counts, other counts and latest visit times, in that order. A
+    crowd place is stored under the same field as its visitor count, and is deleted when that count
+    reaches 0.
     """
     visitors: dict[bytes, int] = {}
     others: dict[bytes, int] = {}
     for count_key, n in added.totals.items():
         (visitors if count_key[0] >= VISITORS else others)[encode_count_key(count_key)] = n
-    landmarks = {_place_field(key): _encode(mark) for key, mark in added.places.items()}
-    return [landmarks, visitors, others, {_LANE.pack(*at): t for at, t in added.latest_ms.items()}]
+    places = {_place_field(key): _encode(place) for key, place in added.places.items()}
+    return [places, visitors, others, {_LANE.pack(*at): t for at, t in added.latest_ms.items()}]
 
 
 def counts_from_fields(
     counts: Iterable[tuple[bytes, float]],
     latest_ms: Iterable[tuple[bytes, float]],
-    landmarks: Callable[[list[bytes]], Mapping[bytes, bytes]],
+    read_places: Callable[[list[bytes]], Mapping[bytes, bytes]],
 ) -> CrowdCounts:
-    """`landmarks` is asked for those that the counts speak of."""
+    """Build crowd counts from the fields that were read from Redis.
+
+    `read_places` is given the fields of the places that have a count of arrivals or visitors, and
+    returns their stored values. Raises `CorruptState` if a field is malformed.
+    """
     try:
-        added = CrowdCounts(
+        share = CrowdCounts(
             totals={_COUNT_KEY.unpack(count_key): int(n) for count_key, n in counts},
             latest_ms={_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
         )
     except struct.error:
         raise CorruptState from None
-    keys = {_place_field(key): key for kind, key, _ in added.totals if kind in (ARRIVALS, VISITORS)}
-    for field, data in landmarks(list(keys)).items():
-        added.places[keys[field]] = decode_crowd_place(data)
-    return added
+    keys = {_place_field(key): key for kind, key, _ in share.totals if kind in (ARRIVALS, VISITORS)}
+    for field, data in read_places(list(keys)).items():
+        share.places[keys[field]] = decode_crowd_place(data)
+    return share
 
 
 def _place_field(key: int) -> bytes:
+    """Return the field of a crowd place, which is also that of its visitor count."""
     return encode_count_key((VISITORS, key, 0))
 
 
 def encode_model_states(states: Mapping[str, ModelState]) -> bytes:
-    """Encode what the models have learned across users. The bytes of each are its own affair."""
+    """Encode what the models have learned across users. Each model defines its own bytes."""
     return _encode(states)
 
 
 def decode_model_states(data: bytes | None) -> dict[str, ModelState]:
-    """Decode the models' states by name. A store that has none gives None, which means none."""
+    """Decode the models' states by name. `data` is None if the store holds no states."""
     return _decode_model_states(read_value("model states", data)) if data else {}
 
 
@@ -202,6 +226,10 @@ def _encode(value: object) -> bytes:
 
 
 def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:
+    """Copy packed trackers into `users`, and return their slots.
+
+    `now` has a row for each name. `before` has one only for each user with a leap on probation.
+    """
     slots = users.admit(names)
     rows = np.frombuffer(now, TRACKER)
     users.trackers.rows[slots, NOW] = rows

@@ -1,4 +1,4 @@
-"""What HGARN remembers of a user. It can always be rebuilt from their history."""
+"""The state that HGARN keeps for each user. It can always be rebuilt from their history."""
 
 from dataclasses import dataclass, field
 
@@ -13,16 +13,21 @@ from roamcast.state.migrations import read_value
 
 @dataclass(slots=True)
 class HgarnUserState:
-    model: str  # the id of the one that made it
-    state: Array  # of both LSTMs: [4, hidden]
-    window: Array  # the latest visits: [W, 4]
-    answered: list[tuple[int, int]] = field(default_factory=list)  # the last starts and numbers
-    been: set[int] = field(default_factory=set)  # to these of the model's locations
-    # The places in the window, by key: their number there, and the spot where this user has them.
+    """Holds what HGARN needs to take in a user's next visit without rereading the earlier ones."""
+
+    model: str  # The id of the trained model that made this state.
+    state: Array  # The hidden and cell states of both LSTMs, with shape [4, hidden].
+    window: Array  # The user's latest visits as the network reads them, with shape [window, 4].
+    # The start time and number of each of the latest visits, by which a resend is recognised.
+    answered: list[tuple[int, int]] = field(default_factory=list)
+    been: set[int] = field(default_factory=set)  # The model's locations that the user has visited.
+    # For the key of each place in the window, its number in the window and the name and position
+    # that it has for this user.
     spots: dict[int, tuple[int, PlainSpot]] = field(default_factory=dict)
 
     @property
     def visits(self) -> int:
+        """The number of the user's latest visit that this state includes."""
         return self.answered[-1][1]
 
 
@@ -33,12 +38,16 @@ _decode = msgspec.msgpack.Decoder(
 ).decode
 
 
-def encode_user_state(m: HgarnUserState) -> bytes:
-    arrays = m.state.astype("<f4").tobytes(), m.window.astype("<i4").tobytes()
-    return add_crc(msgspec.msgpack.encode((m.model, *arrays, m.answered, m.been, m.spots)))
+def encode_user_state(user: HgarnUserState) -> bytes:
+    """Encode a user's HGARN state as one stored value."""
+    arrays = user.state.astype("<f4").tobytes(), user.window.astype("<i4").tobytes()
+    return add_crc(
+        msgspec.msgpack.encode((user.model, *arrays, user.answered, user.been, user.spots))
+    )
 
 
 def decode_user_state(data: bytes) -> HgarnUserState:
+    """Decode a stored HGARN user state, migrating it first if it is in an older format."""
     model, state, window, answered, been, spots = _decode(read_value("hgarn user state", data))
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
     return HgarnUserState(model, *arrays, answered, been, spots)

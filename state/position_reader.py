@@ -1,4 +1,4 @@
-"""Where users are now, for a reader that does not own their trackers."""
+"""Reading users' latest positions from a store, for a process that does not own their trackers."""
 
 from typing import NamedTuple
 
@@ -12,30 +12,36 @@ from roamcast.state.users import Users
 
 
 class UserPositions(NamedTuple):
+    """Lists some users, with the current tracker of each in the same order."""
+
     names: list[str]
     trackers: Array
 
 
 class PositionReader:
-    """Follows a store's journal. Of the users who are not in that, it knows some thousands."""
+    """Follows a store's journal to find where the most recently active users are.
+
+    It knows every user in the journal. Of the other users it reads only a sample, which the store
+    hands over some thousands at a time.
+    """
 
     def __init__(self, stored: Store) -> None:
         self._stored, self._users = stored, Users()
-        self._first: list[bytes] = []
-        self._read = 0
+        self._first_entry: list[bytes] = []
+        self._entries_read = 0
 
     def latest(self, most: int) -> UserPositions:
-        """Of those who were heard from last."""
+        """Catch up with the store, and return up to `most` users who were heard from last."""
         first = self._stored.journal(0, 0)
-        if not first or first != self._first:  # there has been a checkpoint
-            self._users, self._first, self._read = Users(), first, 0
+        if not first or first != self._first_entry:  # A checkpoint may have replaced the journal.
+            self._users, self._first_entry, self._entries_read = Users(), first, 0
             for stored in self._stored.all_trackers():
                 codec.decode_each_tracker(self._users, stored)
                 if len(self._users.names) >= most:
                     break
-        for data in self._stored.journal(self._read):
+        for data in self._stored.journal(self._entries_read):
             codec.decode_trackers(self._users, data)
-            self._read += 1
+            self._entries_read += 1
         trackers = self._users.trackers.rows[:, NOW]
         placed = np.flatnonzero(trackers["time_ms"])
         slots = np.sort(placed[np.argsort(trackers["heard_s"][placed], kind="stable")[-most:]])

@@ -1,4 +1,7 @@
-"""All state in one SQLite file, for one process. Its values are those that Redis would hold."""
+"""A store that keeps all state in one SQLite file, for one process.
+
+Its values are encoded in the same way as those in Redis.
+"""
 
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,7 +20,8 @@ from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.store import SCAN, Commit
 
 _APPLICATION_ID = int.from_bytes(b"roam")
-TABLES = 1  # the version of the schema; that of the values is `formats.FORMAT`
+# This is the version of the SQL schema. The version of the values in it is `formats.FORMAT`.
+TABLES = 1
 _SCHEMA = f"""
 PRAGMA user_version = {TABLES};
 PRAGMA application_id = {_APPLICATION_ID};
@@ -30,23 +34,31 @@ CREATE TABLE landmarks (key INTEGER PRIMARY KEY, data BLOB);
 CREATE TABLE counts (kind, a, b, n, PRIMARY KEY (kind, a, b)) WITHOUT ROWID;
 CREATE TABLE latest (key, lane, time_ms, PRIMARY KEY (key, lane)) WITHOUT ROWID;
 """
+# These tables have a row for each user.
 _BY_USER = "trackers", "histories", "forecasts"
 
 
 class SqliteStore:
+    """Stores users' state, their latest forecasts and the crowd in SQLite, as a `Store`."""
+
     def __init__(self, db: sqlite3.Connection, name: object) -> None:
         self._db, self._name = db, name
         self._is_mark_current = False
 
     @classmethod
     def in_memory(cls, rule: str) -> "SqliteStore":
+        """Create an empty store that has no file, for visits that are found with `rule`."""
         store = cls(sqlite3.connect(":memory:", check_same_thread=False), "memory")
         store._create(rule)
         return store
 
     @classmethod
     def open(cls, path: Path, rule: str | None = None) -> "SqliteStore":
-        """Locked against other processes until it is closed. Given a rule, it may be a new file."""
+        """Open a state file, and lock it against other processes until it is closed.
+
+        If a visit `rule` is given, a missing or empty file becomes a new store with that rule.
+        Raises `RoamcastError` if the file is in use, or is not state that this release can read.
+        """
         try:
             if rule and not path.exists():
                 path.touch(0o600)
@@ -55,38 +67,47 @@ class SqliteStore:
             raise RoamcastError(f"cannot open {path}: {error}") from None
         store = cls(db, path)
         try:
-            store._take(rule)
+            store._lock_and_check(rule)
         except BaseException:
             db.close()
             raise
         return store
 
     def close(self) -> None:
+        """Close the database, which releases the lock on its file."""
         self._db.close()
 
     def copy_in_memory(self) -> "SqliteStore":
+        """Return a copy of the store that is held in memory, independent of the file."""
         self._db.backup(db := sqlite3.connect(":memory:", check_same_thread=False))
         return SqliteStore(db, self._name)
 
     def save(self, path: Path) -> None:
-        """Replace what a state file holds, in one transaction."""
+        """Copy this store to a state file, replacing what the file holds in one transaction."""
         with closing(SqliteStore.open(path, "to be replaced")) as other:
             self._db.backup(other._db)
 
     def check(self, rule: str) -> None:
+        """Raise `RoamcastError` if the store has a later format, or another grid or visit rule.
+
+        An empty `rule` matches any.
+        """
         check_mark(str(self.meta("format")), rule, str(self._name), "this has", "file")
 
     def meta(self, name: str) -> bytes | str | None:
+        """Return a named value from the `meta` table, or None if there is none."""
         return self._read("meta", [name]).get(name)
 
     def set_meta(self, name: str, data: bytes | str) -> None:
+        """Write a named value to the `meta` table, and commit it."""
         with self._db:
             self._write("meta", {name: data})
 
     def commit(self, commit: Commit, forecasts: Mapping[str, bytes]) -> None:
-        """All of it is on disk when this returns, or none.
+        """Write a commit and users' latest forecasts to disk, all at once or not at all.
 
-        `forecasts` are users' latest, and empty for those whose latest no longer holds.
+        `forecasts` maps users to JSON. An empty value means that the user's latest forecast no
+        longer holds.
         """
         with self._db as db:
             if not self._is_mark_current and commit != Commit():
@@ -101,42 +122,45 @@ class SqliteStore:
             if commit.model_states:
                 self._write("meta", {"weights": codec.encode_model_states(commit.model_states)})
             if commit.crowd_counts.totals:
-                self._count(commit.crowd_counts)
+                self._add_counts(commit.crowd_counts)
             if commit.erased:
                 for table in _BY_USER:
                     db.executemany(f"DELETE FROM {table} WHERE name = ?", zip(commit.erased))
-                # These may name a place that has just become private.
+                # A forecast of a new place may name one that the erasure has just made private.
                 db.execute("DELETE FROM forecasts WHERE instr(data, ?)", (b'"new":true',))
                 self._write("meta", {"unscrubbed": "yes"})
 
     def scrub(self) -> None:
-        """After an erasure, write the file anew: what was deleted is still in its free space."""
+        """Rewrite the file if users were erased, since deleted data stays in its free space."""
         if self.meta("unscrubbed"):
             self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
             self.set_meta("unscrubbed", "")
 
     def use_with(self, options: Mapping[str, object]) -> None:
-        """Note the settings. Forecasts that were made with others go."""
+        """Record the settings in use. If they have changed, delete the stored forecasts."""
         if options != self.options():
             with self._db:
                 self._db.execute("DELETE FROM forecasts")
                 self._write("meta", {"settings": orjson.dumps(options)})
 
     def options(self) -> dict[str, Any]:
-        """The settings that it was last used with."""
+        """Return the settings that the store was last used with."""
         stored = orjson.loads(self.meta("settings") or "{}")
         return {name: stored[name] for name in Settings().options if name in stored}
 
     def journal(self, start: int = 0, end: int = -1) -> list[bytes]:
+        """Return the batches of trackers since the last checkpoint. Entry `end` is included."""
         query = "SELECT data FROM journal ORDER BY id LIMIT ? OFFSET ?"
         return [
             data for (data,) in self._db.execute(query, (-1 if end < 0 else end - start + 1, start))
         ]
 
     def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Return the trackers of those users who had one at the last checkpoint."""
         return self._read("trackers", users)
 
     def all_trackers(self) -> Iterator[dict[str, bytes]]:
+        """Yield every user's tracker as of the last checkpoint, up to `SCAN` at a time."""
         last, query = (
             "",
             f"SELECT name, data FROM trackers WHERE name > ? ORDER BY name LIMIT {SCAN}",
@@ -146,35 +170,42 @@ class SqliteStore:
             yield dict(rows)
 
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Return the encoded histories of those users who have one."""
         return self._read("histories", users)
 
     def forecasts(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Return users' latest stored forecasts as JSON. One that no longer holds is empty."""
         return self._read("forecasts", users)
 
     def model_states(self) -> dict[str, ModelState]:
+        """Return what each model has learned across users, by the model's name."""
         return codec.decode_model_states(self._read("meta", ["weights"]).get("weights"))
 
-    def visitors(self, count_key: Sequence[CountKey]) -> list[int]:
+    def visitors(self, keys: Sequence[CountKey]) -> list[int]:
+        """Return the stored number of visitors under each key, or 0 where there is none."""
         query = "SELECT total(n) FROM counts WHERE (kind, a, b) = (?, ?, ?)"
-        return [int(self._db.execute(query, each).fetchone()[0]) for each in count_key]
+        return [int(self._db.execute(query, key).fetchone()[0]) for key in keys]
 
     def all_counts(self) -> Iterator[tuple[CountKey, int]]:
+        """Yield every stored count of moves and of arrivals, with its key."""
         rows = self._db.execute(f"SELECT * FROM counts WHERE kind < {VISITORS}")
         return (((kind, a, b), n) for kind, a, b, n in rows)
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
+        """Yield each place that the store's users have visited, with its key."""
         rows = self._db.execute("SELECT * FROM landmarks")
         return ((key, codec.decode_crowd_place(data)) for key, data in rows)
 
     def share(self) -> CrowdCounts:
-        """The whole crowd."""
+        """Return this store's share of the crowd, which is the whole crowd."""
         return CrowdCounts(
             dict(self.all_places()),
             {(kind, a, b): n for kind, a, b, n in self._db.execute("SELECT * FROM counts")},
             {(key, lane): ms for key, lane, ms in self._db.execute("SELECT * FROM latest")},
         )
 
-    def _take(self, rule: str | None) -> None:
+    def _lock_and_check(self, rule: str | None) -> None:
+        """Lock the file and check what it holds, or create the tables if it is new."""
         db = self._db
         try:
             db.execute("PRAGMA locking_mode = EXCLUSIVE")
@@ -198,7 +229,8 @@ class SqliteStore:
     def _raise_mark(self) -> None:
         """Shut older releases out, in the transaction that first writes what they cannot read."""
         mark = str(self.meta("format"))
-        self._is_mark_current = raised_mark(mark) == mark  # Not before it is seen to be committed.
+        # This transaction may yet roll back, so a raised mark counts only once it is read back.
+        self._is_mark_current = raised_mark(mark) == mark
         if not self._is_mark_current:
             self._write("meta", {"format": raised_mark(mark)})
 
@@ -206,22 +238,23 @@ class SqliteStore:
         self._db.executescript(f"BEGIN; {_SCHEMA}")
         self.set_meta("format", new_mark(rule))
 
-    def _count(self, added: CrowdCounts) -> None:
-        each = self._db.executemany
-        landmarks = ((key, codec.encode_crowd_place(mark)) for key, mark in added.places.items())
-        each("INSERT OR IGNORE INTO landmarks VALUES (?, ?)", landmarks)
-        each(
+    def _add_counts(self, added: CrowdCounts) -> None:
+        """Add counts to the stored crowd, and delete the places that have no visitor left."""
+        execute_many = self._db.executemany
+        places = ((key, codec.encode_crowd_place(place)) for key, place in added.places.items())
+        execute_many("INSERT OR IGNORE INTO landmarks VALUES (?, ?)", places)
+        execute_many(
             "INSERT INTO counts VALUES (?, ?, ?, ?) "
             "ON CONFLICT (kind, a, b) DO UPDATE SET n = n + excluded.n",
             ((*count_key, n) for count_key, n in added.totals.items()),
         )
         lowered = [count_key for count_key, n in added.totals.items() if n <= 0]
-        each("DELETE FROM counts WHERE (kind, a, b) = (?, ?, ?) AND n <= 0", lowered)
+        execute_many("DELETE FROM counts WHERE (kind, a, b) = (?, ?, ?) AND n <= 0", lowered)
         left = zip(lowered, self.visitors(lowered), strict=True)
         deserted = [(key,) for (kind, key, _), n in left if kind == VISITORS and not n]
-        each("DELETE FROM landmarks WHERE key = ?", deserted)
-        each("DELETE FROM latest WHERE key = ?", deserted)
-        each(
+        execute_many("DELETE FROM landmarks WHERE key = ?", deserted)
+        execute_many("DELETE FROM latest WHERE key = ?", deserted)
+        execute_many(
             "INSERT INTO latest VALUES (?, ?, ?) "
             "ON CONFLICT (key, lane) DO UPDATE SET time_ms = max(time_ms, excluded.time_ms)",
             ((*lane, time_ms) for lane, time_ms in added.latest_ms.items()),

@@ -1,7 +1,8 @@
-"""A store's trackers, and those of them that are in memory.
+"""Reading trackers from a store into memory, and writing the changed ones back.
 
-With many users nearly every fix in a batch belongs to a different one. So a batch's trackers are
-appended to a journal as one value, and only now and then written one by one, as a checkpoint.
+With many users, nearly every fix in a batch belongs to a different user. So a batch's trackers are
+appended to a journal as one value. Only now and then does a checkpoint replace the journal with one
+value per user.
 """
 
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from roamcast.state import codec
 from roamcast.state.store import Commit, Store, UserStore
 from roamcast.state.users import UNKNOWN, Users
 
+# A journal of this size is replaced by a checkpoint.
 JOURNAL_BYTES = 8 << 20
 
 
@@ -24,12 +26,16 @@ class TrackerCache:
     """
 
     def __init__(self, stored: UserStore, users: Users, journal_scale: float = 1) -> None:
-        """The journal may grow to `journal_scale` times its usual size before a checkpoint."""
+        """Read the store's journal into `users`.
+
+        The journal may grow to `journal_scale` times `JOURNAL_BYTES` before a checkpoint.
+        """
         self._stored, self._users, self._journal_scale = stored, users, journal_scale
         journal = stored.journal()
         self._journal_bytes = sum(map(len, journal))
         self._journaled = [codec.decode_trackers(users, data) for data in journal]
-        self._absent: set[str] = set()  # Saves `slots_of` from asking the store a second time.
+        # These users have no stored tracker, so `slots_of` need not ask the store a second time.
+        self._absent: set[str] = set()
 
     def load(self, names: Sequence[str]) -> list[str]:
         """Read the trackers that are not in memory, and return the users who have none stored."""
@@ -53,11 +59,11 @@ class TrackerCache:
         else:
             commit.packed_trackers = codec.encode_trackers(self._users, slots)
             self._journal_bytes += len(commit.packed_trackers)
-        if is_full:  # Only after a checkpoint can each be read back on its own.
+        if is_full:  # The checkpoint above lets each dropped tracker be read back on its own.
             self._users.drop_trackers()
 
     def checkpoint(self, commit: Commit) -> None:
-        """Put every tracker of the journal into the commit's checkpoint, which replaces it."""
+        """Put every tracker of the journal into the commit's checkpoint, to replace the journal."""
         slots = np.concatenate([np.empty(0, int), *self._journaled])
         commit.checkpoint = codec.encode_each_tracker(self._users, distinct(slots))
         self._journal_bytes, self._journaled = 0, []
@@ -73,15 +79,15 @@ class TrackerCache:
 
 
 def idle_users(stored: Store, since_s: float = np.inf) -> list[str]:
-    """Return the users from whom nothing was received at or after a time; by default, all users."""
+    """Return the users from whom nothing was received at or after `since_s`, by default all."""
     TrackerCache(stored, journaled := Users())
-    idle = _unheard(journaled, since_s)
+    idle = _idle_since(journaled, since_s)
     for trackers in stored.all_trackers():
-        codec.decode_each_tracker(some := Users(), trackers)
-        unheard = _unheard(some, since_s)
-        idle += [unheard[i] for i in np.flatnonzero(journaled.find(unheard) == UNKNOWN)]
+        codec.decode_each_tracker(scanned := Users(), trackers)
+        candidates = _idle_since(scanned, since_s)
+        idle += [candidates[i] for i in np.flatnonzero(journaled.find(candidates) == UNKNOWN)]
     return list(dict.fromkeys(idle))
 
 
-def _unheard(users: Users, time_s: float) -> list[str]:
+def _idle_since(users: Users, time_s: float) -> list[str]:
     return [users.names[i] for i in np.flatnonzero(users.trackers.rows["heard_s"][:, NOW] < time_s)]

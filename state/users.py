@@ -1,4 +1,4 @@
-"""The users of one partition, as the engine holds them in memory."""
+"""The trackers and histories that an engine holds in memory for the users of one partition."""
 
 from collections.abc import Sequence
 from itertools import count, repeat
@@ -9,23 +9,30 @@ from roamcast.models.history.history import History
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.stays import TRACKER
 
+# `Users.find` gives this slot for a user who has no tracker in memory.
 UNKNOWN = -1
 
 
 class Users:
-    """A user has a slot in `trackers` from first sight, and a history from the first visit."""
+    """Holds users' trackers and histories in memory.
+
+    A user gets a slot when first seen, which is their index in `names` and their row in `trackers`.
+    They get a history with their first visit.
+    """
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self.trackers = Table(np.empty((0, 2), TRACKER))  # now, and before a leap in time
+        # Each row holds two trackers: the current one, and the one from before a leap in time.
+        self.trackers = Table(np.empty((0, 2), TRACKER))
         self.histories: dict[str, History] = {}
         self._slots: dict[str, int] = {}
 
     def drop_trackers(self) -> None:
+        """Remove every tracker from memory, which invalidates all slots. Histories are kept."""
         self.names, self._slots, self.trackers = [], {}, Table(self.trackers.rows[:0].copy())
 
     def find(self, names: Sequence[str]) -> Array:
-        """The slot of each user, or UNKNOWN."""
+        """Return the slot of each user, or `UNKNOWN` for a user who has none."""
         return np.fromiter(map(self._slots.get, names, repeat(UNKNOWN)), np.int64, len(names))
 
     def admit(self, names: Sequence[str]) -> Array:
@@ -35,12 +42,12 @@ class Users:
         return slots
 
     def admit_unknown(self, names: Sequence[str], slots: Array) -> None:
-        """Fill in the slots that an earlier `find` left UNKNOWN, adding the users who are new."""
+        """Fill in the `slots` that `find` left `UNKNOWN`, giving new users a blank tracker."""
         unknown = (slots == UNKNOWN).nonzero()[0]
         if len(unknown):
-            theirs = list(map(names.__getitem__, unknown.tolist()))
-            new = [name for name in dict.fromkeys(theirs) if name not in self._slots]
+            unknown_names = list(map(names.__getitem__, unknown.tolist()))
+            new = [name for name in dict.fromkeys(unknown_names) if name not in self._slots]
             self._slots.update(zip(new, count(len(self.names))))
             self.names += new
             self.trackers.extend(len(new))
-            slots[unknown] = list(map(self._slots.__getitem__, theirs))
+            slots[unknown] = list(map(self._slots.__getitem__, unknown_names))

@@ -1,1 +1,1 @@
-"""State in Redis, for the workers."""
+"""The Redis store, in which workers keep their state."""

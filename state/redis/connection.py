@@ -1,4 +1,4 @@
-"""The way to one Redis, or to a Redis Cluster."""
+"""Connecting to a single Redis server or to a Redis Cluster."""
 
 from functools import cached_property
 from typing import Any
@@ -8,16 +8,20 @@ from redis.exceptions import RedisClusterException
 
 from roamcast.models.errors import RoamcastError
 
+# The Redis client raises these errors when a request fails.
 FAILURES = redis.RedisError, RedisClusterException
 _TIMEOUTS = {"socket_timeout": 30, "socket_connect_timeout": 5}
 
 
 class Connection:
+    """Connects to the Redis at a URL, and finds out by itself whether that is a cluster."""
+
     def __init__(self, url: str) -> None:
         self._url = url
         try:
             self._first: Any = redis.Redis.from_url(url, **_TIMEOUTS)
-            self._first.connection_pool.make_connection()  # only now are its options checked
+            # The client checks the URL's options only when it makes a connection object.
+            self._first.connection_pool.make_connection()
         except (ValueError, TypeError, redis.RedisError):
             raise RoamcastError(
                 "--state must be a URL such as redis://localhost:6379, with no unknown option"
@@ -25,7 +29,7 @@ class Connection:
 
     @cached_property
     def client(self) -> Any:
-        """Made on first use, since Redis may not be up yet."""
+        """The Redis client, which is created on first use because Redis may not be up yet."""
         try:
             clustered = self._first.info("cluster").get("cluster_enabled")
         except redis.AuthenticationError:
@@ -33,7 +37,10 @@ class Connection:
         return redis.RedisCluster.from_url(self._url, **_TIMEOUTS) if clustered else self._first
 
     def refuse_eviction(self) -> None:
-        """The `volatile` policies are harmless: no key of ours has a time to live."""
+        """Raise `RoamcastError` if a primary's memory policy could evict roamcast's keys.
+
+        The `volatile` policies are harmless, because none of roamcast's keys has a time to live.
+        """
         client = self.client
         nodes = (
             [client]

@@ -1,4 +1,4 @@
-"""A namespace in Redis: its format, who owns each user, and who has been forgotten."""
+"""A namespace in Redis: its format, which partition owns each user, and who has been forgotten."""
 
 import copy
 from collections import defaultdict
@@ -15,8 +15,10 @@ from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.redis.connection import Connection
 from roamcast.state.redis.partition import PartitionStore
 
-HELD_S = 10  # a worker that has not been heard from for this long holds nothing
+# A worker that has sent no heartbeat for this long no longer counts as holding its partitions.
+HELD_S = 10
 
+# This script gives partition ARGV[1] each listed user who has no owner, and returns every owner.
 _ADOPT = """
 local owners = {}
 for i = 2, #ARGV do
@@ -25,12 +27,15 @@ for i = 2, #ARGV do
 end
 return owners
 """
+# This script sets a key to ARGV[2] only if it still holds ARGV[1].
 _REPLACE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end
 """
 
 
 class StateLost(RoamcastError):
+    """Reports that keys which a namespace should have are missing from Redis."""
+
     def __init__(self, namespace: str) -> None:
         super().__init__(
             f"Redis has lost state of namespace {namespace}: restore it from a backup, or run "
@@ -40,6 +45,8 @@ class StateLost(RoamcastError):
 
 
 class RedisNamespace:
+    """Manages the keys that a namespace's partitions share, and gives access to each partition."""
+
     def __init__(self, url: str, namespace: str) -> None:
         check_namespace(namespace)
         self.connection, self.namespace = Connection(url), namespace
@@ -48,28 +55,42 @@ class RedisNamespace:
 
     @property
     def client(self) -> Any:
+        """The Redis client, which connects on first use."""
         return self.connection.client
 
     @property
     def hgarn(self) -> "RedisNamespace":
-        """The HGARN worker's partitions, whose histories are its memories."""
+        """A view of this namespace with the HGARN worker's partitions instead of the main ones.
+
+        Those partitions store HGARN's user states where the main ones store histories.
+        """
         other = copy.copy(self)
         other._prefix = f"{self.namespace}:hgarn"
         return other
 
     def check(self, settings: Settings, has_run: bool = False) -> None:
-        """Refuse state that is not of this format and visit rule; mark new state as such."""
+        """Check that the stored state suits these settings, and mark a new namespace as in use.
+
+        Raises `RoamcastError` if Redis may evict keys, and otherwise whatever `check_rule` raises.
+        """
         self.connection.refuse_eviction()
         if not self.check_rule(settings.visit_rule, "this command has", has_run):
-            # No user has this name. It shows that these keys have not been lost.
+            # No user has the empty name. These entries keep both keys in existence, so that a lost
+            # key can be told from an empty one.
             self.client.hset(self._owners, "", "")
             self.client.zadd(self._forgotten, {"": 0})
             self.client.set(f"{self.namespace}:format", new_mark(settings.visit_rule), nx=True)
             self.check_rule(settings.visit_rule, "this command has")
 
     def check_rule(self, rule: str = "", whose: str = "", has_run: bool = False) -> bool:
-        """The same without marking, where no rule goes with any. Returns whether it is marked."""
-        # A namespace is marked before it has a partition, so in this order none is a false alarm.
+        """Check the stored format and visit rule without writing. Return False if they are unset.
+
+        An empty `rule` matches any. A mismatch raises `RoamcastError`, in whose message `whose`
+        introduces the rule. Raises `StateLost` if state should exist and does not. `has_run` tells
+        that the caller knows of earlier work, so that state should exist.
+        """
+        # A namespace is marked before it has a partition. Reading the partitions first keeps one
+        # that is just being created from looking as if it had lost its mark.
         has_run = has_run or self._was_marked or bool(self.partitions())
         stored = self.client.get(f"{self.namespace}:format")
         if stored is None:
@@ -87,13 +108,19 @@ class RedisNamespace:
         return True
 
     def partitions(self) -> list[int]:
+        """Return the numbers of all partitions that have ever been claimed, in order."""
         return sorted(map(int, self.client.smembers(f"{self._prefix}:partitions")))
 
     def partition(self, number: int) -> PartitionStore:
+        """Return a partition's store for reading, without claiming it."""
         return PartitionStore(self.client, self._prefix, number)
 
     def claim(self, number: int, *, from_workers: bool = True) -> PartitionStore:
-        """Take a partition over. From now on, no earlier holder can commit to it."""
+        """Take a partition over, so that no earlier holder can commit to it, and return its store.
+
+        If `from_workers` is False, raises `RoamcastError` instead of taking it from a running
+        worker. Raises `StateLost` if some of the partition's keys are missing.
+        """
         stored, listed = self.partition(number), f"{self._prefix}:partitions"
         known = bool(self.client.sismember(listed, number))
         refusal = stored.claim(known, idle_s=0 if from_workers else HELD_S)
@@ -110,7 +137,10 @@ class RedisNamespace:
         return stored
 
     def clear(self) -> None:
-        """Delete all but who has been forgotten. The format goes first, which stops workers."""
+        """Delete every key of the namespace except the record of who has been forgotten.
+
+        The format mark is deleted first, which stops any running workers.
+        """
         self.client.unlink(f"{self._prefix}:format")
         for key in self.client.scan_iter(f"{self._prefix}:*", 1000):
             if key != self._forgotten.encode():
@@ -118,11 +148,11 @@ class RedisNamespace:
         self._was_marked = False
 
     def adopt(self, users: Sequence[str], partition: int) -> list[int]:
-        """The partition that owns each user, which is this one if nobody has seen them yet."""
+        """Give `partition` the users who have no owner yet, and return the owner of each user."""
         return list(map(int, self.client.eval(_ADOPT, 1, self._owners, partition, *users)))
 
     def owned(self, users: Sequence[str]) -> dict[int, list[str]]:
-        """Those who have an owner, by partition."""
+        """Group users by the partition that owns them, leaving out those who have no owner."""
         owned = defaultdict(list)
         for user, owner in zip(users, self.client.hmget(self._owners, users), strict=True):
             if owner:
@@ -130,24 +160,32 @@ class RedisNamespace:
         return owned
 
     def disown(self, users: Sequence[str]) -> None:
+        """Delete the record of which partition owns each of these users."""
         self.client.hdel(self._owners, *users)
 
     def note_forgotten(self, times_ms: Mapping[bytes, int]) -> None:
-        """By `digest`."""
+        """Record when users were forgotten, keyed by `digest`. A later stored time is kept."""
         if times_ms:
             self.client.zadd(self._forgotten, times_ms, gt=True)
 
     def forgotten_ms(self, digests: Sequence[bytes]) -> list[int]:
-        """When each was last forgotten, or 0. What was received until then is to be ignored."""
+        """Return when the user behind each digest was last forgotten, or 0 if never.
+
+        That user's events must be ignored if they were received at or before this time.
+        """
         times_ms = self.client.zmscore(self._forgotten, digests) if digests else []
         return [int(time_ms or 0) for time_ms in times_ms]
 
     def last_forgetting_ms(self) -> int:
+        """Return the latest time at which any user was forgotten, or 0 if none has been."""
         found = self.client.zrevrange(self._forgotten, 0, 0, withscores=True)
         return int(found[0][1]) if found else 0
 
     def is_ignored(self, users: Sequence[str], received_ms: Array, last_ms: int) -> Array:
-        """For each event, whether it was received before its user was forgotten."""
+        """Return for each event whether it was received by the time its user was forgotten.
+
+        `last_ms` is the result of `last_forgetting_ms`. Events received after it need no look-up.
+        """
         ignored, old = np.zeros(len(users), bool), np.flatnonzero(received_ms <= last_ms)
         forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
         ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
@@ -170,5 +208,5 @@ class RedisNamespace:
 
 
 def digest(user: str) -> bytes:
-    """What stands for a user who has been forgotten."""
+    """Return the hash that is stored in place of a forgotten user's id."""
     return blake2b(user.encode(), digest_size=16).hexdigest().encode()

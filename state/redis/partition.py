@@ -1,4 +1,8 @@
-"""One partition's keys in Redis. They share a hash tag, and only partition.lua writes to them."""
+"""The keys of one partition in Redis.
+
+They share a hash tag, so that a Redis Cluster keeps them on one node. Only the script partition.lua
+writes to them.
+"""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +15,11 @@ from roamcast.models.history.history import ModelState
 from roamcast.state import codec
 from roamcast.state.store import SCAN, Commit
 
-CHANGE_LOG_S = 60  # a worker further behind than this reads the whole share again
-# No more of a share is read back than a crowd can hold: the highest counts, and the latest times.
+# The change log lists the recent additions to a partition's share of the crowd, and keeps them this
+# long. A worker that is further behind reads the whole share again.
+CHANGE_LOG_S = 60
+# These limit how much of a share is read back to what a crowd can hold in memory. The highest
+# counts and the latest times are the ones read.
 SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
 
 _SCRIPT = files(__package__).joinpath("partition.lua").read_text()
@@ -24,10 +31,16 @@ class ResumeRequired(Exception):
 
 
 class Fenced(ResumeRequired):
-    """Refuses a write, because the partition is no longer as this writer left it."""
+    """Refuses a write, because someone else has claimed the partition or Redis has lost data."""
 
 
 class _Keys(NamedTuple):
+    """Names a partition's keys, in the order that partition.lua expects.
+
+    Each field's name is the last part of its key. `weights` holds the models' states, `landmarks`
+    the crowd places, and `feed` the change log.
+    """
+
     meta: str
     outbox: str
     journal: str
@@ -42,25 +55,32 @@ class _Keys(NamedTuple):
 
 
 class LogPosition(NamedTuple):
-    """How much of a partition's share of the crowd has been read."""
+    """Records how far a reader has followed a partition's change log."""
 
-    additions: int = 0
-    feed_id: bytes = b"0"
+    additions: int = 0  # The number of the last change that was read.
+    feed_id: bytes = b"0"  # The id of the last entry that was read from the Redis stream.
 
 
 class PartitionStore:
-    """A `Store`. Anyone may read. Only the last to claim it can write."""
+    """Stores one partition's state in Redis, as a `Store`.
+
+    Any instance may read. Only the one that claimed the partition last can write.
+    """
 
     def __init__(self, client: Any, namespace: str, number: int) -> None:
         self._client, self._script = client, client.register_script(_SCRIPT)
         self._keys = _Keys(*(f"{namespace}:{{{number}}}:{name}" for name in _Keys._fields))
-        # Not a counter, which would repeat itself if Redis lost its last writes.
+        # The claim's token is random, since a counter would repeat if Redis lost its last writes.
         self._holder = secrets.token_hex(8)
-        self.offset = 0  # of the next record to apply
-        self.bookmark = b""  # see `Commit`
+        self.offset = 0  # The offset of the next Kafka record to apply.
+        self.bookmark = b""  # The bookmark identifies the Kafka record before that offset.
 
     def claim(self, known: bool, idle_s: int) -> str | None:
-        """Returns why not: it is `lost`, or a worker has `held` it within `idle_s`."""
+        """Claim the partition and load its offset and bookmark, or return the reason for refusal.
+
+        The reason is "lost" if keys are missing, or "held" if a worker has sent a heartbeat within
+        `idle_s`. `known` tells that the partition was claimed before, and so must have keys.
+        """
         answer: bytes = self._run("claim", int(known), idle_s)
         if not answer.isdigit():
             return answer.decode()
@@ -69,7 +89,7 @@ class PartitionStore:
         return None
 
     def commit(self, commit: Commit) -> None:
-        """Write it all, or raise `Fenced` and write nothing."""
+        """Write the whole commit atomically, or raise `Fenced` and write nothing."""
         # The token changes, so that a client that retries by itself cannot commit twice.
         added, holder = commit.crowd_counts, secrets.token_hex(8)
         arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
@@ -88,83 +108,100 @@ class PartitionStore:
         self.bookmark = commit.bookmark or self.bookmark
 
     def trim_outbox(self) -> None:
+        """Delete the outbox once the broker has its records. Does nothing if the claim is lost."""
         self._run("trim")
 
     def heartbeat(self) -> None:
-        """Show that a worker holds it, and raise `Fenced` if this one no longer does."""
+        """Record that a worker still holds the partition. Raises `Fenced` if the claim is lost."""
         self._write("beat")
 
     def release(self) -> None:
+        """Delete the heartbeat, so that the partition no longer counts as held by a worker."""
         self._run("release")
 
     def outbox(self) -> bytes:
+        """Return the encoded records that are committed but may not have reached the broker."""
         return self._client.get(self._keys.outbox) or b""
 
     def journal(self, start: int = 0, end: int = -1) -> list[bytes]:
+        """Return the batches of trackers since the last checkpoint. Entry `end` is included."""
         return list(self._client.lrange(self._keys.journal, start, end))
 
     def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Return the trackers of those users who had one at the last checkpoint."""
         return self._read(self._keys.trackers, users)
 
     def all_trackers(self) -> Iterator[dict[str, bytes]]:
+        """Yield every user's tracker as of the last checkpoint, about `SCAN` at a time."""
         cursor = None
         while cursor != 0:
             cursor, found = self._client.hscan(self._keys.trackers, cursor or 0, count=SCAN)
             yield {user.decode(): data for user, data in found.items()}
 
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
+        """Return the encoded histories of those users who have one."""
         return self._read(self._keys.histories, users)
 
     def model_states(self) -> dict[str, ModelState]:
+        """Return what each model has learned across users, by the model's name."""
         return codec.decode_model_states(self._client.get(self._keys.weights))
 
     def users_with_histories(self) -> list[str]:
+        """Return every user who has a history here, or in an HGARN partition, a user state."""
         return [user.decode() for user in self._client.hkeys(self._keys.histories)]
 
-    def visitors(self, count_key: Sequence[CountKey]) -> list[int]:
-        fields = list(map(codec.encode_count_key, count_key))
+    def visitors(self, keys: Sequence[CountKey]) -> list[int]:
+        """Return the stored number of visitors under each key, or 0 where there is none."""
+        fields = list(map(codec.encode_count_key, keys))
         return [int(n or 0) for n in self._client.zmscore(self._keys.visitors, fields)]
 
     def all_counts(self) -> Iterator[tuple[CountKey, int]]:
+        """Yield every stored count of moves and of arrivals, with its key."""
         for name, n in self._client.zscan_iter(self._keys.counts, count=SCAN):
             yield codec.decode_count_key(name), int(n)
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
+        """Yield each place that the partition's users have visited, with its key."""
         for name, data in self._client.hscan_iter(self._keys.landmarks, count=SCAN):
             yield codec.decode_count_key(name)[1], codec.decode_crowd_place(data)
 
     def share(self) -> tuple[CrowdCounts, LogPosition]:
-        """What it has added to the crowd."""
+        """Return the partition's share of the crowd, and the matching change log position."""
         keys = self._keys
         with self._client.pipeline(transaction=True) as read:
             read.zrevrange(keys.visitors, 0, SHARE_VISITORS - 1, withscores=True)
             read.zrevrange(keys.counts, 0, SHARE_COUNTS - 1, withscores=True)
             read.zrevrange(keys.latest, 0, SHARE_LATEST - 1, withscores=True)
             read.hmget(keys.meta, "tallies", "feed_id")
-            visitors, counts, latest_ms, (additions, feed_id) = read.execute()
-        added = codec.counts_from_fields(
+            visitors, counts, latest_ms, (additions, entry_id) = read.execute()
+        share = codec.counts_from_fields(
             chain(visitors, counts), latest_ms, lambda fields: self._read(keys.landmarks, fields)
         )
-        return added, LogPosition(int(additions or 0), feed_id or b"0")
+        return share, LogPosition(int(additions or 0), entry_id or b"0")
 
     def changes_since(self, position: LogPosition) -> tuple[list[CrowdCounts], LogPosition]:
-        """What it has added since `position`. Raises `ResumeRequired` if some is missing."""
+        """Return the additions to the partition's share after `position`, and the new position.
+
+        Raises `ResumeRequired` if the change log no longer holds all of them.
+        """
         expected, additions = int(self._client.hget(self._keys.meta, "tallies") or 0), []
         if expected == position.additions:
             return [], position
-        for feed_id, entry in self._client.xrange(self._keys.feed, b"(" + position.feed_id):
+        for entry_id, entry in self._client.xrange(self._keys.feed, b"(" + position.feed_id):
             if int(entry[b"number"]) != position.additions + 1:
                 break
             additions.append(codec.decode_counts(entry[b"tally"]))
-            position = LogPosition(position.additions + 1, feed_id)
+            position = LogPosition(position.additions + 1, entry_id)
         if not additions or position.additions < expected:
             raise ResumeRequired("another partition's share of the crowd has to be read again")
         return additions, position
 
     def _run(self, action: str, *arguments: Any) -> Any:
+        """Run an action of partition.lua with this instance's token and offset."""
         return self._script(self._keys, [action, self._holder, self.offset, *arguments])
 
     def _write(self, action: str, *arguments: Any) -> None:
+        """Run an action of partition.lua, and raise `Fenced` if the script refuses it."""
         if not self._run(action, *arguments):
             raise Fenced(
                 "a partition was claimed by another worker or by `forget`, or Redis is behind"
