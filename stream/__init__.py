@@ -1,1 +1,1 @@
-"""Messages, the engine, and the Kafka shells around it."""
+"""The messages, the engine that turns events into forecasts, and the Kafka code that runs it."""

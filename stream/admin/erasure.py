@@ -1,6 +1,7 @@
-"""Erasing users, on request or because they are idle, whether or not workers run.
+"""Erasing users, on request or because they are idle, whether or not workers are running.
 
-Claiming a partition fences its worker, which then drops all that it holds in memory.
+Erasure claims the partitions that it changes. That makes Redis refuse their workers' next writes,
+so the workers drop all that they hold in memory and read the state again.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -26,19 +27,25 @@ from roamcast.stream.kafka.records import (
 )
 from roamcast.stream.worker.claim import Claim
 
+# Expiry erases at most this many users in one commit.
 USERS_A_COMMIT = 1000
 
 
 def forget(store: RedisNamespace, user: str, now_ms: Callable[[], int]) -> int:
-    """Erase a user, and ignore from now on all that was received until the time returned."""
-    store.note_forgotten({digest(user): now_ms() - 1})  # or a backlog would bring them back
+    """Erase a user from every partition, and return the time at which they count as forgotten.
+
+    From then on, workers ignore the user's events that were received at or before that time. A
+    marker that says so is left in each partition's outbox.
+    """
+    # This comes first, or events that still wait on the topic would bring the user back.
+    store.note_forgotten({digest(user): now_ms() - 1})
     store.disown([user])
-    # Before the claims: it can take longer than a worker would leave them alone.
-    traces = {n: _traces([user], store.partition(n)) for n in store.partitions()}
-    _on_each_partition(store, lambda claim: _erase([user], claim, traces.get(claim.number, {})))
-    time_ms = now_ms()  # after the last commit that can have made a visit of theirs
+    # Scan before claiming, since a scan can take longer than a worker waits to claim again.
+    old_counts = {n: _old_counts([user], store.partition(n)) for n in store.partitions()}
+    _on_each_partition(store, lambda claim: _erase([user], claim, old_counts.get(claim.number, {})))
+    time_ms = now_ms()  # This is after the last commit that can have made a visit for the user.
     store.note_forgotten({digest(user): time_ms - 1})
-    _on_each_partition(store.hgarn, partial(_erase_memories, [user]))
+    _on_each_partition(store.hgarn, partial(_erase_hgarn_states, [user]))
     store.note_forgotten({digest(user): time_ms})
 
     def leave_marker(claim: Claim) -> None:
@@ -49,12 +56,13 @@ def forget(store: RedisNamespace, user: str, now_ms: Callable[[], int]) -> int:
 
 
 def forget_now(store: RedisNamespace, user: str) -> tuple[bool, int]:
-    """Whether the user was known, and when they were forgotten."""
+    """Erase a user, and return whether they were known and when they were forgotten."""
     return bool(store.owned([user])), forget(store, user, clock.now_ms)
 
 
 def expire(store: RedisNamespace, claim: Claim, users: Sequence[str]) -> None:
-    _on_each_partition(store.hgarn, partial(_erase_memories, users))
+    """Erase idle users from a claimed partition and from HGARN's, leaving no marker."""
+    _on_each_partition(store.hgarn, partial(_erase_hgarn_states, users))
     for start in range(0, len(users), USERS_A_COMMIT):
         some = users[start : start + USERS_A_COMMIT]
         _erase(some, claim)
@@ -62,13 +70,17 @@ def expire(store: RedisNamespace, claim: Claim, users: Sequence[str]) -> None:
 
 
 def marker(user: str, time_ms: int, partition: int) -> OutgoingRecord:
-    """Redis may be lost. On the topic, this outlasts the events that it cancels."""
+    """Return a record for the locations topic that says when a user was forgotten.
+
+    Redis may lose its own note of that. The marker stays on the topic for longer than the events
+    that it cancels, so a rebuild still knows to ignore them.
+    """
     headers = ((FORGOTTEN, b"%d" % time_ms),)
     return OutgoingRecord("locations", digest(user), NO_EVENTS, partition, headers=headers)
 
 
 def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
-    """When each user was forgotten, by digest."""
+    """Find the markers among records, and return when each user was last forgotten, by digest."""
     found: dict[bytes, int] = {}
     for record in records:
         is_marker = record.value == NO_EVENTS
@@ -78,14 +90,19 @@ def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
 
 
 def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:
-    """Forget again those whose forgetting Redis has lost, and if so raise `ResumeRequired`."""
+    """Erase again the users in `markers` whom Redis does not know to have been forgotten.
+
+    Raises `ResumeRequired` afterwards if there were any.
+    """
     noted = zip(markers.items(), store.forgotten_ms(list(markers)), strict=True)
     lost = {key: time_ms for (key, time_ms), noted_ms in noted if noted_ms < time_ms}
     if not lost:
         return
-    # A millisecond short until it is done, so that a successor would begin it again.
+    # The noted time is a millisecond short until the erasure is complete, so that the next worker
+    # starts it again if this one dies.
     store.note_forgotten({key: time_ms - 1 for key, time_ms in lost.items()})
-    _on_each_partition(store, lambda claim: None)  # so that every worker learns of it
+    # Claiming every partition makes every worker resume, and so read the new times.
+    _on_each_partition(store, lambda claim: None)
     everyone = chain(
         *(idle_users(store.partition(n)) for n in store.partitions()),
         *(store.hgarn.partition(n).users_with_histories() for n in store.hgarn.partitions()),
@@ -97,62 +114,72 @@ def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:
 
 
 def _on_each_partition(store: RedisNamespace, work: Callable[[Claim], None]) -> None:
+    """Claim each partition in turn and run `work` on it, retrying if the claim is lost."""
     for number in store.partitions():
         done = False
         while not done:
-            with suppress(Fenced):  # its worker has taken it back in the meantime
+            with suppress(Fenced):  # The partition's worker may have claimed it back meanwhile.
                 work(Claim(number, store))
                 done = True
 
 
-def _traces(users: Sequence[str], stored: Store) -> dict[CountKey, int]:
-    """What cancels the counts that are older than these users' histories, found by scanning.
+def _old_counts(users: Sequence[str], stored: Store) -> dict[CountKey, int]:
+    """Return negative crowd counts that also cover what these users' histories have dropped.
 
-    Their own cannot be told from others', except at the places where there are no others.
+    Counts carry no user id, so old moves and arrivals can be removed only at places that have no
+    other visitor. Scans the store's counts, unless the histories are complete.
     """
     histories = list(map(codec.decode_history, stored.histories(users).values()))
     if all(len(h.visits) == h.n_visits and not h.dropped.bits for h in histories):
         return {}
-    added = CrowdCounts()
+    negated = CrowdCounts()
     for history in histories:
-        added.add(negated_counts(history, stored.all_places() if history.dropped.bits else ()))
-    places = [count_key for count_key in added.totals if count_key[0] == VISITORS]
+        negated.add(negated_counts(history, stored.all_places() if history.dropped.bits else ()))
+    places = [count_key for count_key in negated.totals if count_key[0] == VISITORS]
     visitors = zip(places, stored.visitors(places), strict=True)
-    theirs = {count_key[1] for count_key, n in visitors if n + added.totals[count_key] <= 0}
-    return added.totals | {
+    deserted = {count_key[1] for count_key, n in visitors if n + negated.totals[count_key] <= 0}
+    return negated.totals | {
         count_key: -n
         for count_key, n in stored.all_counts()
-        if not theirs.isdisjoint(places_in(count_key))
+        if not deserted.isdisjoint(places_in(count_key))
     }
 
 
 def without(
-    users: Sequence[str], stored: Store, traces: dict[CountKey, int] | None = None
+    users: Sequence[str], stored: Store, old_counts: dict[CountKey, int] | None = None
 ) -> Commit:
-    """What takes users out of a store, and their counts out of its crowd."""
+    """Return a commit that removes users from a store, and their counts from its crowd.
+
+    `old_counts` is the result of `_old_counts`, if the caller has already made that scan.
+    """
     commit = Commit(erased=users)
     if histories := stored.histories(users):
         for data in histories.values():
             commit.crowd_counts.add(negated_counts(codec.decode_history(data)))
-        counts, traces = (
+        counts, old_counts = (
             commit.crowd_counts.totals,
-            _traces(users, stored) if traces is None else traces,
+            _old_counts(users, stored) if old_counts is None else old_counts,
         )
-        counts |= {count_key: min(n, counts.get(count_key, 0)) for count_key, n in traces.items()}
+        counts |= {
+            count_key: min(n, counts.get(count_key, 0)) for count_key, n in old_counts.items()
+        }
     TrackerCache(stored, Users()).checkpoint(commit)
     return commit
 
 
-def _erase(users: Sequence[str], claim: Claim, traces: dict[CountKey, int] | None = None) -> None:
-    commit = replace(without(users, claim.stored, traces), next_offset=claim.stored.offset)
+def _erase(
+    users: Sequence[str], claim: Claim, old_counts: dict[CountKey, int] | None = None
+) -> None:
+    commit = replace(without(users, claim.stored, old_counts), next_offset=claim.stored.offset)
     _commit_without(users, claim, commit)
 
 
-def _erase_memories(users: Sequence[str], claim: Claim) -> None:
+def _erase_hgarn_states(users: Sequence[str], claim: Claim) -> None:
     _commit_without(users, claim, Commit(claim.stored.offset, erased=users))
 
 
 def _commit_without(users: Sequence[str], claim: Claim, commit: Commit) -> None:
+    """Store a commit, and drop these users' unsent records from the outbox with it."""
     keys = {user.encode() for user in users}
     claim.unsent = [record for record in claim.unsent if record.key not in keys]
     claim.commit(commit, [])

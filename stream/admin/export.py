@@ -1,4 +1,4 @@
-"""All that is stored about one user, as plain data. It only reads."""
+"""Exporting all that is stored about one user as plain data, without changing the store."""
 
 from typing import Any
 
@@ -16,17 +16,18 @@ from roamcast.stream.worker import outbox
 
 
 def export(store: RedisNamespace, user: str) -> dict[str, Any] | None:
-    """None if it holds nothing."""
+    """Return all that a Redis namespace holds about a user, or None if it holds nothing."""
     main, hgarn = ([s.partition(n) for n in s.partitions()] for s in (store, store.hgarn))
     held: dict[str, Any] = {}
-    for stored in main:  # not the owner alone, which a `forget` that was cut short has cleared
+    # Search every partition, since an interrupted `forget` may have cleared the user's owner.
+    for stored in main:
         held |= held_in(stored, user)
     for number in store.owned([user]):
         held["partition"] = number
-    if memories := [
-        _memory(data) for stored in hgarn for data in stored.histories([user]).values()
+    if hgarn_states := [
+        _hgarn_state(data) for stored in hgarn for data in stored.histories([user]).values()
     ]:
-        held["hgarn"] = memories
+        held["hgarn"] = hgarn_states
     if unsent := [
         {"topic": record.topic, "message": record.value.decode(errors="backslashreplace")}
         for stored in main + hgarn
@@ -40,6 +41,7 @@ def export(store: RedisNamespace, user: str) -> dict[str, Any] | None:
 
 
 def held_in(stored: Store, user: str) -> dict[str, Any]:
+    """Return the user's trackers and history in one store, leaving out whichever is missing."""
     held: dict[str, Any] = {}
     if trackers := _trackers(stored, user):
         held["trackers"] = trackers
@@ -49,16 +51,20 @@ def held_in(stored: Store, user: str) -> dict[str, Any]:
 
 
 def of(user: str, held: dict[str, Any], forecast: bytes | None = None) -> dict[str, Any] | None:
+    """Return the export of a user from what is `held` and their latest forecast as JSON.
+
+    Returns None if `held` is empty.
+    """
     latest = {"forecast": orjson.loads(forecast)} if forecast else {}
     return {"user": user, **held, **latest} if held else None
 
 
 def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
-    """The current one, and after it the one from before a leap in time that may yet be undone."""
+    """Return the user's current tracker, then the one from before a leap that may be undone."""
     users = Users()
     codec.decode_each_tracker(users, stored.trackers([user]))
     for data in reversed(stored.journal()):
-        if user.encode() in data:  # far quicker than to decode them all
+        if user.encode() in data:  # Searching the bytes is far quicker than decoding every entry.
             codec.decode_trackers(journaled := Users(), data)
             if user in journaled.names:
                 users = journaled
@@ -71,7 +77,7 @@ def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
 
 def _history(history: History) -> dict[str, Any]:
     def named(rows: Array, *fields: str) -> list[dict[str, Any]]:
-        names = [*history.names, None]  # for a place that has been dropped
+        names = [*history.names, None]  # A dropped place has the index -1, which picks the None.
         return [row | {field: names[row[field]] for field in fields} for row in _rows(rows)]
 
     stmp, ieip = history.stmp, history.ieip
@@ -102,7 +108,7 @@ def _history(history: History) -> dict[str, Any]:
     }
 
 
-def _memory(data: bytes) -> dict[str, Any]:
+def _hgarn_state(data: bytes) -> dict[str, Any]:
     held = decode_user_state(data)
     return {
         "model": held.model,
@@ -115,6 +121,7 @@ def _memory(data: bytes) -> dict[str, Any]:
 
 
 def _rows(rows: Array) -> list[dict[str, Any]]:
+    """Convert a structured array to a list of dicts, with nested dicts for nested fields."""
     names = rows.dtype.names or ()
     columns = (_rows(rows[n]) if rows[n].dtype.names else rows[n].tolist() for n in names)
     return [dict(zip(names, values, strict=True)) for values in zip(*columns, strict=True)]

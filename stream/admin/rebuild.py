@@ -16,11 +16,14 @@ from roamcast.stream.messages.decoding import decode
 
 
 async def rebuild(cluster: Cluster, store: RedisNamespace, settings: Settings) -> int | None:
-    """Leave Redis such that workers catch up rightly. Returns how many records they will read,
-    or None if only HGARN's state was lost.
+    """Reset a namespace that has lost state, so that workers can rebuild it from the topic.
 
-    Two things have to be known before the first event: who was forgotten later on, and which
-    partition owned the users whose events are on several.
+    Returns how many records the workers will read, or None if only HGARN's state was lost and
+    cleared. Raises `RoamcastError` if nothing was lost.
+
+    The whole topic is read here, because two things must be known before the first event is
+    applied: who was forgotten later on, and which partition owned each user whose events are on
+    several partitions.
     """
     store.connection.refuse_eviction()
     if store.partitions() and _is_whole(store, settings):
@@ -47,6 +50,7 @@ async def rebuild(cluster: Cluster, store: RedisNamespace, settings: Settings) -
 
 
 def _is_whole(store: RedisNamespace, settings: Settings) -> bool:
+    """Return whether no key is missing. Finding out claims the partitions."""
     try:
         store.check_rule(settings.visit_rule, "this command has", has_run=True)
         for number in store.partitions():

@@ -1,4 +1,4 @@
-"""Running totals of what went in, what came out, and how often it was right."""
+"""Running totals of the events read, the forecasts made, and how often those were right."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 @dataclass(slots=True)
 class Summary:
+    """Counts events, visits, forecasts, rejections by reason, and correctly forecast moves."""
+
     events: int = 0
     visits: int = 0
     forecasts: int = 0
@@ -16,6 +18,7 @@ class Summary:
     right_decisions: int = 0
 
     def add(self, other: "Summary") -> None:
+        """Add another summary's counts to this one."""
         self.events += other.events
         self.visits += other.visits
         self.forecasts += other.forecasts
@@ -32,7 +35,7 @@ class Summary:
         self.right_decisions += right_decision
 
     def reject_unread(self, reason: str, n: int = 1) -> None:
-        """Count input that never reached the engine."""
+        """Count `n` events that were rejected before they reached the engine."""
         self.events += n
         self.rejections[reason] += n
 
@@ -48,5 +51,6 @@ class Summary:
         return "\n".join(lines)
 
     def rejected(self) -> str:
+        """Return one line that lists the rejections by reason, with the most common first."""
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in self.rejections.most_common())
         return f"rejected: {reasons or 'none'}"

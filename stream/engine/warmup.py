@@ -1,4 +1,4 @@
-"""Loading what the engine needs before the first real batch, rather than under it."""
+"""Loading what the engine needs at start-up, so that the first real batch is not delayed."""
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
@@ -8,7 +8,7 @@ from roamcast.stream.messages.decoding import decode
 
 
 def warm_up(settings: Settings) -> None:
-    """Numba's code, and the time zones."""
+    """Run a few made-up stays through an engine, to load Numba's code and the time zones."""
     stay = b'{"user": "%d", "time": %d, "until": %d, "lat": 45, "lon": %d}'
     records = [stay % (n // 4, n * 3600, n * 3600 + 900, n % 2) for n in range(4, 20)]
     Engine(settings, Crowd()).process(decode(records, DAY_MS).events)

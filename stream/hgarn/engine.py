@@ -26,16 +26,20 @@ from roamcast.stream.engine.records import CurrentVisit, forecast_record
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Forecast, Visit
 
+# By default, one pass of the network takes at most this many users.
 BATCH = 256
-KNOWN_VISITS = 16  # Resends are recognised among this many, more than a leap in time can undo.
-REACH_M = 100_000  # A place further than this is not offered to someone who has never been there.
+# A resent visit is recognised among this many of a user's latest visits, which is more than undoing
+# a leap in time can take back.
+KNOWN_VISITS = 16
+# A place that is further away than this is not forecast for a user who has never been there.
+REACH_M = 100_000
 
 
 class _Step(NamedTuple):
-    """One visit for the network to read."""
+    """Describes one visit for the network to read."""
 
     key: int
-    spot: PlainSpot | None  # None if the history has dropped the place.
+    spot: PlainSpot | None  # The spot is None if the history has dropped the place.
     category: int
     since_ms: int
     utc_offset_min: int
@@ -43,15 +47,18 @@ class _Step(NamedTuple):
 
 
 class _Queue(NamedTuple):
-    """The steps that one user has to take, with their row among the user embeddings."""
+    """Lists the visits that the network has yet to read for one user."""
 
-    user: int
-    memory: HgarnUserState
+    user: int  # The user's row among the user embeddings.
+    user_state: HgarnUserState
     steps: list[_Step]
 
 
 class _UserInVocabulary(NamedTuple):
-    """An `Audience` that goes by the training data, since HGARN's worker holds no crowd."""
+    """Decides which places a user may be shown, as an `Audience`.
+
+    It goes by the visitors in the training data, since the HGARN worker holds no crowd.
+    """
 
     own: set[PlainSpot]
     been: set[int]
@@ -64,7 +71,7 @@ class _UserInVocabulary(NamedTuple):
         return Place(*spot, p, True) if self.is_public[location] else None
 
     def zone(self, zone: Zone) -> Zone:
-        return zone  # HGARN centres it on the first place that it lists.
+        return zone  # The zone reveals nothing more, as it is centred on the first listed place.
 
 
 class HgarnEngine:
@@ -79,17 +86,17 @@ class HgarnEngine:
         batch: int = BATCH,
         min_visitors: int = MIN_VISITORS,
     ) -> None:
-        words = trained.vocabulary
-        self.id, self._words = trained.id, words
+        vocabulary = trained.vocabulary
+        self.id, self._vocabulary = trained.id, vocabulary
         self._side_m, self._batch = settings.zone_m, batch
-        self._is_public = [visitors >= min_visitors for visitors in words.visitors]
+        self._is_public = [visitors >= min_visitors for visitors in vocabulary.visitors]
         self._scorer = Scorer(trained.model, torch.tensor(self._is_public))
         self.device = self._scorer.device
-        self._spots = list(zip(words.locations, words.lats, words.lons, strict=True))
+        self._spots = list(zip(vocabulary.locations, vocabulary.lats, vocabulary.lons, strict=True))
         self._location_at = dict(zip(self._spots, count()))
-        self._users = dict(zip(words.users[1:], count(1)))
-        self._locations = dict(zip(words.keys[1:], count(1)))
-        self._activities = dict(zip(map(category_key, words.activities[1:]), count(1)))
+        self._users = dict(zip(vocabulary.users[1:], count(1)))
+        self._locations = dict(zip(vocabulary.keys[1:], count(1)))
+        self._activities = dict(zip(map(category_key, vocabulary.activities[1:]), count(1)))
 
     def forecast(
         self,
@@ -105,7 +112,7 @@ class HgarnEngine:
         """
         queues = self._queues(visits, user_states, histories, n_places)
         answers: dict[int, Forecast] = {}
-        # A round takes one step of each user, so a user's visits keep their order.
+        # A round reads one visit of each user, so that a user's visits keep their order.
         for turn in range(max((len(queue.steps) for queue in queues), default=0)):
             queues = [queue for queue in queues if turn < len(queue.steps)]
             for start in range(0, len(queues), self._batch):
@@ -120,25 +127,29 @@ class HgarnEngine:
         histories: HistoryLookup,
         n_places: Callable[[Visit], int],
     ) -> list[_Queue]:
-        """Sort the visits into a queue for each user, which begins with any that they missed."""
+        """Sort the visits into a queue per user, starting with any that the user's state lacks."""
         queues: list[_Queue] = []
         current: dict[str, _Queue] = {}
         rebuilds: list[tuple[Visit, _Queue]] = []
         for i, visit in enumerate(visits):
             user, number, since_ms = visit.user, visit.visit, to_epoch_ms(visit.since)
-            memory = user_states.get(user)
-            if memory and _is_resend(memory.answered, (since_ms, number)):
+            user_state = user_states.get(user)
+            if user_state and _is_resend(user_state.answered, (since_ms, number)):
                 continue
-            follows = memory is not None and memory.model == self.id and memory.visits == number - 1
-            answered = memory.answered if memory else []
-            if memory is None or not follows:
-                memory = user_states[user] = self._blank()
+            follows = (
+                user_state is not None
+                and user_state.model == self.id
+                and user_state.visits == number - 1
+            )
+            answered = user_state.answered if user_state else []
+            if user_state is None or not follows:
+                user_state = user_states[user] = self._blank()
             if not follows or user not in current:
-                current[user] = _Queue(self._users.get(user, UNKNOWN), memory, [])
+                current[user] = _Queue(self._users.get(user, UNKNOWN), user_state, [])
                 queues.append(current[user])
             if not follows and number > 1:
                 rebuilds.append((visit, current[user]))
-            memory.answered = [*answered, (since_ms, number)][-KNOWN_VISITS:]
+            user_state.answered = [*answered, (since_ms, number)][-KNOWN_VISITS:]
             spot = visit.place, visit.lat, visit.lon
             current[user].steps.append(
                 _Step(
@@ -157,13 +168,17 @@ class HgarnEngine:
         return queues
 
     def _blank(self) -> HgarnUserState:
+        """Return the state of a user who has made no visit."""
         config = self._scorer.config
         window = np.zeros((config.window, 4), np.int32)
         window[:, PLACE] = NOTHING
         return HgarnUserState(self.id, np.zeros((4, config.hidden), np.float32), window)
 
     def _rebuild(self, queue: _Queue, history: History, number: int) -> None:
-        """Put first in the queue the visits before `number`. The history may be well past it."""
+        """Put the history's visits before visit `number` at the front of the queue.
+
+        The history may already hold many later visits, which are left out.
+        """
         visits = history.visits.rows
         before = max(len(visits) - max(history.n_visits - number + 1, 0), 0)
         fields = ["key", "place", "category", "since_ms", "utc_offset_min"]
@@ -173,7 +188,7 @@ class HgarnEngine:
         ]
         later = visits[before:]
         keys = np.setdiff1d(history.places.rows["key"], later["key"][later["explored"]]).tolist()
-        queue.memory.been.update(self._locations[key] for key in keys if key in self._locations)
+        queue.user_state.been.update(self._locations[key] for key in keys if key in self._locations)
 
     def _round(
         self,
@@ -182,13 +197,15 @@ class HgarnEngine:
         visits: Sequence[Visit],
         n_places: Callable[[Visit], int],
     ) -> Iterator[tuple[int, Forecast]]:
-        """Take step number `turn` of each queue in one pass, and yield the forecasts wanted."""
+        """Read step `turn` of each queue in one pass, and yield the forecasts that are wanted."""
         scorer = self._scorer
         for queue in queues:
-            self._remember(queue.memory, queue.steps[turn])
+            self._remember(queue.user_state, queue.steps[turn])
         users = scorer.send(torch.tensor([queue.user for queue in queues]))
-        window = scorer.send(torch.from_numpy(np.stack([q.memory.window for q in queues]))).long()
-        state = scorer.send(torch.from_numpy(np.stack([q.memory.state for q in queues], 1)))
+        window = scorer.send(
+            torch.from_numpy(np.stack([q.user_state.window for q in queues]))
+        ).long()
+        state = scorer.send(torch.from_numpy(np.stack([q.user_state.state for q in queues], 1)))
         state = scorer.step(users, window[:, -1], state)
 
         asked = {j: i for j, q in enumerate(queues) if (i := q.steps[turn].answer_for) is not None}
@@ -198,30 +215,31 @@ class HgarnEngine:
             ranking = scorer.rank(state[:, list(asked)], window[list(asked)], k)
         state, *ranking = scorer.fetch(state, *ranking)
         for queue, after in zip(queues, state.numpy().swapaxes(0, 1), strict=True):
-            queue.memory.state = after.copy()
+            queue.user_state.state = after.copy()
         for (j, i), *answer in zip(
             asked.items(), *(part.tolist() for part in ranking), strict=True
         ):
-            yield i, self._record(queues[j].memory, visits[i], *answer)
+            yield i, self._record(queues[j].user_state, visits[i], *answer)
 
-    def _remember(self, memory: HgarnUserState, step: _Step) -> None:
-        window, location = memory.window, self._locations.get(step.key, UNKNOWN)
+    def _remember(self, user_state: HgarnUserState, step: _Step) -> None:
+        """Append a visit to the user's window, numbering its place if the model lacks it."""
+        window, location = user_state.window, self._locations.get(step.key, UNKNOWN)
         window[:-1] = window[1:]
         if location:
-            memory.been.add(location)
-        if step.spot and step.key not in memory.spots:
+            user_state.been.add(location)
+        if step.spot and step.key not in user_state.spots:
             taken = set(window[:-1, PLACE].tolist())
             place = location or next(n for n in count(len(self._spots)) if n not in taken)
-            memory.spots = {key: s for key, s in memory.spots.items() if s[0] in taken}
-            memory.spots[step.key] = place, step.spot
-        place = memory.spots[step.key][0] if step.key in memory.spots else location
-        activity = self._activities.get(step.category) or self._words.activity_of[location]
+            user_state.spots = {key: s for key, s in user_state.spots.items() if s[0] in taken}
+            user_state.spots[step.key] = place, step.spot
+        place = user_state.spots[step.key][0] if step.key in user_state.spots else location
+        activity = self._activities.get(step.category) or self._vocabulary.activity_of[location]
         when = slot_and_weekday(step.since_ms, step.utc_offset_min, self._scorer.config)
         window[-1] = place, activity, *when
 
     def _record(
         self,
-        memory: HgarnUserState,
+        user_state: HgarnUserState,
         visit: Visit,
         ranked: list[int],
         chances: list[float],
@@ -229,12 +247,12 @@ class HgarnEngine:
         activity_p: float,
     ) -> Forecast:
         """Turn the network's ranking of place numbers into a forecast."""
-        own, shrink = dict(memory.spots.values()), grid.shrink_at(visit.lat)
+        own, shrink = dict(user_state.spots.values()), grid.shrink_at(visit.lat)
 
         def options() -> Iterator[tuple[int, float]]:
             yield from ((place, p) for place, p in zip(ranked, chances, strict=True) if p >= 0)
-            # Far from all that the model knows, only the user's own places are left.
-            for place, _ in Counter(memory.window[::-1, PLACE].tolist()).most_common():
+            # A user who is far from every location of the model has only their own places left.
+            for place, _ in Counter(user_state.window[::-1, PLACE].tolist()).most_common():
                 if place in own:
                     yield place, 0
 
@@ -242,7 +260,7 @@ class HgarnEngine:
         zone = None
         for place, p in options():
             name, lat, lon = spot = own.get(place) or self._spots[place]
-            is_new = place not in own and place not in memory.been
+            is_new = place not in own and place not in user_state.been
             if name in places or (
                 is_new and grid.distance_m(visit.lat, visit.lon, lat, lon, shrink) > REACH_M
             ):
@@ -256,10 +274,10 @@ class HgarnEngine:
             list(places.values()),
             explore=zone is not None,
             zone=zone,
-            activity=Activity(self._words.activities[activity], round_down(activity_p)),
+            activity=Activity(self._vocabulary.activities[activity], round_down(activity_p)),
         )
         audience = _UserInVocabulary(
-            set(own.values()), memory.been, self._location_at, self._is_public
+            set(own.values()), user_state.been, self._location_at, self._is_public
         )
         current = CurrentVisit.of(visit)
         return forecast_record(
@@ -268,5 +286,8 @@ class HgarnEngine:
 
 
 def _is_resend(answered: list[tuple[int, int]], visit: tuple[int, int]) -> bool:
-    """A number alone would not tell: it is used again after a leap in time is undone."""
+    """Return whether a visit, given by its start time and number, has been seen before.
+
+    The number alone would not tell, since it is used again after a leap in time is undone.
+    """
     return visit in answered or (len(answered) == KNOWN_VISITS and visit < min(answered))

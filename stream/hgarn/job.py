@@ -1,4 +1,4 @@
-"""The HGARN worker's job: visits in, in micro-batches; forecasts out."""
+"""The HGARN worker's job, which reads visits in small batches and publishes forecasts."""
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
@@ -26,10 +26,12 @@ from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.claim import Claim
 from roamcast.stream.worker.job import Job, log
 
-VISIT_BYTES = 256  # about
+VISIT_BYTES = 256  # This is the approximate size of a visit record.
 
 
 class HgarnJob(Job):
+    """Forecasts from the visits topic with a trained HGARN, and keeps user states in Redis."""
+
     topic = "visits"
     writes = ("predictions",)
     group_suffix = ".hgarn"
@@ -37,25 +39,32 @@ class HgarnJob(Job):
     def __init__(
         self, model: Path, settings: Settings, store: RedisNamespace, batch: int, deadline_s: float
     ) -> None:
+        """Load the trained model from the folder `model`.
+
+        The worker waits for `batch` visits, but for no longer than `deadline_s` after the first.
+        """
         self.gather = batch, deadline_s
-        # No more at once, since after a change of model each visit may take hundreds of steps.
+        # A commit covers about one batch and no more, since after a change of model each visit may
+        # take hundreds of steps to rebuild its user's state.
         self.commit_bytes = batch * VISIT_BYTES
         self._model, self._settings, self._main = model, settings, store
         self.store = store.hgarn
         self._claims: dict[int, Claim] = {}
-        self._file_seen = self._file()
-        self._take_up(folder.load(model))
+        self._file_seen = self._file_signature()
+        self._use_model(folder.load(model))
 
     def check(self, has_run: bool) -> None:
+        """Raise if Redis may evict or has lost state, or its visit rule is not the model's."""
         self._main.connection.refuse_eviction()
         self._main.check_rule(self._rule, f"the model in {self._model} was trained with", has_run)
 
     def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
+        """Claim these partitions of HGARN's state, and return the claims by number."""
         self._claims = {number: Claim(number, self.store) for number in numbers}
         return self._claims
 
     def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
-        """All partitions are scored as one batch, and then commit one by one."""
+        """Forecast for the visits of all partitions as one batch, then commit each partition."""
         visits = {n: self._visits(fetched, monitor.summary) for n, fetched in records.items()}
         users = {number: list({v.user: None for v in found}) for number, found in visits.items()}
         states = {
@@ -78,23 +87,27 @@ class HgarnJob(Job):
             monitor.note(Summary(end - start, len(forecasts), len(forecasts)), forecasts)
 
     def run_periodic_tasks(self) -> None:
-        """Take up a new model. Users' memories are rebuilt for it as they are next needed."""
-        if (file := self._file()) != self._file_seen:
+        """Switch to a new model if its file has changed, or log why the old one is kept.
+
+        Each user's state is rebuilt for the new model when it is next needed.
+        """
+        if (file := self._file_signature()) != self._file_seen:
             try:
                 trained = folder.load(self._model)
                 rule = trained.vocabulary.visit_rule
                 self._main.check_rule(rule, "the new model was trained with")
-                self._take_up(trained)
+                self._use_model(trained)
             except (RoamcastError, torch.OutOfMemoryError) as error:
                 log.warning("%s; keeping model %s", error, self._engine.id)
             self._file_seen = file
 
-    def _take_up(self, trained: folder.Trained) -> None:
+    def _use_model(self, trained: folder.Trained) -> None:
         self._engine = HgarnEngine(trained, self._settings, self.gather[0])
         self._rule = trained.vocabulary.visit_rule
         log.info("scoring with model %s on %s", trained.id, self._engine.device)
 
-    def _file(self) -> tuple[int, int, int] | None:
+    def _file_signature(self) -> tuple[int, int, int] | None:
+        """Return the model file's inode, modification time and size, or None if it is missing."""
         try:
             stat = (self._model / folder.MODEL_FILE).stat()
         except OSError:
@@ -102,6 +115,7 @@ class HgarnJob(Job):
         return stat.st_ino, stat.st_mtime_ns, stat.st_size
 
     def _histories(self, users: Sequence[str]) -> dict[str, History]:
+        """Read users' histories from the main worker's partitions."""
         return {
             user: codec.decode_history(data)
             for number, owned in self._main.owned(users).items()

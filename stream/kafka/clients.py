@@ -1,4 +1,4 @@
-"""Publishing events and subscribing to what comes of them."""
+"""Publishing events, and reading the forecasts, visits and rejections that result."""
 
 import time
 from collections import OrderedDict
@@ -15,13 +15,15 @@ from roamcast.stream.kafka.records import NO_EVENTS, OutgoingRecord, Topic
 from roamcast.stream.kafka.sending import Sender
 from roamcast.stream.messages.decoding import Decoded
 
-REMEMBERED_IDS = 1_000_000  # a resend comes within a batch or two of the original
+# A subscriber remembers this many ids. A resend comes within a batch or two of the original.
+REMEMBERED_IDS = 1_000_000
 
 
 async def publish(sender: Sender, decoded: Decoded) -> None:
-    """Send each event, keyed by its user and dated by its receipt, or else by now.
+    """Send each event to the locations topic, keyed by its user.
 
-    What is not an event goes too, without a key, so that the rejected topic has it.
+    An event is dated by its time of receipt, or by the time of sending if it has none. Input that
+    is not an event is sent too, without a key, so that a worker puts it on the rejected topic.
     """
     received_ms = decoded.events.columns.received_ms.tolist()
     events = zip(decoded.events.users, decoded.sources, received_ms, strict=True)
@@ -42,9 +44,12 @@ async def subscribe(
     idle_s: float | None = None,
     started: Callable[[], object] = lambda: None,
 ) -> AsyncGenerator[list[bytes]]:
-    """JSON messages as they arrive, each id once, until there has been none for `idle_s`.
+    """Yield batches of a topic's JSON messages as they arrive, leaving out resent ones.
 
-    While none come, there is an empty batch a few times a second.
+    Reading begins at the end of the topic unless `from_start` is set, and `started` is called once
+    that position is fixed. `user` selects one user's messages. While none arrive, an empty batch is
+    yielded a few times a second. It stops once the topic has had no record, for any user, for
+    `idle_s`.
     """
     key = None if user is None else user.encode()
     seen: OrderedDict[int, None] = OrderedDict()
@@ -71,7 +76,10 @@ async def subscribe(
 
 
 async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[int, list[Any]]]:
-    """What a topic holds, a run of one partition at a time. It ends even if producers go on."""
+    """Yield all that a topic holds, as pairs of a partition's number and some of its records.
+
+    It stops after the records that existed when it began, even if producers go on writing.
+    """
     async with _reading(cluster, topic) as reader:
         ends = await reader.ends()
         while ends := {tp: end for tp, end in ends.items() if await reader.position(tp) < end}:
@@ -80,6 +88,7 @@ async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[in
 
 
 async def holds_events(cluster: Cluster) -> bool:
+    """Return whether the locations topic holds anything besides markers of forgotten users."""
     async with aclosing(all_records(cluster, "locations")) as runs:
         async for _, records in runs:
             if any(record.value != NO_EVENTS for record in records):
@@ -88,9 +97,9 @@ async def holds_events(cluster: Cluster) -> bool:
 
 
 class _Reader:
-    """Reads every partition of a topic, and keeps its place when the topic gains more.
+    """Reads every partition of a topic, and keeps its offsets when the topic gains partitions.
 
-    aiokafka would then forget its place in all of them, unless partitions are assigned by hand.
+    It assigns the partitions by hand, since aiokafka would otherwise forget every offset then.
     """
 
     def __init__(self, consumer: AIOKafkaConsumer, name: str) -> None:
@@ -137,5 +146,6 @@ def _id_of(message: bytes) -> str:
 
 
 def _rejection(record: Any) -> bytes:
+    """Return a rejected record as JSON, with its headers as fields and its value as `event`."""
     headers = {name: value.decode() for name, value in record.headers}
     return orjson.dumps({**headers, "event": record.value.decode(errors="backslashreplace")})

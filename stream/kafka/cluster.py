@@ -26,12 +26,12 @@ from roamcast.stream.kafka.records import Topic
 TOPICS: tuple[Topic, ...] = get_args(Topic)
 RETENTION_MS = 7 * DAY_MS
 MAX_REPLICAS = 3
-# A consumer has one fetch under way at a broker, so a partition that was left out of an idle
-# fetch, or that has just been sought, waits this long.
+# A broker holds an idle fetch this long. A consumer has only one fetch under way at each broker, so
+# a partition that was left out of it, or has just had a seek, waits this long too.
 FETCH_WAIT_MS = 20
-METADATA_MS = 5000  # how soon partitions that an operator adds are noticed
+METADATA_MS = 5000  # Partitions that an operator adds are noticed within this time.
 ADMIN_REQUEST_MS = 10_000
-FAILOVER_S = 30.0  # A cluster should have replaced a dead broker by then.
+FAILOVER_S = 30.0  # A cluster should have replaced a dead broker within this time.
 RETRY_S = 0.2
 
 Result = TypeVar("Result")
@@ -39,12 +39,12 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Cluster:
-    """Where the brokers are, and which of their topics are this deployment's."""
+    """Describes where the brokers are, and which of their topics belong to this deployment."""
 
-    brokers: str  # HOST:PORT, or several with commas between
+    brokers: str  # One HOST:PORT, or several separated by commas.
     namespace: str = "roamcast"
-    partitions: int = 8  # of the topics that do not exist yet
-    feeds: tuple[str, ...] = ()  # others' topics, whose events workers bring over
+    partitions: int = 8  # The number of partitions for topics that have to be created.
+    feeds: tuple[str, ...] = ()  # Foreign topics whose events workers copy to the locations topic.
 
     def __post_init__(self) -> None:
         if "@" in self.brokers:
@@ -54,10 +54,11 @@ class Cluster:
         check_namespace(self.namespace)
         for feed in self.feeds:
             if feed in map(self.topic, TOPICS) or not re.fullmatch(r"[\w.-]+", feed, re.A):
-                raise RoamcastError(f"--feed must name a topic that trackers write to, not {feed}")
+                raise RoamcastError(f"--feed must name a topic that devices write to, not {feed}")
 
     @property
     def servers(self) -> list[str]:
+        """The HOST:PORT of each broker that was given."""
         return [server.strip() for server in self.brokers.split(",")]
 
     @cached_property
@@ -72,6 +73,7 @@ class Cluster:
         return shared | self.security
 
     def topic(self, topic: Topic) -> str:
+        """Return a topic's name on the brokers, which begins with the namespace."""
         return f"{self.namespace}.{topic}"
 
     def consumer(self, *topics: str, **options: Any) -> AIOKafkaConsumer:
@@ -99,10 +101,11 @@ class Cluster:
     async def create_topics(
         self, reads: Collection[Topic] = (), writes: Collection[Topic] = TOPICS
     ) -> None:
-        """Make sure of the topics that the caller reads and writes.
+        """Make sure that the topics which the caller reads and writes exist.
 
         If one is missing, all of the namespace's missing topics are created together, so that they
-        have the same number of partitions. Those that exist stay as the operator set them.
+        have the same number of partitions. Those that exist stay as the operator set them. Raises
+        `RoamcastError` if the broker refuses to create one that the caller needs.
         """
         rights = {self.topic(topic): "Write" for topic in writes}
         for topic in reads:
@@ -125,8 +128,9 @@ class Cluster:
         """Create the namespace's missing topics, and return the error of each that is refused."""
         existing = await admin.describe_topics()
         missing = set(map(self.topic, TOPICS)) - {topic["topic"] for topic in existing}
-        # Metadata lists only the brokers that are up, but Kafka also places replicas on those
-        # that are down. So ask for the most, and take fewer only from a cluster that is smaller.
+        # Metadata lists only the brokers that are up, but Kafka also places replicas on those that
+        # are down. So ask for `MAX_REPLICAS` first, and accept fewer only if the cluster is
+        # smaller.
         in_use = {node for t in existing for p in t["partitions"] for node in p["replicas"]}
         for replicas in range(MAX_REPLICAS, min(MAX_REPLICAS, len(in_use) or 1) - 1, -1):
             topics = [
@@ -146,20 +150,24 @@ class Cluster:
         raise Unreachable(f"too few brokers are up to give {min(missing)} its replicas")
 
     async def published(self, topic: Topic, group_suffix: str) -> dict[int, int]:
-        """By partition, the offset before which a group has published all that came of a topic."""
+        """Return the offsets that a job's consumer group has committed on a topic, by partition.
+
+        The results of all the records before such an offset have been published.
+        """
         name, group = self.topic(topic), self.namespace + group_suffix
 
         async def read(admin: AIOKafkaAdminClient) -> dict[int, int]:
             partitions = [
                 TopicPartition(name, partition["partition"])
-                for described in await admin.describe_topics()  # Naming it could create it.
+                # Asking for the topic by name could create it.
+                for described in await admin.describe_topics()
                 if described["topic"] == name
                 for partition in described["partitions"]
             ]
             if not partitions:
                 return {}
             offsets = await admin.list_consumer_group_offsets(group, partitions=partitions)
-            # aiokafka passes over a coordinator that says it is still loading, and gives nothing.
+            # aiokafka returns no offsets and no error if the coordinator is still loading.
             if len(offsets) < len(partitions):
                 raise errors.CoordinatorLoadInProgressError
             return {tp.partition: max(at.offset, 0) for tp, at in offsets.items()}
@@ -191,7 +199,7 @@ class Cluster:
             await asyncio.sleep(RETRY_S)
 
     async def unreachable(self) -> Unreachable:
-        """Find out why no broker takes a connection, which aiokafka's clients only log."""
+        """Return an error that says why no broker takes a connection, which aiokafka only logs."""
         variables = security.PREFIX
         for host, port, _ in collect_hosts(self.servers):
             broker = f"the broker at {host}:{port}"
@@ -199,7 +207,8 @@ class Cluster:
                 connection = await create_conn(
                     host, port, request_timeout_ms=ADMIN_REQUEST_MS, **self.security
                 )
-                with closing(connection):  # A broker that wants SASL hangs up only now.
+                # A broker that wants SASL hangs up only at the first request.
+                with closing(connection):
                     await connection.send(MetadataRequest([]))
             except ssl.SSLCertVerificationError as failure:
                 return Unreachable(
@@ -223,7 +232,7 @@ class Cluster:
 
 
 def _topic_settings(replicas: int) -> dict[str, str]:
-    # Kafka deletes whole segments, which by default span another week.
+    # Kafka deletes only whole segments, and a default segment would keep records a week longer.
     settings = {"retention.ms": str(RETENTION_MS), "segment.ms": str(DAY_MS)}
     if replicas == MAX_REPLICAS:
         return settings | {"min.insync.replicas": "2"}

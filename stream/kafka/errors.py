@@ -10,11 +10,11 @@ from roamcast.models.errors import RoamcastError
 
 
 class Unreachable(RoamcastError):
-    """The brokers cannot serve a request now, and may be able to later."""
+    """Reports that the brokers cannot serve a request now, but may be able to later."""
 
 
 class Denied(RoamcastError):
-    """The brokers' access control lists lack a right that this client needs."""
+    """Reports that the brokers' access control lists lack a right that this client needs."""
 
     def __init__(self, right: str, resource: str) -> None:
         super().__init__(

@@ -8,7 +8,8 @@ receipt is stamped with the time of sending, and has the time of receipt in a he
 from roamcast.models.units import SECOND_MS
 from roamcast.stream.kafka.records import RECEIVED, KafkaRecord, time_in_header
 
-MAX_AGE_MS = 60 * SECOND_MS  # of a receipt that may still serve as the timestamp
+# A time of receipt that is older than this goes in a header instead of the timestamp.
+MAX_AGE_MS = 60 * SECOND_MS
 
 
 def header(received_ms: int) -> tuple[str, bytes]:

@@ -1,4 +1,4 @@
-"""Records on their way out, in the form that is committed until the broker has them."""
+"""The Kafka records that roamcast reads and sends, and the headers that it puts on them."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
@@ -7,11 +7,17 @@ import msgspec
 
 Topic: TypeAlias = Literal["locations", "predictions", "visits", "rejected"]
 
-# Headers of the records that roamcast itself puts on the locations topic.
-FORWARDED = "roamcast-forwarded"  # a stray, now on the partition that owns its user
-FORGOTTEN = "roamcast-forgotten-ms"  # an empty array, whose key is the digest of a user
-RECEIVED = "roamcast-received-ms"  # see receipt.py
-NO_EVENTS = b"[]"  # a null would be a tombstone, which compaction removes
+# These are the headers of the records that roamcast itself puts on the locations topic.
+
+# This header marks an event that was forwarded to the partition that owns its user.
+FORWARDED = "roamcast-forwarded"
+# This header gives the time at which a user was forgotten. The record's key is the user's digest,
+# and its value is `NO_EVENTS`.
+FORGOTTEN = "roamcast-forgotten-ms"
+RECEIVED = "roamcast-received-ms"  # This header gives the time of receipt; see receipt.py.
+
+# This value holds no events. A null would be a tombstone, which compaction removes.
+NO_EVENTS = b"[]"
 
 
 class KafkaRecord(Protocol):
@@ -25,11 +31,13 @@ class KafkaRecord(Protocol):
 
 
 class OutgoingRecord(msgspec.Struct, array_like=True, gc=False):
+    """A record to send, in the form that the outbox stores until the broker has it."""
+
     topic: Topic
     key: bytes | None
     value: bytes
-    partition: int | None = None  # by default, the key decides
-    received_ms: int | None = None  # by default, the time of sending
+    partition: int | None = None  # By default, the key decides the partition.
+    received_ms: int | None = None  # By default, the time of receipt is the time of sending.
     headers: tuple[tuple[str, bytes], ...] = ()
 
 

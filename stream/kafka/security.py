@@ -1,4 +1,4 @@
-"""TLS and SASL for Kafka. They come from the environment, so that no password is in `ps`."""
+"""Kafka's TLS and SASL settings, read from the environment so that `ps` shows no password."""
 
 import os
 import ssl
@@ -13,7 +13,11 @@ MECHANISMS = ("PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512")
 
 
 def from_environment() -> dict[str, Any]:
-    """Options for aiokafka. TLS is on if anything else is set, unless it is switched off."""
+    """Return aiokafka's security options from the `ROAMCAST_KAFKA_*` variables.
+
+    TLS is on if any of them is set, unless `ROAMCAST_KAFKA_TLS` is `false`. Raises `RoamcastError`
+    if a value is invalid or a file cannot be used.
+    """
     names = "TLS", "CA_FILE", "CERT_FILE", "KEY_FILE", "USERNAME", "PASSWORD", "SASL_MECHANISM"
     settings = [os.environ.get(PREFIX + name) or None for name in names]
     tls, ca, cert, key, username, password, mechanism = settings

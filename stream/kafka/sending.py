@@ -18,8 +18,9 @@ from roamcast.stream.kafka.internals import abandon, forbid_topic_creation
 from roamcast.stream.kafka.records import OutgoingRecord, Topic
 
 BATCH_BYTES = 256 << 10
-PATIENCE_S = 60.0  # for one batch, which is long enough for a partition to get a new leader
-# No number of retries would get past these.
+# One batch may take this long, which is enough for a partition to get a new leader.
+PATIENCE_S = 60.0
+# Retrying cannot cure these errors.
 _REFUSALS = (
     errors.MessageSizeTooLargeError,
     errors.RecordListTooLargeError,
@@ -28,7 +29,10 @@ _REFUSALS = (
 
 
 class Sender:
-    """A producer whose own retries never write a record twice, and that outlives its failures."""
+    """Sends records through a Kafka producer, which it replaces after a failure.
+
+    The producer is idempotent, so its own retries never write a record twice.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -36,7 +40,7 @@ class Sender:
         self._starting = asyncio.Lock()
 
     async def partitions(self, topic: Topic, at_least: int = 0) -> int:
-        """Return how many partitions a topic has, or raise if that is not `at_least`."""
+        """Return how many partitions a topic has, or raise if it has fewer than `at_least`."""
         name = self._cluster.topic(topic)
         async with self._producing(name) as producer:
             found = len(await producer.partitions_for(name))
@@ -60,7 +64,7 @@ class Sender:
             return [name for name in names if name not in producer.client.cluster.topics()]
 
     async def send(self, records: Iterable[OutgoingRecord]) -> None:
-        """Return once the broker has all the records. Those of one key keep their order."""
+        """Send records, and return once the broker has them all. Those of one key stay in order."""
         counts: dict[Topic, int] = {}
         queues: defaultdict[tuple[Topic, int], list[OutgoingRecord]] = defaultdict(list)
         for record in records:
@@ -72,21 +76,23 @@ class Sender:
             queues[record.topic, partition].append(record)
         sends = (self._send_queue(*target, queue) for target, queue in queues.items())
         failures = list(filter(None, await asyncio.gather(*sends, return_exceptions=True)))
-        if failures:  # The first closes the producer, and the others only say so.
+        # The first failure closes the producer, so raise that one rather than `ProducerClosed`.
+        if failures:
             raise min(failures, key=lambda failure: isinstance(failure, errors.ProducerClosed))
 
     async def aclose(self) -> None:
-        """Disconnect. The sends that have not returned yet fail."""
+        """Disconnect from the brokers. Any send that has not returned yet fails."""
         producer, self._producer = self._producer, None
         if producer:
             await abandon(producer)
 
     async def _send_queue(self, topic: Topic, partition: int, queue: list[OutgoingRecord]) -> None:
+        """Send records to one partition in order, one batch at a time."""
         await self.partitions(topic, at_least=partition + 1)
         name, now_ms, sent = self._cluster.topic(topic), clock.now_ms(), 0
         while sent < len(queue):
             async with self._producing(name) as producer:
-                # Filling batches costs a tenth of the producer's own `send`.
+                # Filling batches here costs a tenth as much as calling the producer's own `send`.
                 batch = producer.create_batch()
                 while sent < len(queue):
                     r = queue[sent]
@@ -107,9 +113,10 @@ class Sender:
 
     @asynccontextmanager
     async def _producing(self, name: str) -> AsyncIterator[AIOKafkaProducer]:
-        """Lend the producer for one request about the topic `name`.
+        """Lend the producer for one request about the topic `name`, and explain its failures.
 
-        After a failure its sequence numbers have a gap, so the next request gets a new one.
+        A failure leaves a gap in the producer's sequence numbers, so the next request gets a new
+        producer.
         """
         producer = None
         try:

@@ -1,4 +1,4 @@
-"""From JSON records to a batch of events."""
+"""Decoding JSON records into a batch of events."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,9 +18,11 @@ from roamcast.stream.messages import device_formats
 from roamcast.stream.messages.events import MAX_ID_LENGTH, MAX_OFFSET_MIN, Events, parse_time
 from roamcast.stream.messages.schema import Event
 
-MAX_RECORD_BYTES = 1_000_000  # leaves room for a rejected copy under a broker's default limit
-MAX_RECORD_EVENTS = 20_000  # or a record of junk could make half a million rejections
-MAX_DEPTH = 100  # of brackets within an event
+# This size leaves room for a rejected copy of a record under a broker's default limit.
+MAX_RECORD_BYTES = 1_000_000
+# Without this limit, one record of junk could make half a million rejections.
+MAX_RECORD_EVENTS = 20_000
+MAX_DEPTH = 100  # Brackets within an event may be nested this deep.
 
 EventLike: TypeAlias = Event | Mapping[str, Any]
 
@@ -30,34 +32,40 @@ _Number: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Unusable(NamedTuple):
-    """A record, or an element of one, that is not an event."""
+    """Describes a record, or an element of an array in one, that is not an event."""
 
-    record: int
+    record: int  # The index of the record among those that were decoded.
     data: bytes
     reason: Reason
     detail: str
 
 
 class Decoded(NamedTuple):
-    events: Events  # with an entry in `users` for each
-    records: list[int]  # which record each event came from
-    sources: list[bytes]  # and its own bytes
+    """Holds the events that some records contained, their origins, and what was unusable."""
+
+    events: Events  # Its `users` has one entry for each event.
+    records: list[int]  # The index of the record that each event came from.
+    sources: list[bytes]  # The JSON of each event on its own.
     unusable: list[Unusable]
-    adapted: bool  # whether a tracker's message was among the records
+    adapted: bool  # Whether a device message was among the records.
 
     def take(self, rows: list[int]) -> "Decoded":
+        """Return only the events at these indices, in that order. `unusable` is kept whole."""
         records, sources = [self.records[i] for i in rows], [self.sources[i] for i in rows]
         return self._replace(
             events=self.events.take(np.array(rows, np.int64)), records=records, sources=sources
         )
 
     def in_time_order(self) -> "Decoded":
+        """Return the events sorted by time. Those of equal time keep their order."""
         times_ms = self.events.columns.time_ms
         is_sorted = (times_ms[1:] >= times_ms[:-1]).all()
         return self if is_sorted else self.take(times_ms.argsort(kind="stable").tolist())
 
 
 class _Event(msgspec.Struct, gc=False):
+    """An event as it may be written in JSON, with looser types than `Event` has."""
+
     user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | _Number
     time: _Text | float
     lat: float
@@ -71,7 +79,7 @@ class _Event(msgspec.Struct, gc=False):
     until: _Text | float | None = None
 
 
-# Not strict, since some senders quote their numbers.
+# The decoders are not strict, since some senders quote their numbers.
 _decode_record = msgspec.json.Decoder(_Event | list[msgspec.Raw], strict=False).decode
 _decode_element = msgspec.json.Decoder(_Event, strict=False).decode
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
@@ -83,10 +91,12 @@ def decode(
     senders: Sequence[str | None] = (),
     as_one: bool = False,
 ) -> Decoded:
-    """Decode records that each hold an event, a tracker's message, or an array of those.
+    """Decode records that each hold an event, a device message, or an array of those.
 
-    Null records are skipped. `senders` has each record's user, for the messages that name none.
-    `as_one` holds them all together to the limit on one record's events.
+    Null records are skipped, and whatever else is not an event is listed in `unusable`.
+    `received_ms` is the time of receipt of each record, or one time for all. `senders` gives each
+    record's user, for device messages that name none. With `as_one`, the limit on the events in one
+    record applies to all the records together.
     """
     decoder = _Decoder(values, senders, as_one)
     found, records, sources = decoder.found, decoder.records, decoder.sources
@@ -114,7 +124,7 @@ def decode(
 
 
 class _Decoder:
-    """For the records that are not simply one event."""
+    """Collects the results of `decode`, and handles the records that are not one plain event."""
 
     def __init__(
         self, values: Sequence[bytes | None], senders: Sequence[str | None], as_one: bool
@@ -129,6 +139,7 @@ class _Decoder:
     def add(
         self, record: int, elements: Sequence[msgspec.Raw | bytes], adapted: bool = False
     ) -> None:
+        """Decode the elements of a record. `adapted` means that they came from a device message."""
         n = len(elements) + self._as_one * (len(self.found) + len(self.unusable))
         if n > MAX_RECORD_EVENTS:
             self.refuse_size(record, f"{n:,} events; the limit is {MAX_RECORD_EVENTS:,}")
@@ -139,7 +150,7 @@ class _Decoder:
             for text in texts if max(map(len, texts), default=0) > 2 * MAX_DEPTH else ():
                 _check_depth(text)
         except _FAULTS as fault:
-            if len(texts) > 1:  # find out which
+            if len(texts) > 1:  # Decode them one by one, to find out which are at fault.
                 for text in texts:
                     self.add(record, [text], adapted)
             elif adapted:
@@ -152,7 +163,7 @@ class _Decoder:
             self.sources += texts
 
     def adapt(self, record: int, message: bytes, fault: Exception) -> None:
-        """What is not an event may be a tracker's message."""
+        """Decode what is not an event as a device message, or else list it as unusable."""
         events = _adapted(message, self._senders[record] if self._senders else None)
         if events is None:
             self.unusable.append(_unusable(record, message, fault))
@@ -166,7 +177,10 @@ class _Decoder:
 
 
 def decode_objects(events: Iterable[EventLike]) -> Decoded:
-    """From Python's own values, received now. A malformed one is the caller's mistake."""
+    """Decode `Event`s or mappings, with the current time as their time of receipt.
+
+    Raises `RoamcastError` if one is malformed, since that is the caller's mistake.
+    """
     decoded = decode(list(map(_encode, events)), clock.now_ms())
     for record, _, _, detail in decoded.unusable:
         raise RoamcastError(f"event {record + 1} is malformed: {detail}")
@@ -174,9 +188,9 @@ def decode_objects(events: Iterable[EventLike]) -> Decoded:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON has no type for: the scalars and rows of NumPy and pandas."""
+    """Convert a NumPy or pandas scalar or row to a value that JSON can hold."""
     if isinstance(value, datetime):
-        return value.isoformat() if value == value else None  # not so for NaT
+        return value.isoformat() if value == value else None  # NaT is not equal to itself.
     if isinstance(value, np.datetime64):
         return str(value)
     return value.item() if isinstance(value, np.generic) else dict(value)
@@ -186,7 +200,10 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def _adapted(json: bytes, sender: str | None) -> list[bytes] | None:
-    """The events in a tracker's message. A phone that was offline uploads them in any order."""
+    """Return the events in a device message as JSON, or None if it is no such message.
+
+    They are sorted by time, since a phone that was offline uploads them in any order.
+    """
     try:
         events = device_formats.events_in(orjson.loads(json), sender)
         if events and len(events) > 1:
@@ -197,7 +214,10 @@ def _adapted(json: bytes, sender: str | None) -> list[bytes] | None:
 
 
 def _check_depth(json: bytes) -> None:
-    """Python's own limit depends on its version, and on how deep the caller is."""
+    """Raise `RecursionError` if brackets are nested more than `MAX_DEPTH` deep.
+
+    Python's own limit would not do, as it depends on the version and on the caller's stack.
+    """
     if json.count(b"[") + json.count(b"{") > MAX_DEPTH:
         marks = np.frombuffer(_STRINGS.sub(b"", json), np.uint8)
         depths = np.isin(marks, list(b"[{")).cumsum() - np.isin(marks, list(b"]}")).cumsum()

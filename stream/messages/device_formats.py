@@ -1,6 +1,6 @@
-"""What trackers send, as location events: Traccar, OwnTracks, Overland and OsmAnd.
+"""Converting the device messages of Traccar, OwnTracks, Overland and OsmAnd into events.
 
-Adapters only rename. Whoever decodes the events judges their values.
+These functions only rename fields. The values are validated later, when the events are decoded.
 """
 
 from collections.abc import Mapping
@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 Event: TypeAlias = dict[str, Any]
 
+# Every device message has at least one of these keys.
 _SIGNS = frozenset(("_type", "device", "position", "fixTime", "location", "locations"))
+# These types of OwnTracks message are not fixes.
 _OWNTRACKS_OTHERS = (
     *("lwt", "transition", "waypoint", "waypoints", "card", "status", "encrypted"),
     *("beacon", "cmd", "configuration", "dump", "request", "steps"),
@@ -16,9 +18,10 @@ _OWNTRACKS_OTHERS = (
 
 
 def events_in(message: Any, sender: str | None = None) -> list[Event] | None:
-    """None if no tracker writes such a message. One that holds no position gives no events.
+    """Return the events in a parsed device message, or None if it is in no known format.
 
-    `sender` is the user where the message names none.
+    A message that holds no position gives an empty list. `sender` is the user to assign if the
+    message names none.
     """
     if type(message) is not dict or _SIGNS.isdisjoint(message) or {"time", "lat"} <= message.keys():
         return None
@@ -27,7 +30,8 @@ def events_in(message: Any, sender: str | None = None) -> list[Event] | None:
             return [_owntracks(message, sender)]
         case {"_type": kind} if kind in _OWNTRACKS_OTHERS:
             return []
-        case {"device": dict(), "event": dict()}:  # an alarm, with a position that was sent before
+        # This is a Traccar alarm, whose position has been sent before.
+        case {"device": dict(), "event": dict()}:
             return []
         case {"position": {"fixTime": _} as position}:
             return _traccar(position, at(message, "device", "uniqueId"))
@@ -43,7 +47,7 @@ def events_in(message: Any, sender: str | None = None) -> list[Event] | None:
 
 
 def at(value: Any, *keys: str) -> Any:
-    """What nested objects hold under these keys, or None."""
+    """Return the value at a path of keys in nested dicts, or None if there is none."""
     for key in keys:
         value = value.get(key) if type(value) is dict else None
     return value
@@ -54,7 +58,10 @@ def _event(user: Any, time: Any, lat: Any, lon: Any, accuracy_m: Any) -> Event:
 
 
 def _owntracks(message: Event, sender: str | None) -> Event:
-    """The user is `USER/DEVICE` of the topic. `tid` is only initials, and not unique."""
+    """Convert an OwnTracks location, whose user is the `USER/DEVICE` of its MQTT topic.
+
+    Its `tid` field is not used, since that holds only initials and is not unique.
+    """
     recorded = "username" in message and f"{message['username']}/{message.get('device', '')}"
     user = str(message.get("topic") or recorded or sender or "").removeprefix("owntracks/")
     return _event(user, *map(message.get, ("tst", "lat", "lon", "acc")))
@@ -75,7 +82,7 @@ def _traccar_client(location: Event, user: Any) -> list[Event]:
 
 
 def _overland(feature: Any, sender: str | None) -> list[Event]:
-    """Its actions, visits and trips are not fixes."""
+    """Convert one of Overland's features. Its actions, visits and trips give no event."""
     match feature:
         case {"properties": {"action": _} | {"type": "trip"}}:
             return []
@@ -90,7 +97,11 @@ def _overland(feature: Any, sender: str | None) -> list[Event]:
 
 
 def of_query(fields: Mapping[str, str], sender: str | None, now_ms: int) -> list[Event]:
-    """From OsmAnd's protocol, as a query or a form. GPSLogger can be told to write it too."""
+    """Return the event in a query string or form of OsmAnd's protocol, unless marked invalid.
+
+    GPSLogger can be set to write this protocol too. `sender` is the event's user, and `now_ms` is
+    its time if the fields give none.
+    """
     if fields.get("valid", "").lower() in ("false", "0"):
         return []
 
@@ -98,7 +109,8 @@ def of_query(fields: Mapping[str, str], sender: str | None, now_ms: int) -> list
         return next(filter(None, map(fields.get, names)), None)
 
     lat, _, lon = fields.get("location", "").partition(",")
-    # The OsmAnd app puts metres in `hdop`. A true one is so small that it changes nothing.
+    # The OsmAnd app puts its accuracy in metres in `hdop`. A true HDOP from another sender is so
+    # small that reading it as metres changes nothing.
     accuracy_m = first("accuracy_m", "accuracy", "acc", "hdop")
     lat, lon = first("lat", "latitude") or lat, first("lon", "lng", "longitude") or lon
     event = _event(sender, first("time", "timestamp") or now_ms, lat, lon, accuracy_m)

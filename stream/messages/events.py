@@ -1,4 +1,4 @@
-"""Location events: a batch of them in columns, and their times."""
+"""A batch of location events held in columns, and the parsing of their times."""
 
 import re
 from collections.abc import Sequence
@@ -15,31 +15,34 @@ from roamcast.models.units import SECOND_MS
 
 MAX_ID_LENGTH = 128
 MAX_OFFSET_MIN = 18 * 60
-# From 1979 to 2286, which leaves out 202405010800 and 20240501080000: they are not epoch times.
+# Numbers in this range are epoch milliseconds, from 1979 to 2286. The range leaves out dates that
+# are written as digits, such as 202405010800 and 20240501080000.
 EPOCH_MS_FROM, EPOCH_MS_TO = 3e11, 1e13
-END_OF_TIME_MS = 253_402_300_800_000  # the year 10000
+END_OF_TIME_MS = 253_402_300_800_000  # This is the start of the year 10000.
+# This stands in for a time that cannot be parsed.
 UNREADABLE = -1
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND, _MINUTE = timedelta(milliseconds=1), timedelta(minutes=1)
-_is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch  # 20240501 is a date
+# An epoch time in a string needs nine digits or more, since 20240501 is a date.
+_is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch
 
 
 @dataclass(frozen=True, slots=True)
 class Events:
-    """A batch, in the order that it is to be applied."""
+    """Holds a batch of events as columns, in the order in which they are to be applied."""
 
-    users: Sequence[str]  # `columns.user` indexes it; a name may stand more than once
+    users: Sequence[str]  # `columns.user` indexes these names, which may repeat.
     columns: Columns
-    utc_offset_min: Array  # NaN if unknown
-    place: Array  # of objects, like `category`; None if absent
+    utc_offset_min: Array  # The offset is NaN where it is unknown.
+    place: Array  # `place` and `category` are object arrays, with None where there is no value.
     category: Array
 
     def __len__(self) -> int:
         return len(self.columns.user)
 
     def take(self, rows: Array) -> "Events":
-        """Some of the events, with an entry in `users` for each."""
+        """Return the events at these indices, with one entry in `users` for each."""
         user, *others = (column[rows] for column in self.columns)
         return Events(
             list(map(self.users.__getitem__, user.tolist())),
@@ -50,14 +53,15 @@ class Events:
         )
 
 
-@lru_cache(maxsize=4096)  # in a live stream, most events share their second with others
+@lru_cache(maxsize=4096)  # In a live stream, most events share their second with others.
 def parse_time(value: str | float) -> tuple[int, float]:
-    """Epoch milliseconds or UNREADABLE, and the offset in minutes or NaN.
+    """Parse an ISO 8601 or epoch time into epoch milliseconds and a UTC offset in minutes.
 
-    A zero offset counts as none: senders write `Z` wherever they are. No zone at all is UTC.
+    The time is `UNREADABLE` if it cannot be parsed, and the offset is NaN if there is none. A zero
+    offset counts as none, since senders write `Z` wherever they are. A time with no zone is in UTC.
     """
     try:
-        # Numbers first, since `fromisoformat` would find the year 1701 in 1701011200000.
+        # Numbers are tried first, since `fromisoformat` would find the year 1701 in 1701011200000.
         if not isinstance(value, str) or _is_number(value):
             return epoch_ms(float(value)), np.nan
         moment = datetime.fromisoformat(value.strip())
@@ -71,7 +75,10 @@ def parse_time(value: str | float) -> tuple[int, float]:
 
 @jit_inline
 def epoch_ms(number: float) -> int:
-    """Epoch seconds or milliseconds, told apart by their size."""
+    """Convert epoch seconds or milliseconds, told apart by their size, to milliseconds.
+
+    Returns `UNREADABLE` if the number is in the range of neither.
+    """
     if EPOCH_MS_FROM <= number < EPOCH_MS_TO:
         return round(number)
     return round(number * SECOND_MS) if 1 <= number * SECOND_MS < EPOCH_MS_TO else UNREADABLE

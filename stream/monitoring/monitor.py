@@ -1,4 +1,4 @@
-"""How a process is doing: its rates and delays, its models' accuracy, and whether it is stuck."""
+"""The metrics and health of a process: its rates, its delays and its models' accuracy."""
 
 import time
 from collections.abc import Iterable
@@ -9,15 +9,19 @@ from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.schema import Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
+# A worker that makes no progress for this long is reported as unhealthy.
 STUCK_S = 30.0
 _LATENCIES_S = 0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60, 600
 
 
 class Monitor:
+    """Collects a process's totals, accuracy and problems, for Prometheus and health checks."""
+
     def __init__(self) -> None:
         self.summary, self.scores = Summary(), Scores()
-        self.problems: dict[str, str] = {}  # by what has failed
-        self.alive_at: float | None = None  # if the process should be heard from regularly
+        self.problems: dict[str, str] = {}  # Each current problem, keyed by the part that failed.
+        # The monotonic time of the last progress, or None if the process has sent no heartbeat.
+        self.alive_at: float | None = None
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(_Totals(self))
@@ -28,7 +32,7 @@ class Monitor:
         )
         self.latency_s = prometheus.Histogram(
             "roamcast_latency_seconds",
-            "From the receipt of a batch's oldest event until what came of it is out",
+            "Time from the receipt of a batch's oldest event until its results are published",
             buckets=_LATENCIES_S,
             registry=registry,
         )
@@ -40,28 +44,30 @@ class Monitor:
         )
 
     def note(self, summary: Summary, forecasts: Iterable[Forecast]) -> list[Verdict]:
-        """Of a batch that has been committed."""
+        """Count a committed batch, and return the verdicts on the moves that it reveals."""
         self.summary.add(summary)
         if self.alive_at:
             self.alive_at = time.monotonic()
         return self.scores.update(forecasts)
 
     def heartbeat(self) -> None:
-        """A worker's work goes on."""
+        """Record that a worker is making progress, and clear its "work" problem."""
         self.problems.pop("work", None)
         self.alive_at = time.monotonic()
 
     def health_problem(self) -> str | None:
+        """Return a description of what is wrong, or None if the process is healthy."""
         if self.alive_at and (silent_s := time.monotonic() - self.alive_at) > STUCK_S:
             return f"no progress for {silent_s:.0f} s"
         return "; ".join(list(self.problems.values())) or None
 
     def metrics(self) -> bytes:
+        """Return all metrics in Prometheus's text format."""
         return prometheus.generate_latest(self._registry)
 
 
 class _Totals(prometheus.registry.Collector):
-    """Read when Prometheus asks, so that counting costs nothing twice."""
+    """Reads the monitor's totals when Prometheus asks, so that nothing is counted twice."""
 
     def __init__(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -77,8 +83,10 @@ class _Totals(prometheus.registry.Collector):
         rejections = Count("roamcast_rejections", "Events rejected", labels=["reason"])
         for reason, n in list(summary.rejections.items()):
             rejections.add_metric([reason], n)
-        accuracy = Level("roamcast_accuracy", "Over the latest moves", labels=["model", "of"])
-        falling = Level("roamcast_accuracy_falling", "1 after a drop in it", labels=["model"])
+        accuracy = Level(
+            "roamcast_accuracy", "Accuracy over the latest moves", labels=["model", "of"]
+        )
+        falling = Level("roamcast_accuracy_falling", "1 after a drop in accuracy", labels=["model"])
         for model, score in list(self._monitor.scores.models.items()):
             accuracy.add_metric([model, "place"], score.place.get())
             accuracy.add_metric([model, "decision"], score.decision.get())

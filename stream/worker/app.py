@@ -1,4 +1,4 @@
-"""A worker's life: waiting for its servers, running as a Faust agent, and stopping."""
+"""Running a worker: waiting for Kafka and Redis, serving as a Faust agent, and stopping."""
 
 import asyncio
 import gc
@@ -22,17 +22,21 @@ from roamcast.stream.worker.job import Job, log
 from roamcast.stream.worker.loop import FAILURES, Worker
 from roamcast.stream.worker.source import Poll
 
+# The brokers and topics are checked this often.
 WATCH_S = 2.0
-RECREATE_S = 10.0  # An operator who deletes a topic has this long to make it their own way.
-STOP_S = 20.0  # for the batch in hand; after that, its outbox is left to the next start
+# An operator who deletes a topic has this long to create it again before the worker does.
+RECREATE_S = 10.0
+# A stopping worker has this long to finish its batch. After that, the batch's outbox is left for
+# the next start.
+STOP_S = 20.0
 
 
 async def _watch(
     job: Job, cluster: Cluster, sender: Sender, monitor: Monitor, app: faust.App
 ) -> None:
-    """Say what is wrong with the brokers or topics, since aiokafka retries in silence.
+    """Report what is wrong with the brokers or topics, since aiokafka retries in silence.
 
-    It raises an error that no waiting would mend.
+    It creates a topic again that stays missing, and raises any error that waiting would not cure.
     """
     topic, group = cluster.topic(job.topic), cluster.namespace + job.group_suffix
     gone_for_s = 0.0
@@ -55,13 +59,14 @@ async def _watch(
         else:
             gone_for_s = 0.0
             monitor.problems.pop("broker", None)
-            if app.consumer.is_spare():  # it gets no polls, and so does no chores
+            # A worker with no partition gets no polls, so its loop records no heartbeat.
+            if app.consumer.is_spare():
                 monitor.heartbeat()
 
 
 async def _create_topics(job: Job, cluster: Cluster) -> int:
     """Create the job's missing topics, and return how many partitions its state has."""
-    # A backfill may have given users to partitions that the topic has yet to get.
+    # A backfill may have given users to partitions that the topic does not have yet.
     stored = max(job.store.partitions(), default=-1) + 1
     cluster = replace(cluster, partitions=max(cluster.partitions, stored))
     await cluster.create_topics([job.topic], job.writes)
@@ -73,7 +78,7 @@ class _App(faust.App):
 
     class BootStrategy(faust.App.BootStrategy):
         enable_kafka_producer = False
-        enable_web = False  # it would listen on every interface
+        enable_web = False  # Faust's web server would listen on every interface.
 
 
 async def run_worker(
@@ -83,8 +88,11 @@ async def run_worker(
     monitor: Monitor,
     heartbeat: Path | None = None,
 ) -> None:
-    """Work until SIGTERM or SIGINT."""
-    gc.freeze()  # or every full collection walks all that the libraries have made
+    """Wait until Kafka and Redis are ready, then run the job until SIGTERM or SIGINT.
+
+    If `heartbeat` is a path, that file is touched about once a second while work goes on.
+    """
+    gc.freeze()  # Otherwise every full collection would walk all the objects of the libraries.
     stopping = asyncio.Event()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
@@ -95,7 +103,9 @@ async def run_worker(
                 published = await cluster.published(job.topic, job.group_suffix)
                 job.check(has_run=any(published.values()))
                 stored = await _create_topics(job, cluster)
-                if job.topic in job.writes:  # Strays are forwarded to their users' partitions.
+                # An event on the wrong partition is forwarded to its user's, which therefore must
+                # exist.
+                if job.topic in job.writes:
                     await sender.partitions(job.topic, at_least=stored)
             except FAILURES as failure:
                 log.warning("waiting: %s", failure)
@@ -138,6 +148,7 @@ def _app(job: Job, cluster: Cluster, session_timeout_s: float) -> faust.App:
 async def _serve(
     worker: Worker, app: faust.App, watch: Coroutine[None, None, None], stopping: asyncio.Event
 ) -> None:
+    """Hand polls to the worker until it is time to stop, then raise the first fault, if any."""
     busy = asyncio.Lock()
     faults: list[BaseException] = []
 
@@ -148,7 +159,7 @@ async def _serve(
                 try:
                     if not stopping.is_set():
                         await worker.handle(poll, app.consumer)
-                except Exception as fault:  # Faust would log it and start the agent again
+                except Exception as fault:  # Faust would only log it, and restart the agent.
                     faults.append(fault)
                     stopping.set()
             app.consumer.want_more()

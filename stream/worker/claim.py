@@ -1,4 +1,8 @@
-"""A partition that a worker holds, and the order in which its work becomes final."""
+"""A worker's claim on a partition, through which it commits state and outgoing records.
+
+Records to publish are committed to an outbox together with the state. They are sent afterwards, and
+deleted from the outbox once the broker has them.
+"""
 
 from zlib import crc32
 
@@ -9,18 +13,26 @@ from roamcast.stream.worker import outbox
 
 
 class Claim:
-    """Creating one takes the partition over. After any exception it must be dropped."""
+    """Takes a partition over when it is created, and commits to it.
+
+    After any exception the claim must be discarded, since it may no longer match Redis.
+    """
 
     def __init__(self, number: int, store: RedisNamespace) -> None:
         self.number = number
         self.stored = store.claim(number)
         self.unsent = outbox.decode(self.stored.outbox())
-        # What came of the records before this offset has been published, even if Redis has lost
-        # them. The crowd has moved on, so a forecast that was made again would have other bytes.
+        # The results of the records before this offset are already on Kafka. If Redis has lost its
+        # last writes, those records are processed again but their results are not sent: the crowd
+        # has changed, so a forecast with the same id would have different content.
         self.published = 0
 
     def commit(self, commit: Commit, outgoing: list[OutgoingRecord]) -> None:
-        """Store state, offset and outbox at once. The records wait in `unsent`."""
+        """Store state, offset and outbox atomically. The outgoing records then wait in `unsent`.
+
+        If the results up to this offset are already published, only records for the locations topic
+        are kept.
+        """
         if commit.next_offset <= self.published:
             outgoing = [record for record in outgoing if record.topic == "locations"]
         self.unsent += outgoing
@@ -30,7 +42,7 @@ class Claim:
     def commit_through(
         self, last: KafkaRecord, commit: Commit, outgoing: list[OutgoingRecord]
     ) -> None:
-        """Commit what came of the records up to and including `last`."""
+        """Commit the results of the records up to and including `last`, and bookmark `last`."""
         commit.next_offset, commit.bookmark = last.offset + 1, _bookmark(last)
         self.commit(commit, outgoing)
 
@@ -40,15 +52,16 @@ class Claim:
         return self.stored.bookmark.startswith(b"%d:" % (self.stored.offset - 1))
 
     def ended_with(self, record: KafkaRecord) -> bool:
-        """Tell whether this is the last record that was applied, and not another in its place."""
+        """Return whether this is the last applied record, and not another at the same offset."""
         return _bookmark(record) == self.stored.bookmark
 
     def sent(self) -> None:
-        """The broker has acknowledged `unsent`."""
+        """Empty `unsent` and the stored outbox, once the broker has acknowledged their records."""
         if self.unsent:
             self.stored.trim_outbox()
             self.unsent = []
 
 
 def _bookmark(record: KafkaRecord) -> bytes:
+    """Return what identifies a record: its offset, its timestamp and a checksum of its value."""
     return b"%d:%d:%d" % (record.offset, record.timestamp, crc32(record.value or b""))

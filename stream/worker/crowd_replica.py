@@ -1,4 +1,4 @@
-"""The crowd as the sum of every partition's share in Redis, kept up to date."""
+"""A process's copy of the crowd, which is the sum of every partition's share in Redis."""
 
 import time
 from collections.abc import Container
@@ -9,23 +9,32 @@ from roamcast.state.redis.partition import LogPosition
 
 
 class CrowdReplica:
+    """Holds the crowd in memory, and keeps it up to date from the partitions' change logs.
+
+    `read_at` is the monotonic time at which it last caught up.
+    """
+
     def __init__(self, store: RedisNamespace) -> None:
         self.crowd, self.read_at = Crowd(), 0.0
         self._store = store
-        self._feeds: dict[int, LogPosition] = {}
+        self._positions: dict[int, LogPosition] = {}
 
     def read(self) -> None:
+        """Add every partition's whole share to the crowd. Call this once, on a new replica."""
         for number in self._store.partitions():
-            share, self._feeds[number] = self._store.partition(number).share()
+            share, self._positions[number] = self._store.partition(number).share()
             self.crowd.absorb(share)
         self.read_at = time.monotonic()
 
     def follow(self, but: Container[int] = ()) -> None:
-        """Read what has been added since. Raises `ResumeRequired` if some of that is gone."""
+        """Add what the partitions have logged since the last read, skipping those in `but`.
+
+        Raises `ResumeRequired` if a change log no longer holds all of that.
+        """
         for number in self._store.partitions():
             if number not in but:
-                position = self._feeds.get(number, LogPosition())
-                additions, self._feeds[number] = self._store.partition(number).changes_since(
+                position = self._positions.get(number, LogPosition())
+                additions, self._positions[number] = self._store.partition(number).changes_since(
                     position
                 )
                 for added in additions:

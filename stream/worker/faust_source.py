@@ -1,12 +1,12 @@
-"""Whole fetches for a Faust agent, which would otherwise spend 140 µs on every record.
+"""Handing whole fetches to a Faust agent, which would otherwise spend 140 µs on every record.
 
 This file uses private parts of Faust and aiokafka, which is why both are pinned.
 
-All that was fetched while the agent was busy becomes one message, a poll; when nothing comes,
-there is an empty one each second. Polls are numbered. A number is skipped at a rebalance, at a
-broken connection and at an offset that the topic does not have, so the agent can tell from the
-numbers alone whether it has seen everything since its last `seek`, and from the same log.
-Faust's own seeks and commits are switched off.
+All that was fetched while the agent was busy becomes one message, called a poll. When nothing
+arrives, there is an empty poll each second. Polls are numbered, and a number is skipped at a
+rebalance, at a broken connection and at an offset that the topic does not have. So the agent can
+tell from the numbers alone whether it has seen every record since its last seek, and whether they
+all came from the same Kafka log. Faust's own seeks and commits are switched off.
 """
 
 import asyncio
@@ -37,8 +37,10 @@ from roamcast.stream.kafka.errors import Unreachable
 from roamcast.stream.kafka.internals import forbid_topic_creation, make_stop_safe
 from roamcast.stream.worker.source import Poll
 
-POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # no more is fetched for a poll that has either
+POLL_RECORDS, POLL_BYTES = 50_000, 8 << 20  # A poll is full once it reaches either of these limits.
+# Once a poll has records, the consumer checks this often whether to hand it over.
 GLANCE_S = 0.002
+# After a fetch from an invalid offset, the consumer pauses this long while the agent is busy.
 BACKOFF_S = 0.02
 
 Result = TypeVar("Result")
@@ -46,7 +48,10 @@ _value = attrgetter("value")
 
 
 class _Buffered(dict[TopicPartition, Any]):
-    """aiokafka's fetched data. Records stay as its C parser made them: a copy costs 1 µs each."""
+    """Replaces aiokafka's buffer of fetched data, to keep records as its C parser made them.
+
+    aiokafka would otherwise copy each record, which costs 1 µs.
+    """
 
     def __setitem__(self, tp: TopicPartition, fetched: Any) -> None:
         if isinstance(fetched, FetchResult):
@@ -55,12 +60,15 @@ class _Buffered(dict[TopicPartition, Any]):
 
 
 class _Thread(driver.AIOKafkaConsumerThread):
-    """Numbers are given on the consumer's own thread, where no fetch can overtake a seek."""
+    """Runs the consumer, and gathers its fetches into numbered polls.
+
+    Polls are numbered on this thread, where no fetch can overtake a seek.
+    """
 
     next_number = 0
-    wanted = True
-    failure: KafkaError | None = None  # of a fetch, for `check` to raise
-    _interrupted = False
+    wanted = True  # Whether the agent is free to take the next poll.
+    failure: KafkaError | None = None  # The error of a failed fetch, for `check` to raise.
+    _interrupted = False  # Whether the next poll has to skip a number.
     _gathered: dict[int, list[Any]]
     _assignment: object = None
 
@@ -68,7 +76,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
         consumer = super()._create_consumer(loop)
         consumer._fetch_max_wait_ms = FETCH_WAIT_MS
         consumer._isolation_level = "read_committed"
-        consumer._auto_offset_reset = "none"  # The worker decides where to go on.
+        consumer._auto_offset_reset = "none"  # The worker decides where to resume.
         forbid_topic_creation(consumer)
         make_stop_safe(consumer)
         on_closed = consumer._client._on_connection_closed
@@ -172,22 +180,27 @@ class _Thread(driver.AIOKafkaConsumerThread):
             raise
 
     def verify_event_path(self, now: float, tp: TP) -> None:
-        """Faust would warn of commits that it no longer makes."""
+        """Do nothing, since Faust would warn about the commits that are switched off."""
 
 
 class Consumer(driver.Consumer):
+    """Replaces Faust's consumer with one that delivers polls, and serves as a `PollSource`."""
+
     _thread: _Thread
 
     def want_more(self) -> None:
-        """The agent is free."""
+        """Signal that the agent is free to take the next poll."""
         self._thread.wanted = True
 
     async def seek_all(self, offsets: Mapping[TopicPartition, int]) -> int | None:
-        """The number of the first poll from there, or None if the assignment has changed."""
+        """Seek to these offsets, and return the number of the first poll from there.
+
+        Returns None instead if the consumer no longer has exactly these partitions.
+        """
         return await self._on_thread(self._thread.seek_all(offsets))
 
     async def report(self, offsets: Mapping[TopicPartition, int]) -> None:
-        """Commit offsets to the group. They never decide where a worker resumes."""
+        """Commit offsets to the consumer group. They never decide where a worker resumes."""
         await self._on_thread(self._thread.report(offsets))
 
     async def held(self, partitions: Collection[TopicPartition]) -> dict[int, range]:
@@ -203,18 +216,21 @@ class Consumer(driver.Consumer):
             await self._on_thread(self._thread.check())
 
     async def _on_thread(self, work: Coroutine[Any, Any, Result]) -> Result:
-        """Run it on the consumer's thread. Faust's queue for that runs only two calls at once."""
+        """Run a coroutine on the consumer's thread, and return its result.
+
+        This bypasses Faust's own queue for such calls, which runs only two at once.
+        """
         running = asyncio.run_coroutine_threadsafe(work, self._thread.thread_loop)
         return await asyncio.wrap_future(running)
 
     def lag(self, offsets: Mapping[TopicPartition, int]) -> int:
-        """How many records lay beyond these offsets at the last fetch."""
-        with suppress(AssertionError):  # a partition has just been taken away
+        """Return how many records lay beyond these offsets at the last fetch."""
+        with suppress(AssertionError):  # A partition may just have been taken away.
             return sum(max(0, (self.highwater(tp) or 0) - at) for tp, at in offsets.items())
         return 0
 
     def is_spare(self) -> bool:
-        """Whether the group has taken it in, and has no partition for it."""
+        """Return whether this consumer has joined the group but has been given no partition."""
         consumer = self._thread._consumer
         subscription = consumer and consumer._subscription.subscription
         return bool(subscription and subscription.assignment and not consumer.assignment())
@@ -233,10 +249,14 @@ class Consumer(driver.Consumer):
         )
 
     async def seek_to_committed(self) -> Mapping[TP, int]:
+        """Do nothing, since the worker seeks to the offsets in Redis instead."""
         return {}
 
     def on_buffer_full(self, tp: TP) -> None:
-        """The bounded queue already holds the consumer back; pausing would add a second's sleep."""
+        """Do nothing, since the bounded queue already holds the consumer back.
+
+        Faust would pause the partition, which adds a second's sleep.
+        """
 
 
 class _Transport(driver.Transport):
@@ -245,6 +265,8 @@ class _Transport(driver.Transport):
 
 
 class _AsItIs(faust.Schema):
+    """Passes a poll to the agent without deserialising it."""
+
     def loads_key(self, app: Any, message: Any, **options: Any) -> None:
         return None
 
@@ -253,9 +275,10 @@ class _AsItIs(faust.Schema):
 
 
 def polls(app: faust.App, topic: str, enough: int, patience_s: float) -> Any:
-    """A topic whose agents are handed `Poll`s. It must be the app's only one.
+    """Return a Faust topic that hands `Poll`s to its agents. It must be the app's only topic.
 
-    A poll waits for `enough` records, but no longer than `patience_s` after the first.
+    A poll waits for `enough` records, but for no longer than `patience_s` after the first. This
+    replaces the app's transport.
     """
     app.transport = _Transport(app.conf.broker_consumer, app, loop=app.loop)
     app.transport.gather = enough, patience_s

@@ -1,7 +1,8 @@
-"""From topics that trackers write to, onto the locations topic.
+"""Copying events from feeds onto the locations topic.
 
-Those topics are only read. Strays and notes of forgetting go on the locations topic, where no
-other consumer trips over them, and a rebuild finds all its events in one place.
+A feed is a Kafka topic, given with `--feed`, that tracking apps or devices write to. Feeds are only
+read. Forwarded events and markers of forgotten users go on the locations topic, where they cannot
+confuse a feed's other consumers, and where a rebuild finds all its events in one place.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from roamcast.stream.messages.decoding import decode
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.job import log
 
+# These are the pause after a failure, and the longest wait for the copying to stop.
 RETRY_S, STOP_S = 2.0, 5.0
 
 
@@ -28,13 +30,17 @@ RETRY_S, STOP_S = 2.0, 5.0
 async def open_for(
     cluster: Cluster, session_timeout_s: float, monitor: Monitor
 ) -> AsyncIterator[None]:
-    """After a crash or a rebalance some events go twice, and are then `duplicate` or `late`."""
+    """Copy the cluster's feeds in the background for as long as the context is open.
+
+    Failures are logged, shown in the monitor's health and retried. After a crash or a rebalance
+    some events are copied twice, and are then rejected as `duplicate` or `late`.
+    """
 
     async def keep_open() -> None:
         while True:
             try:
                 await _run(cluster, session_timeout_s, monitor)
-            except Exception as failure:  # the worker goes on, and its health tells
+            except Exception as failure:  # The worker carries on, and its health shows the problem.
                 log.warning("waiting for --feed: %s", failure)
                 monitor.problems["feed"] = "a feed cannot be read: see the log"
             await asyncio.sleep(RETRY_S)
@@ -48,6 +54,7 @@ async def open_for(
 
 
 async def _run(cluster: Cluster, session_timeout_s: float, monitor: Monitor) -> None:
+    """Join the feeds' consumer group, and copy records until something fails."""
     if missing := await cluster.missing(cluster.feeds):
         raise RoamcastError(
             f"there is no topic {missing[0]}, or Kafka denies this client the right Read on it"
@@ -64,19 +71,21 @@ async def _run(cluster: Cluster, session_timeout_s: float, monitor: Monitor) -> 
             await consumer.start()
             async with sending.sender(cluster) as sender:
                 while True:
-                    await _carry(consumer, sender)
+                    await _copy_batch(consumer, sender)
                     monitor.problems.pop("feed", None)
     finally:
         await consumer.stop()
 
 
-async def _carry(consumer: AIOKafkaConsumer, sender: sending.Sender) -> None:
+async def _copy_batch(consumer: AIOKafkaConsumer, sender: sending.Sender) -> None:
+    """Publish the events of one fetch, then commit its offsets to the group."""
     fetched = await consumer.getmany(timeout_ms=1000, max_records=5000)
     records = [record for some in fetched.values() for record in some]
     if records:
         keys = [record.key and record.key.decode(errors="replace") for record in records]
-        # A broker may refuse a record from the future, and no `forget` would reach it.
+        # Future timestamps are capped, since a broker may refuse them and `forget` would miss them.
         received_ms = np.minimum([record.timestamp for record in records], clock.now_ms())
         await clients.publish(sender, decode([r.value for r in records], received_ms, keys))
-        with suppress(CommitFailedError, IllegalStateError):  # leaving would rebalance again
+        # A commit fails during a rebalance. Leaving the group over that would cause another.
+        with suppress(CommitFailedError, IllegalStateError):
             await consumer.commit({tp: some[-1].offset + 1 for tp, some in fetched.items() if some})

@@ -1,4 +1,4 @@
-"""What a worker does with the records of a topic."""
+"""The interface between the worker's loop and the processing of a topic's records."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -14,26 +14,29 @@ log = logging.getLogger("roamcast.worker")
 
 
 class Job(ABC):
-    store: RedisNamespace  # where its partitions are
-    topic: Topic  # that it reads
-    writes: tuple[Topic, ...]
-    group_suffix = ""
+    """Defines which topic a worker reads, and how it processes and commits the records."""
+
+    store: RedisNamespace  # The namespace that holds the state of the job's partitions.
+    topic: Topic  # The topic that the job reads.
+    writes: tuple[Topic, ...]  # The topics that the job writes.
+    group_suffix = ""  # The consumer group's name is the namespace followed by this.
     clock: Clock = SYSTEM_CLOCK
-    gather = 1, 0.0  # wait for this many records, but no longer than this many seconds
-    commit_bytes = 1 << 20  # of a partition's records at a time, which bounds the outbox
+    gather = 1, 0.0  # A poll waits for this many records, but for no longer than this many seconds.
+    # One commit covers about this many bytes of a partition's records, which bounds the outbox.
+    commit_bytes = 1 << 20
 
     @abstractmethod
     def check(self, has_run: bool) -> None:
-        """Refuse stored state that does not suit the job, or is not there although it has run."""
+        """Raise if the stored state does not suit the job, or is missing although it `has_run`."""
 
     @abstractmethod
     def claim(self, numbers: Sequence[int]) -> Mapping[int, Claim]:
-        """Drop what is in memory, and take these partitions over."""
+        """Drop what is in memory, take these partitions over, and return the claims by number."""
 
     @abstractmethod
     def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
-        """Commit each partition's records through its claim."""
+        """Process each partition's records, and commit the results through its claim."""
 
     @abstractmethod
     def run_periodic_tasks(self) -> None:
-        """Once a second, between batches."""
+        """Do the job's upkeep. The worker calls this about once a second, between batches."""

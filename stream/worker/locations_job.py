@@ -1,4 +1,4 @@
-"""The main worker's job: events in; forecasts, visits and rejections out."""
+"""The main worker's job, which reads events and publishes forecasts, visits and rejections."""
 
 import threading
 from collections.abc import Mapping, Sequence
@@ -21,10 +21,13 @@ from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import Job
 from roamcast.stream.worker.partition import Partition
 
-SWEEP_S = 3600  # between searches for idle users, or half their time if that is less
+# Idle users are searched for this often, or every half of the idle limit if that is shorter.
+SWEEP_S = 3600
 
 
 class LocationsJob(Job):
+    """Runs an engine for each claimed partition of the locations topic, with one shared crowd."""
+
     topic = "locations"
     writes = "locations", "predictions", "visits", "rejected"
 
@@ -36,32 +39,44 @@ class LocationsJob(Job):
         cached_users: int | None = None,
         clock: Clock = SYSTEM_CLOCK,
     ) -> None:
-        """Users expire after `idle_s`, if that is given."""
+        """Prepare the job, and warm the engine up.
+
+        If `idle_s` is given, users who send nothing for that long are erased. `cached_users` limits
+        how many users' trackers the process keeps in memory.
+        """
         self.settings, self.store, self._idle_s = settings, store, idle_s
         self._cached_users, self.clock = cached_users, clock
         self._partitions: dict[int, Partition] = {}
         self.replica = CrowdReplica(store)
-        self.lock = threading.Lock()  # held while the crowd changes, since HTTP reads it too
+        # The lock is held while the crowd changes, since the HTTP thread reads the crowd too.
+        self.lock = threading.Lock()
         self._swept_at = self.clock.monotonic_s()
-        self._reading_ms: dict[int, int] = {}  # of the last record since the last chores
+        # By partition, when the last record applied since the last periodic tasks was received.
+        self._reading_ms: dict[int, int] = {}
         warm_up(settings)
 
     def check(self, has_run: bool) -> None:
+        """Raise if the stored state is lost or does not suit the settings. Mark a new namespace."""
         self.store.check(self.settings, has_run)
 
     def claim(self, numbers: Sequence[int]) -> Mapping[int, Partition]:
-        self._partitions.clear()  # before the new are made, or memory would hold both
+        """Drop what is in memory, claim these partitions, and read the crowd from Redis."""
+        # Drop the old partitions first, or memory would hold both old and new.
+        self._partitions.clear()
         replica = self.replica = CrowdReplica(self.store)
         for n in numbers:
             engine = Engine(self.settings, replica.crowd)
             self._partitions[n] = Partition(
                 n, self.store, engine, len(numbers), self._cached_users, self.clock
             )
-        replica.read()  # after the claims, so that nothing can be added to a share of ours since
+        # The crowd is read after claiming, when no other worker can add to these partitions'
+        # shares.
+        replica.read()
         self._reading_ms = dict.fromkeys(numbers, 0)
         return self._partitions
 
     def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
+        """Apply any markers of forgotten users, then process and commit each partition."""
         for number, fetched in records.items():
             erasure.apply_markers(self.store, erasure.markers_in(fetched))
             with self.lock:
@@ -81,7 +96,11 @@ class LocationsJob(Job):
             self._expire(self._idle_s, reading_ms)
 
     def _expire(self, idle_s: float, reading_ms: dict[int, int]) -> None:
-        """A worker that is behind goes by the time of what it reads: the rest is not silence."""
+        """Erase the users who have been idle for `idle_s`, and raise `ResumeRequired` if any were.
+
+        A worker that is behind measures idleness up to the record that it is reading, since users
+        may have sent events that it has not reached yet.
+        """
         expired = 0
         for number, partition in self._partitions.items():
             now_s = min(self.clock.now_ms(), reading_ms.get(number, np.inf)) / SECOND_MS

@@ -1,4 +1,4 @@
-"""What the Faust agent does: it takes each poll through commit, send and trim."""
+"""The worker's loop, which commits each poll's results, sends them and empties the outbox."""
 
 import asyncio
 from bisect import bisect_left
@@ -25,12 +25,19 @@ from roamcast.stream.worker.claim import Claim
 from roamcast.stream.worker.job import Job, log
 from roamcast.stream.worker.source import Poll, PollSource
 
+# After a failure, the worker pauses this long before it resumes.
 RETRY_S = 1.0
 PERIODIC_TASKS_S = 1.0
+# The worker recovers from these errors by resuming from Redis.
 FAILURES = (ResumeRequired, KafkaError, Unreachable, *connection.FAILURES)
 
 
 class Worker:
+    """Runs a job on the polls of a consumer, and resumes from Redis after a failure.
+
+    If `heartbeat` is a path, that file is touched about once a second while work goes on.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -44,13 +51,19 @@ class Worker:
         self._cluster, self._sender, self._heartbeat = cluster, sender, heartbeat
         self._claims: Mapping[int, Claim] = {}
         self._reporting: asyncio.Task[None] | None = None
-        self._next_poll: int | None = None  # None until the source is where Redis says
-        self._unchecked: set[int] = set()  # partitions whose next record should be the bookmark
+        # The number of the expected poll, or None until the source is at the offsets in Redis.
+        self._next_poll: int | None = None
+        # The next record of each of these partitions should match its stored bookmark.
+        self._unchecked: set[int] = set()
         self._read_to: Mapping[int, int] = {}
         self._tasks_due_at = 0.0
 
     async def handle(self, poll: Poll, source: PollSource) -> None:
-        """Whatever fails, the cure is the same: drop what is in memory, and resume from Redis."""
+        """Process one poll, or resume from Redis if its number shows that records may be missing.
+
+        A poll from before the last seek is ignored. Every error in `FAILURES` has the same cure:
+        the worker drops its claims, and resumes from Redis at the next poll.
+        """
         try:
             if self._next_poll is None or poll.number > self._next_poll:
                 await self._resume(poll.assigned, source)
@@ -73,21 +86,22 @@ class Worker:
                 self.monitor.problems["work"] = f"{type(failure).__name__}: see the log"
             self._next_poll = None
             with suppress(KafkaError):
-                await source.report(self._marks())
+                await source.report(self._published_offsets())
             self._claims = {}
             await self.job.clock.sleep(RETRY_S)
 
     async def leave(self, source: PollSource) -> None:
+        """Release the partitions and report the published offsets, ignoring any server failure."""
         with suppress(*FAILURES):
             for claim in self._claims.values():
                 claim.stored.release()
         with suppress(KafkaError):
-            await source.report(self._marks())
+            await source.report(self._published_offsets())
 
     def _commits(
         self, polled: Mapping[int, Sequence[KafkaRecord]]
     ) -> Iterator[dict[int, Sequence[KafkaRecord]]]:
-        """A poll in parts, of which each has a run of each partition's records."""
+        """Split a poll into parts, each with at most one commit's records for each partition."""
         runs = [
             _runs(records, self.job.commit_bytes, self._claims[number].published)
             for number, records in polled.items()
@@ -98,7 +112,7 @@ class Worker:
     def _run_periodic_tasks(self, source: PollSource) -> None:
         if self.job.clock.monotonic_s() >= self._tasks_due_at:
             self._tasks_due_at = self.job.clock.monotonic_s() + PERIODIC_TASKS_S
-            self.job.check(has_run=False)  # it remembers what it has seen
+            self.job.check(has_run=False)  # The namespace itself remembers having seen state.
             for claim in self._claims.values():
                 claim.stored.heartbeat()
             self.job.run_periodic_tasks()
@@ -106,13 +120,14 @@ class Worker:
             self.monitor.heartbeat()
             done = {
                 tp: max(published, self._read_to.get(tp.partition, 0))
-                for tp, published in self._marks().items()
+                for tp, published in self._published_offsets().items()
             }
             self.monitor.lag_records.set(source.lag(done))
             if self._heartbeat:
                 self._heartbeat.touch()
 
     async def _resume(self, assigned: frozenset[int], source: PollSource) -> None:
+        """Claim the assigned partitions, send their outboxes, and seek to their offsets."""
         self._next_poll, self._claims, self._read_to = None, {}, {}
         published = await self._cluster.published(self.job.topic, self.job.group_suffix)
         self.job.check(has_run=any(published.values()))
@@ -128,9 +143,13 @@ class Worker:
         log.info("working on partitions %s", sorted(assigned))
 
     async def _starts(self, source: PollSource) -> dict[TopicPartition, int]:
-        """Find where to read each partition from: its last applied record, if that is known."""
+        """Return the offset to read each partition from.
+
+        That is the offset of the last applied record if it has a bookmark and Kafka still holds it,
+        so that the two can be compared.
+        """
         with needing("Read", self.topic):
-            held = await source.held(list(self._marks()))
+            held = await source.held(list(self._published_offsets()))
         starts, self._unchecked = {}, set()
         for number, claim in self._claims.items():
             if claim.published > held[number].stop:
@@ -147,7 +166,10 @@ class Worker:
         return starts
 
     async def _new_records(self, poll: Poll, source: PollSource) -> dict[int, list[KafkaRecord]]:
-        """Check and drop the records that were read again to show that the log is the same."""
+        """Return a poll's records, without those that were read again to check a bookmark.
+
+        If such a record differs from its bookmark, its partition is read again from the start.
+        """
         polled = dict(poll.records)
         for number in self._unchecked & polled.keys():
             first, *polled[number] = polled[number]
@@ -157,17 +179,19 @@ class Worker:
         return polled
 
     async def _start_over(self, claim: Claim, source: PollSource) -> NoReturn:
-        """Have a partition read again from its oldest record, since its offsets mean others now."""
+        """Reset a partition to its oldest record, since Kafka has reused its offsets."""
         log.warning("partition %d has lost records or been made anew", claim.number)
         claim.published = 0
         if self._reporting:
             await self._reporting
-        # The group has to hear of it first, or a successor would take new records for published.
-        await source.report(self._marks())
+        # The group's offset is reset first, or the next worker would take the results of new
+        # records to be published already.
+        await source.report(self._published_offsets())
         claim.commit(Commit(next_offset=0), [])
         raise ResumeRequired(f"partition {claim.number} is to be read from its start")
 
     async def _flush(self, source: PollSource) -> None:
+        """Send every claim's unsent records, and empty the outboxes once the broker has them."""
         waiting = [claim for claim in self._claims.values() if claim.unsent]
         if waiting:
             await self._sender.send(record for claim in waiting for record in claim.unsent)
@@ -179,25 +203,28 @@ class Worker:
                 claim.sent()
 
     def _report(self, source: PollSource) -> None:
-        """In the background, and one at a time."""
+        """Commit the published offsets to the group in the background, one request at a time."""
 
         async def until_current() -> None:
             reported = None
-            with suppress(KafkaError):  # The next chores report again.
-                while reported != (reported := self._marks()):
+            with suppress(KafkaError):  # The next periodic tasks report again.
+                while reported != (reported := self._published_offsets()):
                     await source.report(reported)
 
         if self._reporting is None or self._reporting.done():
             self._reporting = asyncio.create_task(until_current())
 
-    def _marks(self) -> dict[TopicPartition, int]:
+    def _published_offsets(self) -> dict[TopicPartition, int]:
         return {TopicPartition(self.topic, n): c.published for n, c in self._claims.items()}
 
 
 def _runs(
     records: Sequence[KafkaRecord], most_bytes: int, published: int
 ) -> Iterator[Sequence[KafkaRecord]]:
-    """Cut records by size, and where those end whose results have been published."""
+    """Split records into runs of about `most_bytes`, with a cut at the offset `published`.
+
+    The cut keeps records whose results are already published out of a commit with new ones.
+    """
     ends = list(accumulate(len(record.value or b"") + 1 for record in records))
     known, start = bisect_left(records, published, key=attrgetter("offset")), 0
     while start < len(records):

@@ -1,4 +1,4 @@
-"""The stored form of the records that a partition has committed and the broker may not have yet."""
+"""Encoding a partition's outbox: the committed records that the broker may not have yet."""
 
 import msgspec
 
@@ -10,8 +10,10 @@ _decode = msgspec.msgpack.Decoder(list[OutgoingRecord]).decode
 
 
 def encode(records: list[OutgoingRecord]) -> bytes:
+    """Encode records as one stored value, which is empty if there are none."""
     return add_crc(msgspec.msgpack.encode(records)) if records else b""
 
 
 def decode(data: bytes) -> list[OutgoingRecord]:
+    """Return the records in a stored outbox. An empty value holds none."""
     return _decode(read_value("outbox", data)) if data else []

@@ -1,4 +1,4 @@
-"""One partition of the locations topic: records in, one commit, records out."""
+"""Processing one partition of the locations topic, with one commit for each batch of records."""
 
 from collections.abc import Sequence
 
@@ -15,10 +15,14 @@ from roamcast.stream.messages.decoding import Decoded, decode
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.worker.claim import Claim
 
-MAX_KEY_BYTES = 512  # a key can be as large as a record, and would then block the outbox
+# A rejected record's key is cut to this length. A key can be as large as a record, and the broker
+# would then refuse the rejection, which would block the outbox.
+MAX_KEY_BYTES = 512
 
 
 class Partition(Claim):
+    """Claims a partition of the locations topic, and runs its records through an engine."""
+
     def __init__(
         self,
         number: int,
@@ -32,12 +36,16 @@ class Partition(Claim):
         self.stateful = StatefulEngine(self.stored, engine, n_partitions, cached_users)
         self._clock = clock
         self._store = store
-        self._last_forgetting_ms = store.last_forgetting_ms()  # a later one takes the partition
+        # This stays current, since a later `forget` claims the partition and so ends this claim.
+        self._last_forgetting_ms = store.last_forgetting_ms()
 
     def apply(self, records: Sequence[KafkaRecord]) -> Output:
-        """Commit what the records change, leaving what they produce in `unsent`."""
+        """Process records and commit the changes, leaving the records to publish in `unsent`.
+
+        Raises `ModelError` and commits nothing if a model fails.
+        """
         received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
-        received_ms[received_ms < 0] = self._clock.now_ms()  # a producer may leave it out
+        received_ms[received_ms < 0] = self._clock.now_ms()  # A producer may omit the timestamp.
         decoded = decode([record.value for record in records], received_ms)
         users, received_ms = decoded.events.users, decoded.events.columns.received_ms
         ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
@@ -45,9 +53,10 @@ class Partition(Claim):
         if ignored.any():
             markers = self._renewed_markers(decoded.take(np.flatnonzero(ignored).tolist()), records)
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
-        decoded, forwards = self._ours(decoded)
+        decoded, forwards = self._split_by_owner(decoded)
         output = self.stateful.process(decoded.events)
-        if output.model_error:  # With nothing committed, the records wait for a mended model.
+        # Nothing is committed, so the records wait until the model is fixed.
+        if output.model_error:
             raise output.model_error
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
@@ -61,9 +70,10 @@ class Partition(Claim):
     def _renewed_markers(
         self, ignored: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
-        """Note again that users were forgotten, if their old events have been copied here since.
+        """Return new markers for forgotten users whose old events were copied here afterwards.
 
-        Retention would delete the first note before such copies, and a rebuild would apply them.
+        Retention would delete the first marker before such copies, and a rebuild would then apply
+        them.
         """
         sent_ms = dict(
             zip(ignored.events.users, (records[i].timestamp for i in ignored.records), strict=True)
@@ -75,8 +85,11 @@ class Partition(Claim):
             if sent_ms[user] > time_ms
         ]
 
-    def _ours(self, decoded: Decoded) -> tuple[Decoded, list[OutgoingRecord]]:
-        """Read the trackers that are not cached, and send on the events of others' users."""
+    def _split_by_owner(self, decoded: Decoded) -> tuple[Decoded, list[OutgoingRecord]]:
+        """Return this partition's own events, and records that forward the others to their owners.
+
+        This also reads the trackers that are not cached, and adopts the users who have no owner.
+        """
         users = decoded.events.users
         unseen = self.stateful.trackers.load(users)
         if not unseen:
@@ -89,13 +102,14 @@ class Partition(Claim):
                 ours.append(i)
             else:
                 received_ms = int(decoded.events.columns.received_ms[i])
-                stray = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
-                forwards.append(OutgoingRecord("locations", *stray))
+                fields = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
+                forwards.append(OutgoingRecord("locations", *fields))
         return decoded.take(ours) if forwards else decoded, forwards
 
     def _outgoing(
         self, output: Output, decoded: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
+        """Return the records to publish for a batch: its forecasts, visits and rejections."""
         outgoing = [
             OutgoingRecord("predictions", forecast.user.encode(), encode(forecast))
             for forecast in output.forecasts
