@@ -15,7 +15,8 @@ from numba.core import event
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-# Casts for compiled code, where a bare number is a double, or a type of its own.
+# Compiled code needs these casts. Numba takes a bare float for a double, and gives an integer
+# constant a type of its own, for which it would compile the called function again.
 f32 = cast(Callable[[Any], float], np.float32)
 i64 = cast(Callable[[Any], int], np.int64)
 
@@ -28,39 +29,44 @@ def _digest_of_sources() -> bytes:
 
 
 def _compiler(function: Function, **options: Any) -> Function:
+    """Wrap a function for Numba to compile, with a disk cache that any source change expires."""
     # Unless `fastmath` is stated, a function takes that of whichever caller compiles it first.
     options = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True} | options
     dispatcher = numba.njit(**options)(function)
-    with suppress(RuntimeError):  # no folder can be written, so each process compiles for itself
+    # Numba raises this if no folder can be written. Each process then compiles for itself.
+    with suppress(RuntimeError):
         dispatcher.enable_caching()
-        # Numba checks only the function's own file, although it compiles in others' code too.
+        # Numba checks only the function's own file for changes, yet includes code from other files.
         index = dispatcher._cache._cache_file
         index._source_stamp = index._source_stamp, _digest_of_sources()
     return cast(Function, dispatcher)
 
 
 def jit(function: Function) -> Function:
-    """Compile on first use, and keep the machine code on disk for the next process."""
+    """Compile a function on first use, and keep the machine code on disk for the next process."""
     return _compiler(function)
 
 
 def jit_inline(function: Function) -> Function:
-    """Compile into each compiled caller: for helpers that cost less than a call would."""
+    """Compile a function into each compiled caller, for helpers that cost less than a call."""
     return _compiler(function, forceinline=True)
 
 
 def jit_inline_ir(function: Function) -> Function:
-    """Compile only as part of each caller: for glue, as each level compiles all below it again."""
+    """Compile a function only as part of each caller, for code that mostly calls other code.
+
+    This saves compile time, since each separately compiled level compiles all below it again.
+    """
     return _compiler(function, inline="always")
 
 
 def jit_fastmath(function: Function) -> Function:
-    """Compile, and let sums be reordered: for estimates, where the last bit means nothing."""
+    """Compile a function and let its sums be reordered, where the last bit does not matter."""
     return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 
 
 class _Announcer(event.Listener):
-    """Says why the first run waits."""
+    """Logs once that the models are being compiled, to explain why the first run is slow."""
 
     has_spoken = False
 

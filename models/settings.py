@@ -1,4 +1,7 @@
-"""The choices that decide what is forecast. Light to import, for the command line's sake."""
+"""The settings that decide what is forecast, and the checks on them.
+
+This module imports nothing heavy, so that the command line starts quickly.
+"""
 
 import re
 from collections.abc import Container, Mapping
@@ -17,13 +20,20 @@ ZONE_SIDES_M = (800, 1000, 2000, 4000)
 
 @dataclass(frozen=True)
 class Settings:
-    model: str = "adaptive"  # A `ModelName`, or the path of a class.
-    visits: VisitRule = "stays"
-    radius_m: float = 150.0
-    dwell_s: float = 600.0
-    zone_m: int = 1000
-    explore_threshold: float = 0.0  # users who explore no more than this are never told they will
-    places: "NamedPlaces | None" = None
+    """Holds the options that decide what a visit is and how the next one is forecast.
+
+    Each field matches the command-line option of the same name. Raises RoamcastError if a value is
+    not allowed.
+    """
+
+    model: str = "adaptive"  # A `ModelName`, or the path of a class as `package.module:Class`.
+    visits: VisitRule = "stays"  # Whether a visit is a stay, or each change of grid cell.
+    radius_m: float = 150.0  # How far the fixes of a stay may be from its centre.
+    dwell_s: float = 600.0  # How long a user must remain within the radius to make a stay.
+    zone_m: int = 1000  # The side of the zone that a forecast gives for an exploration.
+    # A user whose share of explorations is no higher than this is always forecast to return.
+    explore_threshold: float = 0.0
+    places: "NamedPlaces | None" = None  # The named places, which take precedence over grid cells.
 
     def __post_init__(self) -> None:
         if self.model not in get_args(ModelName) and not is_class_path(self.model):
@@ -40,16 +50,18 @@ class Settings:
             if not low <= getattr(self, name) <= high:
                 raise self._refusal(name, f"between {low} and {high}")
         if self.places and self.visits == "cells":
-            raise RoamcastError("--places names stays, and the first paper's rule has only cells")
+            raise RoamcastError(
+                "--places names stays, and --visits cells finds none: leave one of them out"
+            )
 
     @property
     def options(self) -> dict[str, str | float]:
-        """All but the places, as plain data."""
+        """Every setting except the named places, as plain data."""
         return {name: value for name, value in vars(self).items() if name != "places"}
 
     @property
     def visit_rule(self) -> str:
-        """The options that decide what a visit is, which stored state and models are bound to."""
+        """The options that define a visit. Stored state and trained models are bound to them."""
         if self.visits == "cells":
             return "--visits cells"
         return f"--visits stays --radius-m {self.radius_m:g} --dwell-s {self.dwell_s:g}"
@@ -81,5 +93,6 @@ def inherited_options(
 
 
 def check_namespace(namespace: str) -> None:
+    """Raise RoamcastError unless a namespace is safe to use in Redis keys and Kafka names."""
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}", namespace):
         raise RoamcastError("--namespace may hold only letters, digits, '.', '_' and '-'")

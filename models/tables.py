@@ -1,4 +1,4 @@
-"""The small tables that state is kept in."""
+"""Growing arrays and a hash index, which hold state in a form that compiled code can read."""
 
 from typing import Any, TypeAlias
 
@@ -7,17 +7,20 @@ import numpy as np
 from roamcast.models.jit import jit, jit_inline
 
 Array: TypeAlias = np.ndarray[Any, Any]
-Row: TypeAlias = Any  # one row of a structured array
+Row: TypeAlias = Any  # One row of a structured array.
 
 
 def distinct(values: Array) -> Array:
-    """As `np.unique`, which hashes and is several times as slow on whole numbers."""
+    """Return the distinct values in ascending order.
+
+    `np.unique` does the same, but it hashes and is several times as slow on whole numbers.
+    """
     values = np.sort(values)
     return np.concatenate((values[:1], values[1:][values[1:] != values[:-1]]))
 
 
 class Table:
-    """An array that grows at its end. `rows` is valid until the next `append`."""
+    """An array that grows at its end. Its view `rows` is valid only until it next grows."""
 
     __slots__ = ("_buffer", "rows")
 
@@ -35,7 +38,7 @@ class Table:
         return n
 
     def extend(self, by: int) -> None:
-        """Add rows of zeros."""
+        """Add `by` rows of zeros at the end."""
         n = len(self.rows) + by
         if n > len(self._buffer):
             self._buffer = np.zeros((n + n // 2 + 7, *self.rows.shape[1:]), self.rows.dtype)
@@ -44,15 +47,20 @@ class Table:
 
 
 class Index:
-    """Rows by key, for compiled loops, which `find` them ten times as fast as in Numba's dict."""
+    """A hash table from integer keys to row numbers, which compiled code reads with `find`.
+
+    A look-up is ten times as fast as one in Numba's own dictionary.
+    """
 
     __slots__ = ("_size", "slots")
 
     def __init__(self) -> None:
-        self.slots = np.full((64, 2), -1)  # a key, and its row
+        # Each slot holds a key and its row, or -1 if it is empty.
+        self.slots = np.full((64, 2), -1)
         self._size = 0
 
     def add(self, key: int, row: int) -> None:
+        """Record the row of a key, and enlarge the table if it is half full."""
         self._size += 1
         if 2 * self._size > len(self.slots):
             self.slots = _doubled(self.slots)
@@ -61,12 +69,13 @@ class Index:
 
 @jit_inline
 def bucket(key: int, size: int) -> int:
-    """A bucket for a key, among a power of two."""
+    """Hash a key to a number below `size`, which must be a power of two."""
     return (key * 0x2545F4914F6CDD1D >> 32) & (size - 1)
 
 
 @jit_inline
 def _slot_of(slots: Array, key: int) -> int:
+    """Return the slot that holds a key, or else the empty slot where it would go."""
     slot = bucket(key, len(slots))
     while slots[slot, 1] >= 0 and slots[slot, 0] != key:
         slot = (slot + 1) & (len(slots) - 1)
@@ -75,7 +84,7 @@ def _slot_of(slots: Array, key: int) -> int:
 
 @jit_inline
 def find(slots: Array, key: int) -> int:
-    """The row that an `Index` has for a key, or -1."""
+    """Return the row that the `slots` of an `Index` hold for a key, or -1 if there is none."""
     return slots[_slot_of(slots, key), 1]  # type: ignore[no-any-return]
 
 
@@ -96,7 +105,10 @@ def _doubled(slots: Array) -> Array:
 
 @jit
 def top(scores: Array, k: int) -> Array:
-    """Indices of the `k` highest scores above -inf, best first; ties go to the earlier."""
+    """Return the indices of the `k` highest scores, best first.
+
+    A score of minus infinity is left out. Of two equal scores, the earlier comes first.
+    """
     best = np.empty(k + 1, np.int64)
     n = 0
     bar = -np.inf

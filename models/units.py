@@ -1,4 +1,7 @@
-"""Times and durations are whole milliseconds, counted from the epoch in UTC."""
+"""Units of time. A time is a whole number of milliseconds since the Unix epoch, in UTC.
+
+A duration is in whole milliseconds too, unless its name gives another unit.
+"""
 
 SECOND_MS = 1000
 MINUTE_MS = 60 * SECOND_MS

@@ -1,1 +1,1 @@
-"""The default model. Small networks score what a user might do next, and learn from every move."""
+"""The default model, whose small networks score a user's next move and learn from each one."""

@@ -1,9 +1,15 @@
-"""Places that the crowd knows and the user does not, as options for an exploration."""
+"""The options of the discoveries network: public places that are not among the user's own.
+
+Each is a possible target of an exploration. One more option stands for anywhere else, and has
+only the features that do not describe a place. `situation.py` explains the words that the
+definitions of the features use.
+"""
 
 import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
+    MOMENT_FEATURES,
     STEADILY,
     Situation,
     closeness,
@@ -28,23 +34,52 @@ from roamcast.models.jit import f32, jit, jit_fastmath, jit_inline, jit_inline_i
 from roamcast.models.tables import Array, bucket, find, top
 from roamcast.models.units import DAY_MS, HOUR_MS
 
-OPTIONS = 48
-HAUNTS = 3  # of the user's places, around which the crowd's are looked for as well as around here
-POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)  # the most that tiles can give
-_KINDS = 256
-DISCOVERY_FEATURES = feature_dtype("""
-    elsewhere visitors loyalty timely hours days weeks crowd_moves crowd_share
-    distance speed usual_step on_the_way block district roams nearest
-    kind_liked kind_explored kind_timely kind_sequel kind_loyalty
-    departed given waited here_known here_visitors stride
-""")
+OPTIONS = 48  # The most places that the network scores.
+# Candidates are sought around here, and around this many "haunts": the user's likeliest places.
+HAUNTS = 3
+# The most candidates that the crowd's tiles can supply.
+POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)
+_KINDS = 256  # The number of buckets into which the categories of a user's visits are hashed.
+DISCOVERY_FEATURES = feature_dtype(
+    elsewhere="255 for the option that stands for anywhere else.",
+    visitors="Number of users who have visited the place.",
+    loyalty="The crowd's repeat visits per visitor to the place, times 4.",
+    timely="How usual this time is for the crowd's arrivals at the place, from 0 to 40.",
+    hours="Up to 4 recent first visits to the place, each counting 16 now and 4 after 3 hours.",
+    days="The same visits, each counting 16 now and 4 after 3 days.",
+    weeks="The same visits, each counting 8 now and 2 after 30 days.",
+    crowd_moves="The crowd's moves from here to the place: 4 per exploration and 1 per return.",
+    crowd_share="`crowd_moves` as a percentage of its sum over all of the options.",
+    distance="Distance from here, in units of 50 m.",
+    speed="Distance over the time since arrival plus 5 minutes, in units of 50 m a minute.",
+    usual_step="Per cent of the user's explorations after a similar wait that went about as far.",
+    on_the_way="`closeness` of the place to the user's previous one (500 m), times 30.",
+    block="The user's visits around the place (300 m), with a half-life of 25 visits, times 8.",
+    district="The same as `block` over a wider area (1.5 km), but times 2.",
+    roams="Per cent of the user's explorations that ended around the place (1.5 km).",
+    nearest="Number of the user's own places around the place (300 m), times 8.",
+    kind_liked="Per cent of the user's visits that were in the place's category.",
+    kind_explored="Per cent of the user's explorations that were in the place's category.",
+    kind_timely="The same as `timely`, for all places of the place's category.",
+    kind_sequel="Per cent of the crowd's visits in the current category that led to the place's.",
+    kind_loyalty="The crowd's repeat visits per visitor in the place's category, times 4.",
+    **MOMENT_FEATURES,
+    here_known="The user's moves from here, as a weighted count.",
+    here_visitors="Number of users who have visited the current place.",
+    stride="Typical length of an exploration after a similar wait, in units of roughly 100 m.",
+)
 
 
 @jit
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, haunts: Array
 ) -> tuple[Array, Array]:
-    """The crowd's rows of the likeliest, and a DISCOVERY for each and one for anywhere else."""
+    """Return the crowd's rows of the likeliest new places, and their `DISCOVERY_FEATURES`.
+
+    The features have one more row, at the end, for anywhere else. `haunts` holds the rows of the
+    user's likeliest places, best first. A rough score, `promise`, chooses up to `OPTIONS` places
+    by their popularity, their distance and the crowd's moves to them from here.
+    """
     pool, moves_to = _pool(places, crowd, now, haunts[:HAUNTS])
     east_m, north_m = np.empty(len(pool), np.float32), np.empty(len(pool), np.float32)
     appeal, pull = np.empty(len(pool), np.float32), np.full(len(pool), 0.002, np.float32)
@@ -56,7 +91,7 @@ def options(
         for lane in range(LANES):
             lately += _recency(now.time_ms - place.latest_ms[lane], 3 * DAY_MS)
         appeal[i] = place.visitors + 15 * lately
-        # The key settles ties, since the order of the pool depends on that of the crowd's rows.
+        # The place's key settles ties, since the pool's order depends on that of the crowd's rows.
         promise[i] = 1 + (place.key & 0xFFFFFF) * 1e-15
     _attract(pull, east_m, north_m, f32(0), f32(0), f32(1))
     for haunt in haunts[:HAUNTS]:
@@ -70,7 +105,8 @@ def options(
 
 @jit_inline
 def _recency(ago_ms: int, scale_ms: int) -> float:
-    # A lesson looks back on a moment that the crowd has since moved past.
+    """Return a weight that is 1 for an event at this moment, and a half at `scale_ms` from it."""
+    # `ago_ms` can be negative: a training step looks back on a moment that the crowd has passed.
     return f32(scale_ms) / f32(scale_ms + abs(ago_ms))
 
 
@@ -78,7 +114,10 @@ def _recency(ago_ms: int, scale_ms: int) -> float:
 def _attract(
     pull: Array, east_m: Array, north_m: Array, east: float, north: float, mass: float
 ) -> None:
-    """Not `jit_fastmath`: a place's pull must not depend, even by a bit, on its row."""
+    """Add up to `mass` to each candidate's `pull`, by how close it is to the point `east, north`.
+
+    This avoids `jit_fastmath`, since a place's pull must not depend on its row by even one bit.
+    """
     for i in range(len(pull)):
         squared_m = (east_m[i] - east) ** 2 + (north_m[i] - north) ** 2
         pull[i] += mass / (f32(1) + squared_m * f32(400.0**-2))
@@ -86,7 +125,11 @@ def _attract(
 
 @jit_fastmath
 def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> tuple[Array, Array]:
-    """Public places that followed this one or lead their tiles, and the moves to each from here."""
+    """Return the crowd's rows of all candidates, and the crowd's moves to each from here.
+
+    A candidate is a public place, not among the user's own, that someone has moved to from here
+    or that a nearby tile lists. A return counts as a quarter of a move.
+    """
     pool, moves_to = np.empty(len(crowd.moves) + POOL, np.int64), np.zeros(len(crowd.moves) + POOL)
     marked = np.zeros(len(crowd.places) // 8 + 1, np.uint8)
     for i in range(len(places)):
@@ -99,7 +142,7 @@ def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> t
             pool[n], moves_to[n] = move.target, move.explorations + 0.25 * move.returns
             n += 1
     for side_m in TILE_SIDES_M:
-        # The four tiles that meet at the nearest corner, so that no edge hides a neighbour.
+        # Search the four tiles that meet at the nearest corner, so that no edge hides a neighbour.
         half = 0.5 * side_m / grid.M_PER_DEGREE
         for corner in range(4):
             lat = min(max(now.lat + (half if corner & 1 else -half), -90.0), 90.0)
@@ -115,7 +158,7 @@ def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> t
 
 @jit_inline
 def _mark(marked: Array, row: int) -> bool:
-    """Whether a row was unmarked until now."""
+    """Set a row's bit in `marked`, and tell whether it was clear before."""
     fresh = not marked[row >> 3] & 1 << (row & 7)
     marked[row >> 3] |= 1 << (row & 7)
     return fresh
@@ -123,12 +166,20 @@ def _mark(marked: Array, row: int) -> bool:
 
 @jit_inline
 def _is_fresh(crowd: CrowdTables, marked: Array, row: int) -> bool:
-    """A place stays in its tiles' lists when a visitor is forgotten, and may be private again."""
+    """Tell whether a place is public and not yet marked, and if so mark it.
+
+    The count of visitors is checked because a place stays in its tiles' lists when a visitor is
+    erased, although it may then be private again.
+    """
     return bool(crowd.places[row].visitors >= crowd.min_visitors and _mark(marked, row))
 
 
 @jit_inline_ir
 def _gather(crowd: CrowdTables, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
+    """Add a tile's most visited places to the `n` in `pool`, and return the new number.
+
+    With `latest`, add the places that the tile lists as `NEWEST` too.
+    """
     tile = find(crowd.tile_slots, key)
     if tile >= 0:
         for by in range(MOST_VISITED, NEWEST + latest):
@@ -144,10 +195,11 @@ def _gather(crowd: CrowdTables, key: int, latest: bool, marked: Array, pool: Arr
 def _describe(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, rows: Array, moves_to: Array
 ) -> Array:
+    """Return `DISCOVERY_FEATURES` for each of the crowd's `rows`, and then for anywhere else."""
     n, east_m, north_m = len(visits), now.east_m, now.north_m
     liked, explored = np.zeros(_KINDS, np.float32), np.zeros(_KINDS, np.float32)
     frequents, roams = np.zeros((2, len(places) + 1), np.float32)
-    steps = np.zeros(32, np.float32)  # explorations, by the logarithm of their length
+    steps = np.zeros(32, np.float32)  # These count explorations by the `_octave` of their length.
     explorations = stride = f32(0)
     for i in range(n):
         like, kind = now.past[i], bucket(visits[i].category, _KINDS)
@@ -214,6 +266,6 @@ def _describe(
 
 @jit_inline
 def _octave(east_m: float, north_m: float) -> int:
-    """0 within 100 m, and one more for each doubling of the distance."""
+    """Return 0 for an offset under about 170 m, and roughly one more for each doubling of it."""
     bits = np.float32(1 + (east_m * east_m + north_m * north_m) / 100**2).view(np.int32)
     return int((bits >> 23) - 127) // 2

@@ -1,4 +1,4 @@
-"""One forecast, or one lesson, through all five networks."""
+"""Runs the five networks together, either to make one forecast or to learn from one move."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from roamcast.models.geo import grid
 from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array, find, top
 
-_OPTIONS = (
+_OPTIONS = (  # The dtype of each network's options, in the order of the fields of `Networks`.
     returns.RETURN_FEATURES,
     novelty.NOVELTY_FEATURES,
     discoveries.DISCOVERY_FEATURES,
@@ -39,6 +39,8 @@ _OPTIONS = (
 
 
 class Networks(NamedTuple):
+    """Holds the weights of the five networks, each named after the module of its options."""
+
     returns: Array
     novelty: Array
     discoveries: Array
@@ -47,19 +49,20 @@ class Networks(NamedTuple):
 
     @classmethod
     def untrained(cls, seed: int) -> "Networks":
+        """Return five networks with random weights."""
         rng = np.random.default_rng(seed)
         return cls(*(untrained(kind, rng) for kind in _OPTIONS))
 
 
 class TrueMove(NamedTuple):
-    """What came true."""
+    """Describes the move that the user really made, for the networks to learn from."""
 
-    row: int  # among the user's places, or -1
-    key: int
-    explored: bool
-    lat: float
+    row: int  # The row of its target among the user's places, or -1 if it is not among them.
+    key: int  # The key that identifies the target across users.
+    explored: bool  # Whether the target was new to the user.
+    lat: float  # The position of the target.
     lon: float
-    since_ms: int
+    since_ms: int  # When the visit to the target began.
 
 
 @jit
@@ -72,10 +75,19 @@ def forecast(
     start_ms: int,
     side_m: int,
 ) -> tuple[float, Array, Array, tuple[float, float, float], tuple[int, int, int]]:
-    """The log-odds of exploring, the options, their probabilities, a zone, and the time left.
+    """Forecast a user's next move with the networks' averaged weights.
 
-    An option is a row of the user's places, or the complement (~) of a row of the crowd's. Its
-    probability is given a return or given an exploration.
+    Returns:
+        A tuple of five values.
+
+        1. The log-odds that the user explores.
+        2. The options. Each is a row of the user's places, or the complement (~) of a row of the
+           crowd's places, which is negative.
+        3. Each option's probability: given a return for the user's own places, and given an
+           exploration for the crowd's.
+        4. The best zone's latitude and longitude, and its probability given an exploration.
+        5. The `leave.QUANTILES` of the visit's remaining time in milliseconds, which are 0 unless
+           `moment` is `AT_ARRIVAL`.
     """
     now = situate(places, visits, moment, start_ms)
     own, _, _, p = _own(networks, i64(AVERAGE), places, visits, crowd, now)
@@ -97,7 +109,11 @@ def forecast(
 
 @jit
 def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Array, Array]:
-    """The `k` likeliest options, and their probabilities."""
+    """Return the `k` likeliest options, and their overall probabilities, rounded down.
+
+    `options` and `chances` are as `forecast` returns them. Each chance is multiplied by that of an
+    exploration or of a return, whichever the option would be.
+    """
     p = np.empty(len(options))
     for i in range(len(p)):
         p[i] = chances[i] * (p_explore if options[i] < 0 else 1 - p_explore) * (1 - 1e-6)
@@ -114,7 +130,11 @@ def learn(
     move: TrueMove,
     side_m: int,
 ) -> float:
-    """Forecast again at each moment, and correct. Returns the latest live log-odds of exploring."""
+    """Train the networks in place, by forecasting a move again at each moment and correcting it.
+
+    The moment of departure is skipped if none was seen. Return the log-odds of exploring that the
+    latest weights gave at the last moment that really occurred: the departure, or else the arrival.
+    """
     log_odds, live = 0.0, AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
     for moment in (AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME):
         if moment == AT_DEPARTURE and live == AT_ARRIVAL:
@@ -131,7 +151,7 @@ def learn(
         errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
         train_step(networks.returns, listed, errors[: len(own)])
         train_step(networks.novelty, unlisted, errors[len(own) :])
-        # The costliest lesson is taken at one of the moments only, in turn.
+        # This training step costs the most, so each move takes it at one moment only, in rotation.
         if move.explored and moment == (AT_ARRIVAL, live, AT_GIVEN_TIME)[places[now.here].last % 3]:
             _learn_exploration(networks, places, visits, crowd, now, own, move, side_m)
     return log_odds
@@ -148,6 +168,7 @@ def _learn_exploration(
     move: TrueMove,
     side_m: int,
 ) -> None:
+    """Take a training step in the discoveries network and in the zone network."""
     new, scored, p_new = _new(networks, i64(LATEST), places, visits, crowd, now, own)
     if len(new):
         train_on_choice(
@@ -167,7 +188,11 @@ def _learn_exploration(
 def _own(
     networks: Networks, which: int, places: Array, visits: Array, crowd: CrowdTables, now: Situation
 ) -> tuple[Array, ForwardPass, ForwardPass, Array]:
-    """The user's likeliest places, under one softmax with "another of theirs" and "a new one"."""
+    """Score the user's likeliest places against the two options of the novelty network.
+
+    `which` is `LATEST` or `AVERAGE`. Return the places' rows, the forward passes of the returns
+    and novelty networks, and the probabilities from one softmax over both.
+    """
     rows, options = returns.options(places, visits, crowd, now)
     listed = score(networks.returns[which], options)
     unlisted = score(networks.novelty[which], novelty.options(places, visits, crowd, now, rows))
@@ -184,6 +209,10 @@ def _new(
     now: Situation,
     own: Array,
 ) -> tuple[Array, ForwardPass, Array]:
+    """Return the crowd's rows of the likeliest new places, their scores and their probabilities.
+
+    The last score and the last probability are for anywhere else.
+    """
     rows, options = discoveries.options(places, visits, crowd, now, own)
     scored = score(networks.discoveries[which], options)
     return rows, scored, softmax(scored.scores)
@@ -191,7 +220,7 @@ def _new(
 
 @jit_inline
 def _position(rows: Array, row: int) -> int:
-    """Where a row stands among the options; if nowhere, the option after them takes it."""
+    """Return the index of `row` in `rows`, or else that of the catch-all option after them."""
     at = 0
     while at < len(rows) and rows[at] != row:
         at += 1

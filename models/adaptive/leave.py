@@ -1,4 +1,9 @@
-"""When will this visit end? Spans of time are the options, counted from when it became certain."""
+"""The options of the leave network: spans of time in which the current visit may end.
+
+A visit's remaining time is counted from when the visit became certain, which for a stay is later
+than when it began. A past visit "ended in the span" if its remaining time fell in it.
+`situation.py` explains the other words that the definitions of the features use.
+"""
 
 import numpy as np
 
@@ -10,38 +15,65 @@ from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
 QUANTILES = (0.1, 0.5, 0.9)
 _HOURS = "1 1.5 2 3 4 5.5 7 8.5 10 12 14 17 21 26 36 52 80 130 220 400 900 2400"
+# The boundaries of the spans, which reach up to 100 days.
 EDGES_MIN = np.array([0, 1, 5, 12, 22, 38, *(int(60 * float(h)) for h in _HOURS.split())])
-EVEN_SPREAD = 3.0  # how many stays of the user's own it takes to outweigh an even spread in a span
+# Within a span, an even spread of times weighs as much as this many of the user's own stays.
+EVEN_SPREAD = 3.0
 SPANS = len(EDGES_MIN) - 1
 _SPAN_OF_MINUTE = (EDGES_MIN.searchsorted(np.arange(EDGES_MIN[-2] + 1), "right") - 1).astype("u1")
-_SLOT_MIN = 30
+_SLOT_MIN = 30  # The times of day at which visits end are counted in slots of this length.
 _SLOTS = DAY_MIN // _SLOT_MIN
-SPAN_FEATURES = feature_dtype("""
-    slowly steadily quickly place part place_part category alike known_alike
-    longer steadily_longer place_longer clock place_clock
-    start width first unknown place_known experience explored idle stays
-""")
+SPAN_FEATURES = feature_dtype(
+    slowly="Per cent of the user's past visits that ended in the span.",
+    steadily="The same percentage as `slowly`, with a half-life of 25 visits.",
+    quickly="The same percentage as `slowly`, with a half-life of 5 visits.",
+    place="Per cent of the visits here that ended in the span.",
+    part="Per cent of the visits begun in this part of this kind of day that ended in the span.",
+    place_part="The same percentage, with each visit counting its `here` times its `part` weight.",
+    category="Per cent of the visits in the current category that ended in the span.",
+    alike="Per cent of the visits of this kind (exploration or return) that ended in the span.",
+    known_alike="Per cent of the visits that became certain about as fast that ended in the span.",
+    longer="Per cent of the user's past visits that ended in the span or later.",
+    steadily_longer="The same percentage as `longer`, with a half-life of 25 visits.",
+    place_longer="Per cent of the visits here that ended in the span or later.",
+    clock="How often visits ended at the times of day that the span covers. 4 is average.",
+    place_clock="The same as `clock`, for the visits here.",
+    start="Start of the span, in units of 30 minutes.",
+    width="Length of the span, in units of 30 minutes.",
+    first="15 for the first span, which is the first minute.",
+    unknown="Time that the current visit took to become certain, in units of 10 minutes.",
+    place_known="The user's past visits here, as a weighted count.",
+    experience="The user's past visits to any place, divided by 8.",
+    explored="7 if the current visit is an exploration.",
+    idle="Hours between the user's last two arrivals.",
+    stays="Per cent of the user's past visits whose departure was seen, divided by 8.",
+)
 
 
 @jit_inline
 def span_of(remaining_ms: int) -> int:
+    """Return the index of the span that holds a remaining time, or else of the nearest span."""
     return int(_SPAN_OF_MINUTE[min(max(remaining_ms, 0) // MINUTE_MS, len(_SPAN_OF_MINUTE) - 1)])
 
 
 @jit_inline
 def remaining_ms(visit: Row, next_ms: int) -> int:
-    """From when a visit became certain to its departure, or for want of one to the next visit."""
+    """Return the time from when a visit became certain until it ended.
+
+    If no departure was seen, the visit is taken to end at `next_ms`, when the next one began.
+    """
     stay_ms = visit.stay_s * SECOND_MS if visit.stay_s >= 0 else next_ms - visit.since_ms
     return int(stay_ms - visit.unknown_s * SECOND_MS)
 
 
 @jit_fastmath
 def options(visits: Array, now: Situation) -> Array:
-    """A SPAN for each, in a situation on arrival."""
+    """Return `SPAN_FEATURES` for each span. The moment of `now` must be `AT_ARRIVAL`."""
     n, last, past = len(visits), visits[-1], now.past
     spans = np.zeros(SPANS + 1, SPAN_FEATURES)
     totals = spans[SPANS]
-    clocks = np.zeros((2, _SLOTS), np.float32)  # when visits ended: any, and those here
+    # These count visits by the time of day at which they ended: all visits, and those here.
+    clocks = np.zeros((2, _SLOTS), np.float32)
     for i in range(n - 1):
         visit, like = visits[i], past[i + 1]
         left_ms = remaining_ms(visit, visits[i + 1].since_ms)
@@ -100,7 +132,10 @@ def options(visits: Array, now: Situation) -> Array:
 
 @jit_fastmath
 def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int]:
-    """Of the remaining time, given the probability of each span."""
+    """Return the `QUANTILES` of the remaining time, given the probability `p` of each span.
+
+    A quantile that falls in the first span is returned as 0.
+    """
     found = np.zeros(len(QUANTILES), np.int64)
     span, below = 0, 0.0
     for i, quantile in enumerate(QUANTILES):
@@ -114,7 +149,11 @@ def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int
 
 @jit_fastmath
 def _within_s(span: int, quantile: float, visits: Array, now: Situation) -> int:
-    """A span is too coarse for a timetable, so within it go by the user's earlier stays here."""
+    """Return the remaining time, in seconds, at a quantile within one span.
+
+    A span is too coarse for someone who keeps to a timetable. So the times within it are taken to
+    follow the user's earlier stays here, mixed with an even spread.
+    """
     stays = np.empty((len(visits), 2))
     n, total = 0, EVEN_SPREAD
     for i in range(len(visits) - 1):

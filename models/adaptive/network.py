@@ -1,7 +1,13 @@
-"""A small network that gives each of some options a score, and learns one example at a time.
+"""A small network that scores each of several options, and learns one example at a time.
 
-An option is a record of evidence: amounts of zero or more, in units that make 1 a small amount.
-The network reads their logarithms, through one hidden layer and a linear shortcut.
+An option is something that may happen, such as a move to one place, described by a row of
+features. A feature is an amount of zero or more, in a unit that makes 1 a small amount. The
+network passes the features through one hidden layer, and through a linear shortcut beside it.
+
+The network reads a feature x as about log2(1 + x) / 4 - 0.5, so 0 is read as -0.5. That is why a
+yes-or-no feature is multiplied by one less than a power of two: 7 is read as 0.25, 15 as 0.5 and
+255 as 1.5. The feature `constant` is set to 63, which is read as 1 and so gives the network its
+biases. Other multipliers bring a feature's usual values into the same range.
 """
 
 from typing import Any, NamedTuple
@@ -11,25 +17,32 @@ import numpy as np
 from roamcast.models.jit import f32, jit_fastmath, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array
 
-HIDDEN = 24
-RATE = 0.04
-SETTLING_STEPS = 1000  # the rate falls with the square root of the steps, counted in these
-AVERAGED_SHARE = 1 / 8  # of the steps so far
-AVERAGE_EVERY = 16
-MAX_STEPS = 1_000_000  # it counts no further, and so never stops adapting
-MAX_GRADIENT = 20.0
+HIDDEN = 24  # The number of units in the hidden layer.
+RATE = 0.04  # The learning rate of an untrained network.
+SETTLING_STEPS = 1000  # The learning rate is divided by sqrt(1 + steps / SETTLING_STEPS).
+AVERAGED_SHARE = 1 / 8  # The averaged weights reflect about this share of the steps so far.
+AVERAGE_EVERY = 16  # The number of training steps between two updates of the averaged weights.
+MAX_STEPS = 1_000_000  # Steps are counted no further than this, so a network never stops adapting.
+MAX_GRADIENT = 20.0  # A longer gradient is scaled down to this length.
 
-# A network's two rows. Its lessons come in the order in which visits end, so the latest weights
-# lean towards the hour that it is now; forecasts use their average. The last column counts steps.
+# A network is an array with these two rows of weights. Training examples come in the order in
+# which visits end, so the latest weights lean towards the current time of day. Forecasts therefore
+# use the averaged weights. The last column is not a weight: it counts the training steps.
 LATEST, AVERAGE = 0, 1
-_ONE_BITS = 127 << 23
+_ONE_BITS = 127 << 23  # The bits of 1.0 as a 32-bit float.
 
 
-def feature_dtype(names: str) -> np.dtype[Any]:
-    return np.dtype([(name, "f4") for name in ("constant", *names.split())])
+def feature_dtype(**definitions: str) -> np.dtype[Any]:
+    """Return the dtype of an option: `constant`, then a 32-bit float for each keyword, in order.
+
+    Each keyword names a feature. Its value defines the feature for the reader, and is not used.
+    Stored weights depend on the order of the features.
+    """
+    return np.dtype([(name, "f4") for name in ("constant", *definitions)])
 
 
 def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
+    """Return a network with random weights, for options of the dtype `option`."""
     inputs = option.itemsize // 4
     layers = [
         rng.normal(0, inputs**-0.5, inputs * HIDDEN),
@@ -41,22 +54,26 @@ def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
 
 
 class ForwardPass(NamedTuple):
-    """Scores, and what learning from them needs."""
+    """Holds the scores of some options, and the values that a training step needs with them."""
 
-    inputs: Array
-    hidden: Array  # before it is rectified
+    inputs: Array  # The log-scaled features, with a row for each option.
+    hidden: Array  # The hidden layer's values, before negative ones are set to zero.
     scores: Array
 
 
 @jit_inline
 def _layers(flat: Array, inputs: int) -> tuple[Array, Array, Array]:
+    """Split a row of weights into views of the hidden layer, the output layer and the shortcut."""
     a, b = inputs * HIDDEN, (inputs + 1) * HIDDEN
     return flat[:a].reshape(inputs, HIDDEN), flat[a:b], flat[b:-1]
 
 
 @jit_inline_ir
 def score(weights: Array, options: Array) -> ForwardPass:
-    """It uses `options` up."""
+    """Score each option with one row of a network's weights.
+
+    This overwrites `options` with log-scaled features, so do not use that array again.
+    """
     return _score(weights, options.view(np.float32), len(options))
 
 
@@ -64,9 +81,9 @@ def score(weights: Array, options: Array) -> ForwardPass:
 def _score(weights: Array, x: Array, n: int) -> ForwardPass:
     inputs = x.reshape(n, -1)
     for i in range(n):
-        inputs[i, 0] = 63  # the constant
+        inputs[i, 0] = 63  # The feature `constant` becomes 1 when it is log-scaled below.
     for i in range(len(x)):
-        # A float's bits are its logarithm, near enough, and far cheaper.
+        # Read as an integer, a float's bits approximate its logarithm, at far less cost.
         bits = np.float32(x[i] + f32(1)).view(np.int32)
         x[i] = f32(np.int32(bits - _ONE_BITS)) * f32(2.0**-25) - f32(0.5)
     first, last, shortcut = _layers(weights, inputs.shape[1])
@@ -84,7 +101,10 @@ def _score(weights: Array, x: Array, n: int) -> ForwardPass:
 
 @jit_fastmath
 def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
-    """One step of gradient descent, given the loss's gradient for each score."""
+    """Take one step of gradient descent, which changes `network` in place.
+
+    `errors` holds the gradient of the loss with respect to each score in `scored`.
+    """
     inputs, hidden, _ = scored
     weights, average = network[LATEST], network[AVERAGE]
     last = _layers(weights, inputs.shape[1])[1]
@@ -113,6 +133,7 @@ def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
 
 @jit_fastmath
 def softmax(scores: Array) -> Array:
+    """Turn scores into probabilities that sum to 1."""
     # With two arrays in the loop, the order of the sum would depend on their addresses.
     p = scores.copy()
     highest, total = scores.max(), f32(0)
@@ -125,7 +146,7 @@ def softmax(scores: Array) -> Array:
 
 @jit_inline_ir
 def train_on_choice(network: Array, scored: ForwardPass, chosen: int) -> None:
-    """Learn that one of the options came true."""
+    """Take a training step towards the option at index `chosen`, the one that came true."""
     errors = softmax(scored.scores)
     errors[chosen] -= 1
     train_step(network, scored, errors)

@@ -1,9 +1,15 @@
-"""Two options beside the user's likeliest places: a new one, and any other of theirs."""
+"""The two options of the novelty network: a new place, and an unlisted one of the user's own.
+
+A place is listed if it is among the options of the returns network, with which these two compete.
+The two have the same features except for `is_new`. "Odds" are explorations per return, times 8.
+`situation.py` explains the other words that the definitions of the features use.
+"""
 
 import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
+    MOMENT_FEATURES,
     QUICKLY,
     SAME_PART,
     STEADILY,
@@ -19,20 +25,53 @@ from roamcast.models.jit import f32, jit_fastmath
 from roamcast.models.tables import Array, bucket, find
 from roamcast.models.units import DAY_MS, HOUR_MS
 
-OTHER, NEW = 0, 1
-NOVELTY_FEATURES = feature_dtype("""
-    is_new slowly steadily quickly hour part weekday here near category wait after_alike
-    last before_last since_hours once unlisted experience here_known near_known hour_known
-    away settled idle pace crowd_explores crowd_known kind_loyalty
-    weekend night morning noon evening departed given waited
-""")
+OTHER, NEW = 0, 1  # The indices of the two options: an unlisted place, and a new one.
+NOVELTY_FEATURES = feature_dtype(
+    is_new="255 for the option of a new place.",
+    slowly="Odds of exploring, over all of the user's moves.",
+    steadily="Odds of exploring, with a half-life of 25 visits.",
+    quickly="Explorations, with a half-life of 5 visits, times 4.",
+    hour="Odds of exploring at this hour.",
+    part="Odds of exploring in this part of this kind of day.",
+    weekday="Odds of exploring in this part of this day of the week.",
+    here="Odds of exploring from here.",
+    near="Odds of exploring from near here.",
+    category="Odds of exploring from a visit of the current category.",
+    wait="Odds of exploring after a similar wait.",
+    after_alike="Odds of exploring after a move of the latest one's kind (exploration or return).",
+    last="7 if the current visit is an exploration.",
+    before_last="7 if the visit before the current one was an exploration.",
+    since_hours="Hours since the latest remembered exploration began.",
+    once="Places that the user has visited only once, per 100 visits, unweighted.",
+    unlisted="Number of the user's places that are not listed.",
+    experience="Number of remembered visits, unweighted, divided by 8.",
+    here_known="The user's moves from here, as a weighted count.",
+    near_known="The user's moves from near here, as a weighted count.",
+    hour_known="Per cent of the user's moves that were at this hour.",
+    away="Distance from here to the first listed place, in kilometres.",
+    settled="Per cent of all the user's visits, unweighted, that were around here (5 km).",
+    idle="Hours between the user's last two arrivals.",
+    pace="Number of visits in the last 7 days, unweighted.",
+    crowd_explores="Odds of exploring from here, over the moves of all users.",
+    crowd_known="Number of other users who have visited the current place.",
+    kind_loyalty="The crowd's repeat visits per visitor in the current category, times 4.",
+    weekend="7 if today is a Saturday or a Sunday.",
+    night="7 at 02:00, falling off on a bell curve 150 minutes wide.",
+    morning="7 at 08:00, falling off in the same way.",
+    noon="7 at 14:00, falling off in the same way.",
+    evening="7 at 20:00, falling off in the same way.",
+    **MOMENT_FEATURES,
+)
 
 
 @jit_fastmath
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, listed: Array
 ) -> Array:
-    """A NOVELTY for OTHER and for NEW, given the rows of the places that are options themselves."""
+    """Return `NOVELTY_FEATURES` for the options `OTHER` and `NEW`.
+
+    `listed` holds the rows of the places that `returns.options` chose, best first.
+    """
     past, totals, n = now.past, now.totals[0], len(visits)
     both = np.zeros(2, NOVELTY_FEATURES)
     option = both[OTHER]
@@ -103,4 +142,5 @@ def options(
 
 @jit_fastmath
 def _odds(explorations: float, moves: float) -> float:
+    """Return 8 times the explorations per return among some moves, smoothed for small counts."""
     return 8 * (explorations + 0.3) / (max(moves - explorations, 0) + 0.6)

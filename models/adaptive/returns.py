@@ -1,9 +1,13 @@
-"""The user's own places as options for the next move."""
+"""The options of the returns network: the user's own places, as targets of the next move.
+
+`situation.py` explains the words that the definitions of the features use.
+"""
 
 import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
+    MOMENT_FEATURES,
     QUICKLY,
     SAME_HOUR,
     STEADILY,
@@ -20,27 +24,72 @@ from roamcast.models.jit import f32, jit_fastmath
 from roamcast.models.tables import Array, find, top
 from roamcast.models.units import DAY_MIN, DAY_MS, HOUR_MS
 
-OPTIONS = 24
+OPTIONS = 24  # The most places that the network scores.
 LATELY = fading(12)
-DAWN_MIN = 4 * 60  # when one day of a life ends and the next begins
-RETURN_FEATURES = feature_dtype("""
-    slowly steadily quickly lately days visits
-    hour part weekday here near category wait here_part near_wait second reverse soon_after
-    coming today visits_ago hours_ago usual_gap first_seen stay is_here is_previous
-    distance speed crowd_moves visitors loyalty timely
-    kind_loyalty kind_timely kind_sequel
-    departed given waited experience here_known idle
-    here_lately month weekly tomorrow day_kind next_day_kind weekend late
-""")
+DAWN_MIN = 4 * 60  # The minute at which a person's day is taken to begin, for the feature `late`.
+RETURN_FEATURES = feature_dtype(
+    slowly="Per cent of the user's visits that were to the place.",
+    steadily="Visits to the place, with a half-life of 25 visits, times 4.",
+    quickly="Visits to the place, with a half-life of 5 visits, times 16.",
+    lately="Visits to the place, each counting 4 when fresh and half that after 5 days.",
+    days="Distinct days with a visit to the place, times 2.",
+    visits="All of the user's visits to the place, unweighted.",
+    hour="Per cent of the moves at this hour that went to the place.",
+    part="Per cent of the moves in this part of this kind of day that went to the place.",
+    weekday="Per cent of the moves in this part of this day of the week that went to the place.",
+    here="Per cent of the moves from here that went to the place.",
+    near="Per cent of the moves from near here that went to the place.",
+    category="Per cent of the moves from the current category that went to the place.",
+    wait="Per cent of the moves after a similar wait that went to the place.",
+    here_part="Moves from here to the place in this part of this kind of day, times 16.",
+    near_wait="Moves to the place, each counting its `near` times its `wait` weight, times 16.",
+    second="Moves from here to the place that followed the same previous place as now, times 8.",
+    reverse="Moves from the place to here, per 100 moves from here.",
+    soon_after="Per cent of the three visits after each visit here that were to the place.",
+    coming="Arrivals at the place at about the time of day that is an hour from now, times 8.",
+    today="Visits to the place today, unweighted, times 8.",
+    visits_ago="Number of visits since the latest one to the place, unweighted.",
+    hours_ago="Hours since the latest remembered visit to the place began.",
+    usual_gap="`hours_ago` as a multiple of the mean gap between visits to the place, times 4.",
+    first_seen="Days since the oldest remembered visit to the place began.",
+    stay="Mean stay at the place, in units of 10 minutes. A visit with no departure counts as 0.",
+    is_here="15 if the place is the current one.",
+    is_previous="15 if the place is that of the visit before the current one.",
+    distance="Distance from here, in units of 200 m.",
+    speed="Distance over the time since arrival plus 5 minutes, in units of 20 m a minute.",
+    crowd_moves="Number of moves from here to the place, by all users.",
+    visitors="Number of other users who have visited the place.",
+    loyalty="Other users' visits to the place, divided by the number of all its visitors.",
+    timely="How usual this time is for the crowd's arrivals at the place, from 0 to 40.",
+    kind_loyalty="The crowd's repeat visits per visitor in the place's category, times 4.",
+    kind_timely="The same as `timely`, for all places of the place's category.",
+    kind_sequel="Per cent of the crowd's visits in the current category that led to the place's.",
+    **MOMENT_FEATURES,
+    experience="The user's visits to any place, divided by 8.",
+    here_known="The user's moves from here to any place, as a weighted count.",
+    idle="Hours between the user's last two arrivals.",
+    here_lately="The same percentage as `here`, with a half-life of 12 visits.",
+    month="Visits to the place, each counting 2 when fresh and half that after 30 days.",
+    weekly="Visits on this day of past weeks, from 30 minutes before this time onwards, times 8.",
+    tomorrow="Visits to the place on tomorrow's day of the week, times 8.",
+    day_kind="Share of the place's visits on today's kind of day (working or weekend), 0 to 16.",
+    next_day_kind="Share of the place's visits on tomorrow's kind of day, from 0 to 16.",
+    weekend="15 if today is a Saturday or a Sunday.",
+    late="How late in the day it is, rising exponentially from 0 at 04:00 to 15 a day later.",
+)
 
 
 @jit_fastmath
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation
 ) -> tuple[Array, Array]:
-    """The rows of the likeliest places, and a RETURN for each."""
+    """Return the rows of the user's likeliest places, and `RETURN_FEATURES` for each.
+
+    A rough score, `promise`, chooses up to `OPTIONS` places and puts the best first.
+    """
     past, totals, n = now.past, now.totals[0], len(visits)
-    seen = np.zeros(len(places) + 1, RETURN_FEATURES)  # the last takes what was dropped
+    # The extra last row, at index -1, collects the visits to places that have been dropped.
+    seen = np.zeros(len(places) + 1, RETURN_FEATURES)
     last_days = np.zeros(len(places) + 1, np.int32)
     previous = past[-1].origin
     weekday, next_weekday = now.day % 7, (now.day + 1) % 7
@@ -94,7 +143,7 @@ def options(
         )
     rows = top(promise, OPTIONS)
 
-    # So far the evidence is sums. Most of it now becomes shares, or is scaled.
+    # Up to this point the features are sums. Most are turned into percentages or scaled below.
     chosen = np.empty(len(rows), RETURN_FEATURES)
     late = 16 ** ((now.minute - DAWN_MIN) % DAY_MIN / DAY_MIN) - 1
     for i, row in enumerate(rows):
@@ -141,6 +190,7 @@ def options(
 def _ask_the_crowd(
     places: Array, rows: Array, chosen: Array, crowd: CrowdTables, now: Situation
 ) -> None:
+    """Fill in the features of `chosen` that come from the crowd, for the places that it knows."""
     moves = crowd.moves
     for i, row in enumerate(rows):
         option, at = chosen[i], find(crowd.place_slots, places[row].key)

@@ -1,4 +1,17 @@
-"""Where and when a user is, and how much each of their past moves resembles the one to come."""
+"""Where and when a user is, and how much each of their past moves resembles the one to come.
+
+The features of all five networks are built from this. Their definitions use these words:
+
+- "Here" is the place of the user's latest visit, and "now" is `Situation.time_ms`, in local time.
+- The user's visits and moves are those that their history still holds. Each is weighted by its
+  age, with a half-life of 120 visits, unless the definition says "unweighted" or gives another
+  rate. The crowd's counts are never weighted by age.
+- "At this hour", "in this part of the day", "near here" and "after a similar wait" are matters of
+  degree. Each is a further weight, which `SIMILARITY` defines.
+- "Around" a point, with a distance in brackets, means weighted by `closeness` at that scale.
+- Percentages come from `share`. They and most other ratios are smoothed where counts are small.
+- A yes-or-no feature, such as "15 if…", is otherwise 0. `network.py` explains the multipliers.
+"""
 
 from typing import NamedTuple
 
@@ -12,18 +25,30 @@ from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
 from roamcast.models.tables import Array, Row, bucket
 from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
 
-# What is known of the time of the move. A past move is compared by the same moment of its own.
+# The moments at which a move can be forecast: on arrival at the current place, on departure from
+# it, or for a given start of the next visit. Each past move is compared at that same moment.
 AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME = 0, 1, 2
-NEAR_M = 700.0
+NEAR_M = 700.0  # A move that began this far away counts a quarter as "near here".
+
+# The features that `set_moment_features` fills in.
+MOMENT_FEATURES = {
+    "departed": "15 if the forecast is made on departure.",
+    "given": "15 if the forecast is for a given start of the next visit.",
+    "waited": "Time from the latest arrival until now, in units of 10 minutes.",
+}
 
 
 def fading(half_life_visits: float) -> Array:
-    """A weight for each age, in visits."""
+    """Return a weight for each age in visits, which starts at 1 and halves at each half-life."""
     return (0.5 ** (np.arange(KEPT_VISITS + SPARE_VISITS) / half_life_visits)).astype(np.float32)
 
 
 def bell(width_min: float) -> Array:
-    """A weight for each difference between two times of day, in minutes."""
+    """Return a weight for each difference between two times of day, in minutes.
+
+    The weights follow a bell curve around the clock, with a peak of 1 and a standard deviation of
+    `width_min`.
+    """
     apart_min = np.minimum(np.arange(DAY_MIN), DAY_MIN - np.arange(DAY_MIN))
     return (np.exp(-0.5 * (apart_min / width_min) ** 2) + 1e-4).astype(np.float32)
 
@@ -31,65 +56,79 @@ def bell(width_min: float) -> Array:
 SLOWLY, STEADILY, QUICKLY = fading(120), fading(25), fading(5)
 SAME_HOUR, SAME_PART = bell(45), bell(150)
 
+# One past move, and how much it resembles the move to come. Each field after `weight` is `weight`
+# times a likeness from 0 to 1.
 SIMILARITY = np.dtype(
     [
-        ("place", "i4"),
-        ("origin", "i4"),
-        ("day", "i4"),  # on which the move ended, and the minute of it
-        ("minute", "i4"),
-        ("weight", "f4"),  # by age alone; the others include it
-        ("hour", "f4"),
-        ("part", "f4"),  # of the same kind of day
-        ("weekday", "f4"),
-        ("here", "f4"),
-        ("near", "f4"),
-        ("category", "f4"),
-        ("wait", "f4"),  # as long after the last arrival
+        ("place", "i4"),  # The row of the place where the move ended, or -1 if it was dropped.
+        ("origin", "i4"),  # The row of the place where it began, or -1 if that is not known.
+        ("day", "i4"),  # The local day on which the move ended.
+        ("minute", "i4"),  # The minute of that day.
+        ("weight", "f4"),  # The move's weight by age alone, which halves every 120 visits.
+        ("hour", "f4"),  # It was at this hour, on a bell curve 45 minutes wide.
+        # It was in this part of the day, on a bell curve 150 minutes wide, and on the same kind of
+        # day (working day or weekend).
+        ("part", "f4"),
+        ("weekday", "f4"),  # It was in this part of the day, on the same day of the week.
+        ("here", "f4"),  # It began here.
+        ("near", "f4"),  # It began near here, by `closeness` at the scale of `NEAR_M`.
+        ("category", "f4"),  # It began from a visit of the same category as the current one.
+        # It came after a similar wait since the arrival before it. The likeness is the shorter
+        # wait divided by the longer, with 10 minutes added to each.
+        ("wait", "f4"),
     ]
 )
 
 
 class Situation(NamedTuple):
-    moment: int
-    time_ms: int
-    waited_min: float  # since the arrival
-    idle_h: float  # between that and the one before
-    day: int
-    minute: int
-    here: int
-    lat: float
+    """Describes a user at the moment of a forecast, in the terms that all five networks share."""
+
+    moment: int  # One of `AT_ARRIVAL`, `AT_DEPARTURE` and `AT_GIVEN_TIME`.
+    time_ms: int  # The time of that moment.
+    waited_min: float  # The time from the latest arrival to that moment.
+    idle_h: float  # The time between the last two arrivals.
+    day: int  # The local day of `time_ms`, counted from a Monday.
+    minute: int  # The minute of that day.
+    here: int  # The row of the current place among the user's places.
+    lat: float  # The position of the current place.
     lon: float
-    shrink: float
-    category: int
-    east_m: Array  # of each of the user's places, from here
-    north_m: Array
-    past: Array  # a LIKENESS for each visit
-    totals: Array  # of one: their sums
+    shrink: float  # The value of `grid.shrink_at` at that position.
+    category: int  # The category key of the current visit, or 0 if it has none.
+    east_m: Array  # How far east of here each of the user's places is.
+    north_m: Array  # How far north of here each of them is.
+    past: Array  # A `SIMILARITY` row for the move that led to each visit, oldest first.
+    totals: Array  # A single `SIMILARITY` row, with the sum of each weight in `past`.
 
 
 @jit_inline
 def offset_m(now: Situation, lat: float, lon: float) -> tuple[float, float]:
-    """How far east and north of here a point is."""
+    """Return how many metres east and north of the current place a point is."""
     east = grid.wrap(lon - now.lon) * now.shrink
     return east * grid.M_PER_DEGREE, (lat - now.lat) * grid.M_PER_DEGREE
 
 
 @jit_inline
 def closeness(east_m: float, north_m: float, scale_m: float) -> float:
-    """1 at no distance, a quarter at `scale_m`, and little beyond."""
+    """Return a weight that is 1 at no offset, a quarter at `scale_m`, and little beyond that."""
     root = f32(1) / (f32(1) + (east_m * east_m + north_m * north_m) * f32(scale_m**-2))
     return root * root
 
 
 @jit_inline
 def share(part: float, of: float) -> float:
-    """In per cent, shrunk a little where there is not much to go by."""
+    """Return `part` as a percentage of `of`, shrunk towards 0 where `of` is small."""
     return f32(100) * part / (of + f32(0.5))
 
 
 @jit_inline
 def timeliness(use: Row, now: Situation) -> float:
-    """The share of the crowd's arrivals at a place, or at its kind, that come when this one may."""
+    """Return how usual it is for the crowd to arrive at a place or category at this time of day.
+
+    `use` is the crowd's row for the place or category. Arrivals in the current two-hour part of the
+    day count twice, and those in the next part once. For a given time, the nearer neighbouring part
+    is taken instead of the next. The result is at most 40, and is about 5 if arrivals are spread
+    evenly over the day.
+    """
     part = now.minute * DAYPARTS // DAY_MIN
     beside = (
         1 if now.moment != AT_GIVEN_TIME or now.minute * DAYPARTS % DAY_MIN > DAY_MIN // 2 else -1
@@ -100,13 +139,13 @@ def timeliness(use: Row, now: Situation) -> float:
 
 @jit_inline
 def loyalty(use: Row) -> float:
-    """How often those who find a place, or its kind, come back."""
+    """Return 4 times the crowd's repeat visits per visitor, for a place or a category."""
     return float(4 * (max(use.visits - use.visitors, 0) + 1) / (use.visitors + 1))
 
 
 @jit_inline
 def set_category_features(option: Row, category: int, crowd: CrowdTables, now: Situation) -> None:
-    """What the crowd knows of an option's category."""
+    """Fill in `kind_loyalty`, `kind_timely` and `kind_sequel`, if the option has a category."""
     if category:
         kinds, sequels = crowd.categories, crowd.sequels
         kind, here = kinds[bucket(category, len(kinds))], kinds[bucket(now.category, len(kinds))]
@@ -118,6 +157,7 @@ def set_category_features(option: Row, category: int, crowd: CrowdTables, now: S
 
 @jit_inline
 def set_moment_features(option: Row, now: Situation) -> None:
+    """Fill in an option's `MOMENT_FEATURES`."""
     option.departed = 15 * (now.moment == AT_DEPARTURE)
     option.given = 15 * (now.moment == AT_GIVEN_TIME)
     option.waited = now.waited_min / 10
@@ -125,6 +165,7 @@ def set_moment_features(option: Row, now: Situation) -> None:
 
 @jit_inline
 def _moment_ms(before: Row, visit: Row, moment: int) -> int:
+    """Return the time of one moment of the move from the visit `before` to `visit`."""
     if moment == AT_GIVEN_TIME:
         return int(visit.since_ms)
     stay_s = max(before.stay_s, 0) if moment == AT_DEPARTURE else 0
@@ -133,7 +174,10 @@ def _moment_ms(before: Row, visit: Row, moment: int) -> int:
 
 @jit_fastmath
 def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situation:
-    """`start_ms` is that of the next visit, and is read only if the moment is GIVEN."""
+    """Work out a user's `Situation` from their tables of places and visits.
+
+    `start_ms` is when the next visit begins. It is read only if `moment` is `AT_GIVEN_TIME`.
+    """
     n, last = len(visits), visits[-1]
     time_ms = (
         max(start_ms, last.since_ms) if moment == AT_GIVEN_TIME else _moment_ms(last, last, moment)
@@ -161,7 +205,8 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
         past[:n],
         past[n:],
     )
-    nearness = np.zeros(len(places) + 1, np.float32)  # the last is for a dropped place
+    # The extra last entry, at index -1, stands for any place that has been dropped.
+    nearness = np.zeros(len(places) + 1, np.float32)
     for i in range(len(places)):
         east_m[i], north_m[i] = offset_m(now, places[i].lat, places[i].lon)
         nearness[i] = closeness(east_m[i], north_m[i], NEAR_M)

@@ -1,9 +1,16 @@
-"""Squares that might hold an exploration: each starts at a likely point, and slides uphill."""
+"""The options of the zone network: squares that might hold the user's next exploration.
+
+One square is centred on the current place. Each of the others starts at a likely point, and is
+shifted towards where the likely points around it are densest. `situation.py` explains the words
+that the definitions of the features use. An "origin's square" is a square of the same size that
+is centred on the place where a move began.
+"""
 
 import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import (
+    MOMENT_FEATURES,
     QUICKLY,
     STEADILY,
     Situation,
@@ -15,18 +22,34 @@ from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
 from roamcast.models.tables import Array
 
-STARTS = 4
-# The weights that points carry, one row each.
+STARTS = 4  # The most squares that are shifted, besides the one that stays centred here.
+# The rows of the array `points`, which has a column for each of the user's places and each of the
+# crowd's candidates. They hold its offset from here, how strongly it draws a square towards it,
+# and what it adds to each of the first seven features of a square that holds it.
 _EAST, _NORTH, _PULL, _EXPLORED, _FRESH, _NEARBY, _VISITED, _RECENT, _CROWD, _PLACES = range(10)
-ZONE_FEATURES = feature_dtype("""
-    explored fresh nearby visited recent crowd places off_centre holds_here short_steps
-    like_steps side here_known just_explored explorations departed given waited
-""")
+ZONE_FEATURES = feature_dtype(
+    explored="Per cent of the user's explorations that ended in the square.",
+    fresh="The same percentage as `explored`, with a half-life of 25 visits.",
+    nearby="Per cent of the explorations from near here that ended in the square.",
+    visited="Per cent of the visits that were in the square, with a half-life of 25 visits.",
+    recent="The same percentage as `visited`, with a half-life of 5 visits.",
+    crowd="Probability that the discoveries network gives to places in the square, times 300.",
+    places="Number of the user's own places in the square.",
+    off_centre="The centre's larger offset from here, east or north, in eighths of a side.",
+    holds_here="15 if the current place is in the square.",
+    short_steps="Per cent of explorations after a similar wait that kept to their origin's square.",
+    like_steps="Per cent of explorations from near here that kept to their origin's square.",
+    side="Side of the square, in units of 500 m.",
+    here_known="The user's moves from here, as a weighted count.",
+    just_explored="7 if the current visit is an exploration.",
+    explorations="The user's explorations, as a weighted count.",
+    **MOMENT_FEATURES,
+)
 
 
 @jit_inline
 def holds(east_m: float, north_m: float, side_m: int) -> bool:
-    """Whether a point so far from the centre of a square is in it."""
+    """Tell whether a square holds the point at this offset from its centre."""
     return max(abs(east_m), abs(north_m)) <= f32(0.5 * side_m)
 
 
@@ -34,7 +57,11 @@ def holds(east_m: float, north_m: float, side_m: int) -> bool:
 def options(
     visits: Array, crowd: CrowdTables, now: Situation, discoveries: Array, p: Array, side_m: int
 ) -> tuple[Array, Array]:
-    """Centres, east and north of here, and a ZONE for each."""
+    """Return each square's centre, in metres east and north of here, and its `ZONE_FEATURES`.
+
+    `discoveries` holds the crowd's rows of the candidates for an exploration, and `p` holds the
+    probability of each.
+    """
     n, n_own = len(visits), len(now.east_m)
     points = np.zeros((10, n_own + len(discoveries)), np.float32)
     east_m, north_m, pull = points[_EAST], points[_NORTH], points[_PULL]
@@ -96,7 +123,11 @@ def options(
 
 @jit_fastmath
 def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int) -> Array:
-    """Here; here after a mean shift; and the same from the heaviest points not yet covered."""
+    """Return the centres of the squares, in metres east and north of here.
+
+    The first is here, and the second is here after a mean shift towards the points' `pull`. Each
+    further one is shifted in the same way from the strongest point that no shifted square holds.
+    """
     centres = np.zeros((1 + STARTS, 2), np.float32)
     uncovered = pull.copy()
     start = here

@@ -1,4 +1,7 @@
-"""The first-order Markov chain over a user's places (the paper's MC Location-Predictor)."""
+"""A first-order Markov chain over a user's places.
+
+This is the MC Location-Predictor of Amichi et al. (2021).
+"""
 
 import numpy as np
 
@@ -6,20 +9,23 @@ from roamcast.models.base import round_down
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array, top
 
-_COUNT_UNIT = 2.0**26  # a count and a visit number fit side by side in a float
+# With this multiplier, a count and a visit number fit side by side in a float.
+_COUNT_UNIT = 2.0**26
 
 
 @jit
 def by_count_then_recency(count: int, last: int) -> float:
+    """Return a score that orders by `count`, and breaks ties by the visit number `last`."""
     return count * _COUNT_UNIT + last
 
 
 @jit
 def rank(places: Array, chain: Array, here: int, k: int) -> tuple[Array, Array]:
-    """The `k` likeliest next places and their probabilities.
+    """Return the rows of the `k` likeliest next places, and their probabilities.
 
-    The successors of `here` come first, and the user's other places follow by their visits.
-    Those have a probability only if `here` has never been left. Ties go to the most recent.
+    The places that have followed `here` come first. The user's other places follow in order of
+    their visits, with a probability of 0 unless the chain has no move from `here`. Ties go to the
+    most recent.
     """
     scores = np.empty(len(places))
     counts = np.zeros(len(places))

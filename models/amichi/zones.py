@@ -1,7 +1,7 @@
-"""Where will an exploration be? The paper's two zone predictors (section 4.2.1).
+"""The two predictors of an exploration's zone, from section 4.2.1 of Amichi et al. (2021).
 
-A count between zones is the sum of the counts between the places in them. So one table of
-moves serves every zone size, and the size can change without touching what is stored.
+The count of moves between two zones is the sum of the counts between the places in them. So one
+table of moves serves every zone size, and the size can change without touching what is stored.
 """
 
 import numpy as np
@@ -16,13 +16,20 @@ from roamcast.models.tables import Array
 
 
 def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
-    """The zone that most often followed the current one; with no count, the current one."""
+    """Return the zone that the user has most often moved to from their current zone.
+
+    If they have made no move from it, return the current zone with no probability.
+    """
     cell, p = _personal(history.places.rows, history.chain.rows, history.here, side_m)
     return _zone(cell, side_m, p or None)
 
 
 def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
-    """The zone where everyone most often explored from here; with no count, the personal zone."""
+    """Return the zone that all users have most often explored from the current place.
+
+    A zone is passed over unless it is public or holds one of the user's own places. If no zone is
+    left, return the `personal_zone`.
+    """
     moves = crowd.moves_from(history.key)
     cells, counts = _explored_zones(crowd.places.rows, moves, side_m)
     for count, cell in sorted(zip((-counts).tolist(), cells.tolist(), strict=True)):
@@ -38,6 +45,7 @@ def _zone(cell: int, side_m: int, p: float | None) -> Zone:
 
 @jit
 def _holds_any(places: Array, side_m: int, cell: int) -> bool:
+    """Tell whether any of the places lies in a cell."""
     for place in places:  # noqa: SIM110 (Numba has no generators)
         if grid.cell_of(place.lat, place.lon, side_m) == cell:
             return True
@@ -46,7 +54,7 @@ def _holds_any(places: Array, side_m: int, cell: int) -> bool:
 
 @jit
 def _slot(cells: Array, n: int, cell: int) -> int:
-    """Where `cell` stands among the first `n`; it is put after them if it is not there."""
+    """Return the index of `cell` among the first `n` cells, or else add it at index `n`."""
     cells[n] = cell
     slot = 0
     while cells[slot] != cell:
@@ -56,6 +64,7 @@ def _slot(cells: Array, n: int, cell: int) -> int:
 
 @jit
 def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int, float]:
+    """Return the cell that most often followed the current one, and its share of those moves."""
     zone_of = np.empty(len(places), np.int64)
     for i in range(len(places)):
         zone_of[i] = grid.cell_of(places[i].lat, places[i].lon, side_m)
@@ -79,6 +88,7 @@ def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int,
 
 @jit
 def _explored_zones(places: Array, moves: Array, side_m: int) -> tuple[Array, Array]:
+    """Return the cells in which these moves explored, and the number of explorations in each."""
     cells = np.empty(len(moves) + 1, np.int64)
     counts = np.zeros(len(moves), np.int64)
     n = 0

@@ -1,1 +1,1 @@
-"""What is counted across all users."""
+"""The crowd: counts of places and moves, summed over all users."""

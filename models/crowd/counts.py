@@ -1,4 +1,7 @@
-"""What users add to the crowd. It is sums and maxima, so that the shares of partitions add up."""
+"""The counts that users add to the crowd, in the form in which they are stored and exchanged.
+
+They are all sums and maxima, so the shares of several partitions can be combined in any order.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,16 +12,17 @@ from roamcast.models.geo import grid, localtime
 from roamcast.models.history.history import History
 from roamcast.models.settings import ZONE_SIDES_M
 
-RETURNS, EXPLORATIONS = 0, 1  # moves, from the key of one place to that of another
-ARRIVALS = 2  # by the key of a place and the part of the day
-VISITORS = 3  # distinct users, by the key of a place and 0
-ZONE_VISITORS = 4  # the same, by the side and cell of a zone
-NOWHERE = 0  # the origin of a first visit
-CountKey: TypeAlias = tuple[int, int, int]  # one of the kinds above, and its two numbers
+# The kinds of count. Each count is identified by its kind and by two numbers.
+RETURNS, EXPLORATIONS = 0, 1  # Moves, by the keys of their origin and their target.
+ARRIVALS = 2  # Arrivals, by the key of a place and the part of the day.
+VISITORS = 3  # Distinct users, by the key of a place and 0.
+ZONE_VISITORS = 4  # Distinct users, by the side and the cell of a zone.
+NOWHERE = 0  # The key that stands for the origin of a user's first visit.
+CountKey: TypeAlias = tuple[int, int, int]  # One of the kinds above, and its two numbers.
 
 
 class CrowdPlace(NamedTuple):
-    """A place as everyone knows it."""
+    """Describes a place as the crowd knows it. Its `category` is a `category_key`."""
 
     name: str
     lat: float
@@ -28,13 +32,15 @@ class CrowdPlace(NamedTuple):
 
 @dataclass(slots=True)
 class CrowdCounts:
-    """Part of the crowd's tables: a partition's share, or what one batch adds to it."""
+    """Holds part of the crowd's counts: a partition's share, or what one batch adds to it."""
 
-    places: dict[int, CrowdPlace] = field(default_factory=dict)
+    places: dict[int, CrowdPlace] = field(default_factory=dict)  # The places, by their keys.
     totals: dict[CountKey, int] = field(default_factory=dict)
-    latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)  # by place and lane
+    # The time of the latest exploration of a public place, by its key and lane (see `crowd.LANES`).
+    latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def add(self, other: "CrowdCounts") -> None:
+        """Merge other counts into these. A place that both describe keeps its description here."""
         for key, place in other.places.items():
             self.places.setdefault(key, place)
         for count_key, n in other.totals.items():
@@ -46,6 +52,10 @@ class CrowdCounts:
 def of_move(
     origin: int, key: int, explored: bool, since_ms: int, utc_offset_min: int
 ) -> list[CountKey]:
+    """Return the keys of the two counts that a move raises, one for it and one for its arrival.
+
+    `origin` and `key` are the keys of the places where the move began and ended.
+    """
     return [
         (EXPLORATIONS if explored else RETURNS, origin, key),
         (ARRIVALS, key, localtime.daypart(since_ms, utc_offset_min)),
@@ -53,17 +63,19 @@ def of_move(
 
 
 def negated_counts(history: History, places: Iterable[tuple[int, CrowdPlace]] = ()) -> CrowdCounts:
-    """What cancels all of a user's counts that their history still tells of.
+    """Return negative counts that cancel what a user added, as far as their history records it.
 
-    Without it, one person who was forgotten twice would count as three visitors to their home.
-    The places that it has dropped are recognised among `places`.
+    Without this, one person who was erased twice would count as three visitors to their home.
+    `places` holds the crowd's places with their keys, among which those that the history has
+    dropped are recognised.
     """
     visits = history.visits.rows[["key", "explored", "since_ms", "utc_offset_min"]].tolist()
     moves = zip([NOWHERE, *(key for key, *_ in visits)], visits, strict=False)
     counts = Counter(count_key for origin, visit in moves for count_key in of_move(origin, *visit))
-    if len(visits) < history.n_visits:  # the origin of the first is no longer known
+    # The origin of the oldest remembered visit is no longer known.
+    if len(visits) < history.n_visits:
         del counts[of_move(NOWHERE, *visits[0])[0]]
-    spots = {key: mark[:3] for key, mark in places if history.has_dropped(*mark[:3])}
+    spots = {key: place[:3] for key, place in places if history.has_dropped(*place[:3])}
     spots |= zip(history.places.rows["key"].tolist(), history.spots, strict=True)
     counts.update((VISITORS, key, 0) for key in spots)
     counts.update(
@@ -77,6 +89,6 @@ def negated_counts(history: History, places: Iterable[tuple[int, CrowdPlace]] = 
 
 
 def places_in(count_key: CountKey) -> tuple[int, ...]:
-    """Of a move or an arrival."""
+    """Return the keys of the places that a count of moves or of arrivals refers to."""
     kind, a, b = count_key
     return (a,) if kind == ARRIVALS else (a, b)

@@ -10,10 +10,10 @@ from roamcast.models.jit import jit_inline
 
 EARTH_RADIUS_M = 6_371_000.0
 M_PER_DEGREE = math.radians(EARTH_RADIUS_M)
-PLACE_M = 200
+PLACE_M = 200  # The side of the cell that serves as a place where a stay has no named one.
 CELL_PREFIX = "cell-"
-_COLUMN_BITS = 20
-_DIAMETER_DEGREES = math.degrees(2.0)
+_COLUMN_BITS = 20  # A cell's id holds its column in this many low bits, and its row above them.
+_DIAMETER_DEGREES = math.degrees(2.0)  # A circle's diameter, in degrees of its own arc.
 
 
 @jit_inline
@@ -26,15 +26,16 @@ def wrap(lon: float) -> float:
 
 @jit_inline
 def shrink_at(lat: float) -> float:
-    """How much shorter a degree of longitude is here than at the equator."""
+    """Return the length of a degree of longitude at a latitude, relative to the equator."""
     return math.cos(math.radians(lat))
 
 
 @jit_inline
 def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: float) -> float:
-    """Distance on the plane where `shrink` was taken: exact across a city, rough across an ocean.
+    """Return the distance between two points, treating the Earth as flat around them.
 
-    The caller passes `shrink` because one cosine can serve many distances.
+    The result is accurate across a city, and rough across an ocean. `shrink` is `shrink_at` for a
+    latitude near the points. The caller passes it because one cosine can serve many distances.
     """
     north = to_lat - lat
     # Near a pole the way across a parallel is shorter than the way around it.
@@ -44,17 +45,19 @@ def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: flo
 
 @jit_inline
 def _row_lat(row: int, side_m: int) -> float:
+    """Return the latitude of the middle of a row."""
     return min((row + 0.5) * side_m / M_PER_DEGREE - 90.0, 90.0)
 
 
 @jit_inline
 def _columns(row: int, side_m: int) -> int:
+    """Return the number of cells in a row."""
     return max(1, int(360.0 * M_PER_DEGREE * shrink_at(_row_lat(row, side_m)) / side_m + 0.5))
 
 
 @jit_inline
 def cell_of(lat: float, lon: float, side_m: int) -> int:
-    """The id of the cell that holds a point."""
+    """Return the id of the cell that holds a point, in the grid whose cells have this side."""
     row = int((lat + 90.0) * M_PER_DEGREE / side_m)
     columns = _columns(row, side_m)
     return row << _COLUMN_BITS | int((lon + 180.0) / 360.0 * columns) % columns
@@ -62,13 +65,13 @@ def cell_of(lat: float, lon: float, side_m: int) -> int:
 
 @jit_inline
 def centre_of(cell: int, side_m: int) -> tuple[float, float]:
-    """A cell's latitude and longitude."""
+    """Return the latitude and longitude of a cell's centre."""
     row, column = divmod(cell, 1 << _COLUMN_BITS)
     lon = (column + 0.5) / _columns(row, side_m) * 360.0 - 180.0
     return round(_row_lat(row, side_m), 6), round(lon, 6)
 
 
 def name_of(cell: int) -> str:
-    """The place id of a 200 m cell, such as `cell-75480-71739`."""
+    """Return the place id of a 200 m cell, such as `cell-75480-71739`."""
     row, column = divmod(cell, 1 << _COLUMN_BITS)
     return f"{CELL_PREFIX}{row}-{column}"

@@ -1,4 +1,4 @@
-"""Local time, and where to find it when an event does not give it."""
+"""Local days and times of day, and the UTC offset for an event that does not give one."""
 
 from datetime import datetime
 from functools import lru_cache
@@ -9,13 +9,13 @@ import tzfpy
 from roamcast.models.jit import jit_inline
 from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
-DAYPARTS = 12
-SATURDAY = 5
+DAYPARTS = 12  # The crowd counts arrivals in this many equal parts of the day.
+SATURDAY = 5  # The number of Saturday in a week where Monday is 0.
 
 
 @jit_inline
 def day_and_minute(time_ms: int, utc_offset_min: int) -> tuple[int, int]:
-    """The local day, counted from a Monday, and the minute of that day."""
+    """Return the local day and the minute of that day. Day 0 is Monday, 29 December 1969."""
     minutes = time_ms // MINUTE_MS + utc_offset_min + 3 * DAY_MIN
     day = minutes // DAY_MIN
     return day, minutes - day * DAY_MIN
@@ -23,11 +23,12 @@ def day_and_minute(time_ms: int, utc_offset_min: int) -> tuple[int, int]:
 
 @jit_inline
 def daypart(time_ms: int, utc_offset_min: int) -> int:
+    """Return the index of the two-hour part of the local day that holds a time."""
     return day_and_minute(time_ms, utc_offset_min)[1] * DAYPARTS // DAY_MIN
 
 
 def utc_offset_min(lat: float, lon: float, time_ms: int) -> int:
-    """The offset of civil time at a place and moment, summer time included."""
+    """Return the UTC offset of civil time at a position and a time, summer time included."""
     offset = datetime.fromtimestamp(time_ms / SECOND_MS, _time_zone(lat, lon)).utcoffset()
     return int(offset.total_seconds()) // 60 if offset else 0
 

@@ -1,4 +1,4 @@
-"""Places that a user has named, such as depots and shops. They come ahead of grid cells."""
+"""Named places, such as depots and shops, which `--places` gives precedence over grid cells."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,21 +11,30 @@ from roamcast.models.geo import grid
 
 
 class NamedPlace(NamedTuple):
+    """A named place as it appears in a visit, with a single position."""
+
     name: str
     category: str | None
-    lat: float  # one position for every visitor, so that they share the place
+    lat: float  # Every visitor gets this same position, so that the crowd sees one place.
     lon: float
 
 
 class Area(NamedTuple):
+    """The outline of a named place, or of one part of it."""
+
     name: str
     category: str | None
-    shape: Any  # a Shapely polygon, or several, in degrees
+    shape: Any  # A Shapely polygon or multipolygon, in degrees.
 
 
 class NamedPlaces:
+    """Finds the named place that holds a point."""
+
     def __init__(self, areas: Sequence[Area], file: Path) -> None:
-        """Where areas overlap, the smallest counts. Those of one name are one place."""
+        """Index the areas that were read from `file`.
+
+        Areas with the same name are one place, with the position and category of the first.
+        """
         by_name: dict[str, NamedPlace] = {}
         for name, category, shape in areas:
             point = shape.centroid if shape.covers(shape.centroid) else shape.point_on_surface()
@@ -37,6 +46,7 @@ class NamedPlaces:
         self._tree = shapely.STRtree([area.shape for area in by_size])
 
     def at(self, lat: float, lon: float) -> NamedPlace | None:
+        """Return the place of the smallest area that holds a point, or None if no area does."""
         # An area may reach across the antimeridian.
         points = shapely.points([lon, lon - 360, lon + 360], lat)
         _, found = self._tree.query(points, "intersects")
@@ -44,6 +54,7 @@ class NamedPlaces:
 
 
 def circle(lat: float, lon: float, radius_m: float) -> Any:
+    """Return a Shapely polygon, in degrees, that approximates a circle around a point."""
     turns = np.linspace(0, 2 * np.pi, 64, endpoint=False)
     radius = radius_m / grid.M_PER_DEGREE
     east = min(radius / grid.shrink_at(lat), 180)

@@ -1,4 +1,4 @@
-"""A set of fixed size that never forgets."""
+"""A Bloom filter, which remembers in a fixed space the places that a history has dropped."""
 
 from collections.abc import Iterator
 from hashlib import blake2b
@@ -8,14 +8,18 @@ HASHES = 4
 
 
 class BloomFilter:
-    """A Bloom filter. Holding 6,000 names, it mistakes 1% of the others for one of them."""
+    """A set of names that never loses one, but may claim to hold a name that was not added.
+
+    When it holds 6,000 names, it mistakes 1% of all other names for one of them.
+    """
 
     __slots__ = ("bits",)
 
     def __init__(self, bits: bytes | bytearray = b"") -> None:
-        self.bits = bytearray(bits)  # most users never need it, so it starts with no size
+        self.bits = bytearray(bits)  # Most users never need the filter, so it starts with no bytes.
 
     def add(self, name: str) -> None:
+        """Add a name, and allocate the filter's bytes if it is the first."""
         self.bits = self.bits or bytearray(SIZE_BYTES)
         for byte, mask in _positions(name):
             self.bits[byte] |= mask
@@ -25,6 +29,7 @@ class BloomFilter:
 
 
 def _positions(name: str) -> Iterator[tuple[int, int]]:
+    """Yield the byte index and the bit mask of each bit that stands for a name."""
     digest = int.from_bytes(blake2b(name.encode(), digest_size=8).digest())
     for _ in range(HASHES):
         digest, bit = divmod(digest, 8 * SIZE_BYTES)

@@ -1,4 +1,4 @@
-"""What is remembered of one user's visits. Every part of it is bounded."""
+"""A user's history: their places, recent visits and transitions, each in a bounded table."""
 
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -20,12 +20,12 @@ from roamcast.models.units import SECOND_MS
 if TYPE_CHECKING:
     from roamcast.models.geo.places import NamedPlaces
 
-KEPT_VISITS = 512
-SPARE_VISITS = 32  # dropped together, so that a visit seldom moves the others
+KEPT_VISITS = 512  # The number of latest visits that a history always keeps.
+SPARE_VISITS = 32  # Old visits are dropped this many at a time, so that the table is seldom copied.
 MAX_PLACES = 384
-MAX_NAME_BYTES = 10_000
+MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take more than this.
 MAX_TRANSITIONS = 768
-KEPT_SHARE = 0.75  # of a table that is full
+KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
 
 # A place's id, latitude and longitude. A named tuple would take several times as long to make.
 PlainSpot: TypeAlias = tuple[str, float, float]
@@ -33,36 +33,39 @@ ModelState: TypeAlias = tuple[int, bytes]  # A model's `state_version`, and the 
 
 OWN_PLACE = np.dtype(
     [
-        ("key", "i8"),
-        ("lat", "f8"),  # where the user first stayed in it
+        ("key", "i8"),  # The `place_key`, which identifies the place across users.
+        ("lat", "f8"),  # The position of the user's first visit to the place.
         ("lon", "f8"),
-        ("category", "i4"),
-        ("visits", "u4"),
-        ("last", "u4"),  # the number of the latest visit
+        ("category", "i4"),  # The `category_key` of that first visit.
+        ("visits", "u4"),  # How many visits the user has made to the place.
+        ("last", "u4"),  # The number of the latest of them. A user's visits are numbered from 1.
     ]
 )
 VISIT = np.dtype(
     [
-        ("key", "i8"),  # outlives the place's row
-        ("since_ms", "i8"),
-        ("unknown_s", "i4"),  # how long it had lasted when it became certain
-        ("stay_s", "i4"),  # -1 until a departure is seen
-        ("category", "i4"),
-        ("place", "i2"),  # a row of the places, or -1 once dropped
-        ("utc_offset_min", "i2"),
-        ("explored", "?"),
+        ("key", "i8"),  # The `place_key`, which remains after the place has been dropped.
+        ("since_ms", "i8"),  # When the visit began.
+        ("unknown_s", "i4"),  # How long the visit had lasted when it became certain.
+        ("stay_s", "i4"),  # How long it lasted in all, or -1 until a departure is seen.
+        ("category", "i4"),  # The `category_key` of the visit.
+        ("place", "i2"),  # The row of its place, or -1 once that has been dropped.
+        ("utc_offset_min", "i2"),  # The offset of local time when the visit began.
+        ("explored", "?"),  # Whether the place was new to the user.
     ]
 )
 
 
 class Step(NamedTuple):
-    """What one event does to a history: it may end a visit, begin one, and end that too."""
+    """Describes what one event does to a history.
 
-    time_ms: int
-    left_ms: int  # 0 if it ends none
-    since_ms: int  # 0 if it begins none
-    until_ms: int  # 0 if the end of the new visit is not known yet
-    lat: float
+    An event may end the current visit, begin a new one, and end the new one too.
+    """
+
+    time_ms: int  # The time of the event.
+    left_ms: int  # When the current visit ended, or 0 if the event ends none.
+    since_ms: int  # When the new visit began, or 0 if the event begins none.
+    until_ms: int  # When the new visit ended, or 0 if that is not known yet.
+    lat: float  # This field and the rest describe the new visit.
     lon: float
     place: str | None
     category: str | None
@@ -70,10 +73,10 @@ class Step(NamedTuple):
 
 
 class Arrival(NamedTuple):
-    """The beginning of a visit.
+    """Describes the beginning of a visit.
 
-    The visit began at `since_ms`, and that became certain at `time_ms`. It `explored` if the user
-    had never been to the place. `key` identifies the place across users.
+    The visit began at `since_ms`, and that became certain at `time_ms`. `explored` is true if the
+    user had never been to the place. `key` identifies the place across users.
     """
 
     place: str
@@ -89,43 +92,53 @@ class Arrival(NamedTuple):
 
 @lru_cache(maxsize=1 << 16)
 def key_of(name: str) -> int:
+    """Return a signed 64-bit hash of a name, which is the same in every process."""
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)
 
 
 def place_key(name: str, lat: float, lon: float) -> int:
-    """Users share a place if they agree on its name and its cell: each has their own `home`."""
+    """Return the number that identifies a place across users.
+
+    Two users share a place only if both its name and its 200 m cell agree, so each can have their
+    own place called `home`.
+    """
     return key_of(name) ^ grid.cell_of(lat, lon, PLACE_M)
 
 
 def category_key(name: str | None) -> int:
+    """Return a 32-bit hash of a category's name, or 0 if there is no category."""
     return key_of(name) >> 32 if name else 0
 
 
 @dataclass(slots=True)
 class History:
-    names: list[str] = field(default_factory=list)  # of the places, row by row
+    """Holds all that is remembered of one user's visits, in a bounded size."""
+
+    names: list[str] = field(default_factory=list)  # The id of the place in each row.
     places: Table = field(default_factory=lambda: Table(np.empty(0, OWN_PLACE)))
     chain: Table = field(default_factory=lambda: Table(np.empty(0, TRANSITION)))
     visits: Table = field(default_factory=lambda: Table(np.empty(0, VISIT)))
-    dropped: BloomFilter = field(
-        default_factory=BloomFilter
-    )  # places, and their zones, no longer in the table
-    n_visits: int = 0
+    # The places that have been dropped from `places`, and the zones that they lie in.
+    dropped: BloomFilter = field(default_factory=BloomFilter)
+    n_visits: int = 0  # The number of visits ever made, including those that have been dropped.
     n_explorations: int = 0
     stmp: Stmp = field(default_factory=Stmp)
     ieip: Ieip = field(default_factory=Ieip)
-    expected: tuple[bool, str] | None = None  # the last forecast: explore?, and its top place
-    pending: list[Step] = field(default_factory=list)  # since a leap in time not yet believed
-    model_states: dict[str, ModelState] = field(default_factory=dict)  # by the model's name
+    # Whether the last forecast expected an exploration, and the id of its likeliest place.
+    expected: tuple[bool, str] | None = None
+    # The steps since a leap in the user's clock, which are held back until the leap is believed.
+    pending: list[Step] = field(default_factory=list)
+    # The state that each model keeps for this user, by the model's name.
+    model_states: dict[str, ModelState] = field(default_factory=dict)
 
-    # These follow from the tables, and are quicker to read than they are.
-    rows: dict[str, int] = field(init=False)
-    spots: list[PlainSpot] = field(init=False)
-    here: int = field(init=False, default=-1)
-    key: int = field(init=False, default=0)  # of that place
-    since_ms: int = field(init=False, default=0)
-    known_ms: int = field(init=False, default=0)  # when the current visit became certain
-    left_ms: int = field(init=False, default=0)  # when it ended, if that has been seen
+    # These fields are derived from the tables, and are kept because they are quicker to read.
+    rows: dict[str, int] = field(init=False)  # The row of each place, by its id.
+    spots: list[PlainSpot] = field(init=False)  # The id and position of the place in each row.
+    here: int = field(init=False, default=-1)  # The row of the current visit's place.
+    key: int = field(init=False, default=0)  # The key of that place.
+    since_ms: int = field(init=False, default=0)  # When the current visit began.
+    known_ms: int = field(init=False, default=0)  # When the current visit became certain.
+    left_ms: int = field(init=False, default=0)  # When it ended, or 0 if that has not been seen.
     _name_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
@@ -139,6 +152,7 @@ class History:
 
     @property
     def exploration_ratio(self) -> float:
+        """The share of the user's visits that were explorations. There must have been a visit."""
         return self.n_explorations / self.n_visits
 
     def copy(self) -> "History":
@@ -167,10 +181,11 @@ class History:
     def recognise(
         self, step: Step, radius_m: float, named: "NamedPlaces | None" = None
     ) -> Arrival | None:
-        """The visit that a step begins, or None if it is an exact repeat of a known one.
+        """Return the visit that a step begins, or None if it exactly repeats a known visit.
 
-        A stay is at the named place that holds it; else at the nearest other place that the user
-        knows within the radius; else in its grid cell.
+        If the step names no place, the visit is at the named place that holds it. Failing that, it
+        is at the nearest other place of the user's within `radius_m`, or else at its grid cell. The
+        history does not change.
         """
         lat, lon, name = round(step.lat, 6), round(step.lon, 6), step.place
         category = step.category
@@ -178,7 +193,7 @@ class History:
             name, category, lat, lon = place.name, place.category or category, place.lat, place.lon
         if name is None:
             known = self.places.rows
-            if named:  # a stay outside their bounds is not there, however near
+            if named:  # A stay outside a named place's bounds is not at that place, however near.
                 known = known.copy()
                 known["lat"][[name in named.names for name in self.names]] = np.nan
             row = _nearest(known, lat, lon, radius_m)
@@ -199,17 +214,21 @@ class History:
         )
 
     def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
-        """The zones around a point, by side and cell, that the user has never been in."""
+        """Return the side and cell of each zone that holds a point and is new to the user."""
         cells = _new_cells(self.places.rows, lat, lon).tolist()
         zones = zip(ZONE_SIDES_M, cells, strict=True)
         return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
 
     def has_dropped(self, name: str, lat: float, lon: float) -> bool:
-        """Asking for one of its zones too all but rules out the filter's mistakes."""
+        """Tell whether a place was once dropped from the table of places.
+
+        One of the place's zones must be in the Bloom filter too, which all but rules out a mistake.
+        """
         zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
         return name in self.dropped and any(zone in self.dropped for zone in zones)
 
     def arrive(self, visit: Arrival) -> None:
+        """Record the beginning of a visit, and drop old rows from any table that is full."""
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
         category = category_key(visit.category)
         row = self.rows.get(name)
@@ -232,6 +251,7 @@ class History:
         self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
 
     def depart(self, left_ms: int) -> None:
+        """Record when the current visit ended, rounded down to whole seconds from its start."""
         stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
         self.left_ms = self.since_ms + stay_s * SECOND_MS
 
@@ -245,7 +265,10 @@ class History:
         return self.places.append(place)
 
     def _worth_keeping(self, table: Table, count: str) -> Array:
-        """A mask of the rows that are used often or lately, and of the latest in any case."""
+        """Return a mask of the rows that are used most often or most lately.
+
+        `count` names the column that counts a row's uses. The row used last is always kept.
+        """
         age = self.n_visits - table.rows["last"].astype(float)
         with np.errstate(divide="ignore"):
             order = np.argsort(-(table.rows[count] / age), kind="stable")
@@ -254,13 +277,15 @@ class History:
         return keep
 
     def _drop_places(self) -> None:
+        """Move the least used places into the Bloom filter, and renumber the rest everywhere."""
         keep = self._worth_keeping(self.places, "visits")
         for row in np.flatnonzero(~keep):
             name, lat, lon = self.spots[row]
             self.dropped.add(name)
             for side_m in ZONE_SIDES_M:
                 self.dropped.add(_zone_name(side_m, grid.cell_of(lat, lon, side_m)))
-        moved_to = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)  # -1 stays -1
+        # The extra last entry keeps a row of -1, a place that was dropped before, at -1.
+        moved_to = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)
         chain = self.chain.rows
         chain = chain[keep[chain["origin"]] & keep[chain["target"]]]
         chain["origin"], chain["target"] = moved_to[chain["origin"]], moved_to[chain["target"]]
@@ -271,6 +296,7 @@ class History:
         self._index_names()
 
     def _index_names(self) -> None:
+        """Rebuild the fields that are derived from `names` and `places`."""
         self.rows = dict(zip(self.names, range(len(self.names)), strict=True))
         lats, lons = self.places.rows["lat"].tolist(), self.places.rows["lon"].tolist()
         self.spots = list(zip(self.names, lats, lons, strict=True))
@@ -293,6 +319,7 @@ def _count_visit(places: Array, row: int, visit: int) -> None:
 
 @jit
 def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
+    """Return the row of the nearest place within `radius_m` of a point, or -1 if there is none."""
     shrink = grid.shrink_at(lat)
     nearest = -1
     for row in range(len(places)):
@@ -304,7 +331,7 @@ def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
 
 @jit
 def _new_cells(places: Array, lat: float, lon: float) -> Array:
-    """A point's cell at each zone size, or -1 where one of the places is in it too."""
+    """Return a point's cell at each zone size, or -1 where one of the places is in that cell."""
     cells = np.empty(len(ZONE_SIDES_M), np.int64)
     for i, side_m in enumerate(ZONE_SIDES_M):
         cells[i] = grid.cell_of(lat, lon, side_m)

@@ -1,7 +1,8 @@
-"""Will the next move explore or return? Sections 4.1 and 5.3 of the paper.
+"""Two predictors of a move's purpose, that is, of whether it will explore or return.
 
-L. Amichi, A. C. Viana, M. Crovella and A. A. F. Loureiro, "From movement purpose to perceptive
-spatial mobility prediction", ACM SIGSPATIAL 2021.
+They and the user profiles come from sections 4.1 and 5.3 of L. Amichi, A. C. Viana, M. Crovella
+and A. A. F. Loureiro, "From movement purpose to perceptive spatial mobility prediction",
+ACM SIGSPATIAL 2021.
 """
 
 import math
@@ -12,6 +13,7 @@ from river import stats
 
 from roamcast.models.units import SECOND_MS
 
+# The highest exploration ratios of a routiner and a regular.
 ROUTINER_RATIO, REGULAR_RATIO = 0.2, 0.4
 
 
@@ -26,7 +28,8 @@ def moments_of(variance: stats.Var) -> Moments:
 
 def variance_from(moments: Moments) -> stats.Var:
     """Return a running variance that carries on from these moments."""
-    return stats.Var._from_state(*moments, ddof=0)  # river has no public way, hence its pin.
+    # There is no public way to do this in river, which is why its version is pinned.
+    return stats.Var._from_state(*moments, ddof=0)
 
 
 def _copied(variance: stats.Var) -> stats.Var:
@@ -38,23 +41,27 @@ def _new_variance() -> stats.Var:
 
 
 def is_typical(value: float, variance: stats.Var) -> bool:
-    """Whether a value lies within one deviation of the mean, ends included."""
+    """Tell whether a value lies within one standard deviation of the mean, ends included."""
     # Whole numbers often fall exactly on an end, where running sums are a rounding error off.
     return abs(value - variance.mean.get()) <= math.sqrt(variance.get()) * (1 + 1e-12) + 1e-12
 
 
 @dataclass(slots=True)
 class Stmp:
-    """Successive Types of Movements Predictor (Algorithm 1): a run of typical length goes on."""
+    """The Successive Types of Movements Predictor, Algorithm 1 of Amichi et al. (2021).
 
-    exploring: bool = True
-    run: int = 0
+    A run is a series of moves of one kind, either explorations or returns. The predictor expects
+    the current run to go on while its length is typical of earlier runs of that kind.
+    """
+
+    exploring: bool = True  # Whether the current run is one of explorations.
+    run: int = 0  # The length of the current run.
     explore_runs: stats.Var = field(default_factory=_new_variance)
     return_runs: stats.Var = field(default_factory=_new_variance)
 
     @property
     def finished_runs(self) -> stats.Var:
-        """The lengths of earlier runs of the current kind."""
+        """The mean and variance of the lengths of earlier runs of the current kind."""
         return self.explore_runs if self.exploring else self.return_runs
 
     def copy(self) -> "Stmp":
@@ -62,6 +69,7 @@ class Stmp:
         return Stmp(self.exploring, self.run, _copied(self.explore_runs), _copied(self.return_runs))
 
     def learn(self, explored: bool) -> None:
+        """Extend the current run by one move, or finish it and begin one of the other kind."""
         if self.run and explored != self.exploring:
             self.finished_runs.update(self.run)
             self.run = 0
@@ -69,6 +77,7 @@ class Stmp:
         self.run += 1
 
     def will_explore(self) -> bool:
+        """Tell whether the next move should explore. A first run of its kind always goes on."""
         runs = self.finished_runs
         goes_on = not runs.n or is_typical(self.run, runs)
         return self.exploring == goes_on
@@ -76,9 +85,12 @@ class Stmp:
 
 @dataclass(slots=True)
 class Ieip:
-    """Inter Exploration Interval Predictor (Algorithm 2): explorations keep their pace."""
+    """The Inter Exploration Interval Predictor, Algorithm 2 of Amichi et al. (2021).
 
-    explored_ms: int = 0
+    It expects an exploration when the time since the last one is typical of earlier intervals.
+    """
+
+    explored_ms: int = 0  # When the latest exploration began, or 0 before the first.
     intervals_s: stats.Var = field(default_factory=_new_variance)
 
     def copy(self) -> "Ieip":
@@ -86,20 +98,23 @@ class Ieip:
         return Ieip(self.explored_ms, _copied(self.intervals_s))
 
     def learn(self, explored: bool, time_ms: int) -> None:
+        """Record the interval since the last exploration, if the move at `time_ms` is another."""
         if explored:
             if self.explored_ms:
                 self.intervals_s.update(self.elapsed_s(time_ms))
             self.explored_ms = time_ms
 
     def will_explore(self, time_ms: int) -> bool:
+        """Tell whether a move at `time_ms` should explore. With no interval yet, it should not."""
         return bool(self.intervals_s.n) and is_typical(self.elapsed_s(time_ms), self.intervals_s)
 
     def elapsed_s(self, time_ms: int) -> float:
+        """Return the seconds from the latest exploration to `time_ms`."""
         return (time_ms - self.explored_ms) / SECOND_MS
 
 
 def profile(exploration_ratio: float) -> Profile:
-    """The paper's name for someone who explores this often."""
+    """Return the name that Amichi et al. (2021) give to a user who explores this often."""
     if exploration_ratio <= ROUTINER_RATIO:
         return "routiner"
     return "regular" if exploration_ratio <= REGULAR_RATIO else "scouter"

@@ -1,17 +1,21 @@
-"""How often a user has moved from each of their places to each other."""
+"""Counts of a user's moves between each pair of their places, which form a Markov chain."""
 
 import numpy as np
 
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array
 
-# `last` is the number of the latest visit that made the transition.
+# The user has moved `count` times from the place in row `origin` to the place in row `target`.
+# `last` is the number of the visit that the latest of those moves led to.
 TRANSITION = np.dtype([("origin", "u2"), ("target", "u2"), ("count", "u4"), ("last", "u4")])
 
 
 @jit
 def recount(chain: Array, origin: int, target: int, visit: int) -> bool:
-    """Count a transition again, if the chain has it."""
+    """Count one more move from `origin` to `target`, which led to the visit numbered `visit`.
+
+    Return False, and change nothing, if the chain does not have that transition yet.
+    """
     for transition in chain:
         if transition.origin == origin and transition.target == target:
             transition.count += 1

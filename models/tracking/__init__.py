@@ -1,1 +1,1 @@
-"""Checking each event against its user's last one, and finding visits among fixes."""
+"""Checks each event against its user's last one, and finds visits among the fixes."""

@@ -1,4 +1,8 @@
-"""The per-event loop: refuse what cannot be used, keep each user's clock, and find visits."""
+"""The per-event loop, which rejects unusable events, keeps each user's clock and finds visits.
+
+A long step forward in a user's time, called a leap, may be an absence or a bad clock. The leap is
+applied on probation, and a copy of the tracker from before it is kept so that it can be undone.
+"""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -22,22 +26,26 @@ from roamcast.models.tracking.stays import (
 )
 from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 
-CLOCK_SKEW_MS = 10 * MINUTE_MS  # how far past its receipt an event may be dated
-LEAP_MS = 30 * DAY_MS  # a longer step forward may be a bad clock...
-PROBATION_EVENTS = 5  # ...until this many events have followed it
-STRAGGLE_MS = DAY_MS  # an event further back than this disproves the leap
-ROLLOVER_MS = 1024 * 7 * DAY_MS  # how far back a receiver goes when its count of weeks overflows
-AGE_MS = 15 * 365 * DAY_MS  # nobody is absent this long after so few events
-TOP_SPEED_M_PER_MS = 0.35  # faster than an airliner with the wind behind it
-SPIKE_M = 1000.0  # a shorter jump is left to the stay rule, however quick
-MIRROR_M = 50_000.0  # a longer one that lands on its own mirror image is a flipped sign
-DOUBTS = 2  # after this many refusals in a row, and a silence, the earlier position was wrong
+CLOCK_SKEW_MS = 10 * MINUTE_MS  # How long after its receipt an event may be dated.
+LEAP_MS = 30 * DAY_MS  # A longer step forward in time is a leap.
+PROBATION_EVENTS = 5  # A leap is believed once this many events have followed it.
+STRAGGLE_MS = DAY_MS  # During probation, an event that goes back further than this undoes the leap.
+# How far back a GPS receiver's clock goes when its count of weeks overflows.
+ROLLOVER_MS = 1024 * 7 * DAY_MS
+# Nobody is absent this long after only a few events, so those events must have been misdated.
+AGE_MS = 15 * 365 * DAY_MS
+TOP_SPEED_M_PER_MS = 0.35  # This is faster than an airliner with the wind behind it.
+SPIKE_M = 1000.0  # A shorter jump is accepted however quick it is, and left to the stay rule.
+# A longer jump that lands on the last fix's mirror image is taken for a flipped sign.
+MIRROR_M = 50_000.0
+# After this many fixes in a row were too fast, and a silence, the earlier position is given up.
+DOUBTS = 2
 
-NOW, BEFORE_LEAP = 0, 1  # a user's two trackers
+NOW, BEFORE_LEAP = 0, 1  # A user's two trackers: the current one, and its copy from before a leap.
 
 
 class Reason(IntEnum):
-    """Why an event was rejected. Its name, in lower case, is what users see."""
+    """Says why an event was rejected. Users see the member's name, in lower case."""
 
     NONE = 0
     NOT_JSON = 1
@@ -56,27 +64,29 @@ class Reason(IntEnum):
 
 
 class Columns(NamedTuple):
-    """The numbers of a batch of events, an array each."""
+    """Holds the numeric fields of a batch of events, as one array for each field."""
 
-    user: Array  # an index into the batch's users
-    time_ms: Array  # negative if it could not be read
+    user: Array  # An index into the batch's list of users.
+    time_ms: Array  # The event's time, which is negative if it could not be read.
     lat: Array
     lon: Array
-    accuracy_m: Array  # NaN or at most 0 if unknown
-    received_ms: Array
-    until_ms: Array  # 0 if absent, negative if it could not be read
-    named: Array  # whether the event names its place
+    accuracy_m: Array  # The fix's accuracy, which is NaN or at most 0 if it is unknown.
+    received_ms: Array  # When the event was received.
+    until_ms: Array  # The end of a known stay: 0 if absent, and negative if it could not be read.
+    named: Array  # Whether the event names its place, and so is a check-in.
 
 
 def track(events: Columns, slots: Array, trackers: Array, rules: Rules) -> tuple[Array, Array]:
-    """Run events through their users' trackers, where `slots` maps a user to a row.
+    """Run events through their users' trackers, which are updated in place.
 
-    Returns each event's `Reason`, and a `CHANGE` for each event that concerns a history.
+    `slots` maps each of the batch's users to a row of `trackers`. Return each event's `Reason`,
+    which is `NONE` if it was accepted, and a `CHANGE` row for each event that affects a history.
     """
     reasons = np.zeros(len(events.user), np.uint8)
     # Numba compiles once for writable arrays and again for each mix with read-only ones.
     events = Columns(*map(_read_only, events))
-    changes = np.zeros(len(events.user), CHANGE)  # only the pages that are written cost anything
+    # This allows for a change at every event, but only the pages that are written use memory.
+    changes = np.zeros(len(events.user), CHANGE)
     return reasons, changes[: _track(events, slots, trackers, rules, reasons, changes)]
 
 
@@ -90,6 +100,7 @@ def _read_only(column: Array) -> Array:
 def _track(
     events: Columns, slots: Array, trackers: Array, rules: Rules, reasons: Array, changes: Array
 ) -> int:
+    """Fill in `reasons` and `changes`, and return the number of changes."""
     users, times_ms, lats, lons, accuracies_m, received_ms, untils_ms, named = events
     blank = np.zeros(1, trackers.dtype)[0]
     n = 0
@@ -125,7 +136,8 @@ def _track(
             trackers[slot, BEFORE_LEAP] = tracker
             tracker.probation = PROBATION_EVENTS
             if tracker.events == 1 and not (tracker.staying or rules.cells):
-                tracker.here.weight = 0.0  # a lone fix, months before the rest, began no stay
+                # A lone first fix, over a month before the rest, must not begin a stay.
+                tracker.here.weight = 0.0
         elif tracker.probation and not _repeats(tracker, fix):
             tracker.probation -= 1
             if not tracker.probation:
@@ -141,7 +153,8 @@ def _track(
             stays.follow_cells(tracker, fix, change)
         else:
             stays.follow_stays(tracker, fix, rules, change)
-            # A forecast about the time before the leap would take the id of the true one to come.
+            # Reject the first fix after a leap if it would begin or end an earlier stay. If its
+            # clock is wrong, its forecast would take the id of the correct one that comes later.
             accepted = not (leaps and change.flags & (ARRIVED | DEPARTED) and not tracker.doubts)
         if accepted:
             tracker.time_ms, tracker.lat, tracker.lon = fix.time_ms, fix.lat, fix.lon
@@ -161,7 +174,10 @@ def _track(
 
 @jit_inline
 def _began_misdated(tracker: Row, fix: Fix) -> bool:
-    """Whether to start the user afresh: there is nothing sound before their first event."""
+    """Tell whether a fix shows that the user's first events were misdated.
+
+    The user must then start afresh, since there is no sound earlier tracker to go back to.
+    """
     if not 0 < tracker.events <= PROBATION_EVENTS:
         return False
     back_ms = tracker.time_ms - fix.time_ms
@@ -173,10 +189,10 @@ def _began_misdated(tracker: Row, fix: Fix) -> bool:
 
 @jit_inline
 def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
-    """Judge an event on its own."""
+    """Return the reason to reject an event that can be told from it alone, or `Reason.NONE`."""
     if fix.time_ms <= 0 or (until_ms and until_ms < fix.time_ms):
         return Reason.BAD_TIME
-    if not (abs(fix.lat) <= 90.0 and abs(fix.lon) <= 180.0):  # NaN fails too
+    if not (abs(fix.lat) <= 90.0 and abs(fix.lon) <= 180.0):  # NaN fails this test too.
         return Reason.OUT_OF_RANGE
     if fix.lat == 0.0 and fix.lon == 0.0:
         return Reason.NULL_ISLAND
@@ -187,6 +203,7 @@ def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
 
 @jit_inline
 def _repeats(tracker: Row, fix: Fix) -> bool:
+    """Tell whether a fix has the same time and position as the last accepted event."""
     return bool(
         fix.time_ms == tracker.time_ms and fix.lat == tracker.lat and fix.lon == tracker.lon
     )
@@ -194,12 +211,16 @@ def _repeats(tracker: Row, fix: Fix) -> bool:
 
 @jit_inline
 def _admit(tracker: Row, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
-    """Judge an event against its user's last one."""
+    """Return the reason to reject an event in the light of its user's tracker, or `Reason.NONE`.
+
+    A fix that is too fast changes the tracker: it is counted in `doubts`, and it is set aside if it
+    contradicts the user's only fix. If the next fix agrees with it, the two replace that first fix.
+    """
     gap_ms = fix.time_ms - tracker.time_ms
     if gap_ms < 0:
         return Reason.LATE
     if is_visit:
-        return Reason.NONE  # only the history can tell a repeat
+        return Reason.NONE  # Only the history can tell whether a visit is a repeat.
     if _repeats(tracker, fix):
         return Reason.DUPLICATE
     if rules.cells:
@@ -225,7 +246,11 @@ def _admit(tracker: Row, fix: Fix, is_visit: bool, rules: Rules) -> Reason:
 
 @jit_inline
 def _is_within_reach(tracker: Row, fix: Fix) -> bool:
-    """Of the last event, or, since that may have been a spike, of where the user was before."""
+    """Tell whether the user could have travelled to a fix in the time that has passed.
+
+    The journey may start from the last event or, since that may have been a spike, from the
+    cluster `here`. A long jump onto the last event's mirror image is never within reach.
+    """
     step_m, here = stays.step_m(tracker, fix), tracker.here
     if step_m <= SPIKE_M:
         return True

@@ -191,7 +191,7 @@ def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, ran
 
 
 def test_a_step_follows_the_gradient():
-    rng, kind = np.random.default_rng(0), network.feature_dtype("a b c")
+    rng, kind = np.random.default_rng(0), network.feature_dtype(a="", b="", c="")
     weights = network.untrained(kind, rng)
     options = rng.exponential(5, (6, 4)).astype("f4").view(kind).ravel()
 
