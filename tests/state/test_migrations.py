@@ -166,7 +166,10 @@ def test_a_restart_after_every_commit_of_an_upgrade_changes_nothing(store):
     fixture, mixed = restore(store, 1), False
     for each in FUTURE:
         main, _ = work(store, FIXTURES / "1", [each])
-        mixed |= set(map(format_of, store.partition(0).histories(list("abc")).values())) == {1, FORMAT}
+        mixed |= set(map(format_of, store.partition(0).histories(list("abc")).values())) == {
+            1,
+            FORMAT,
+        }
     assert mixed
     assert_alike(main, fixture["forecasts"][0])
 
