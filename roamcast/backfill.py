@@ -53,13 +53,13 @@ class Backfill:
         engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
         self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)
 
-    def admit(self, rows: pl.DataFrame, log: RejectionLog) -> pl.DataFrame:
+    def admit(self, rows: pl.DataFrame, rejections: RejectionLog) -> pl.DataFrame:
         """Give each new user a partition, and return the rows that no `forget` has cancelled."""
         everyone = rows["user"].unique().to_list()
         forgotten_ms = self._namespace.forgotten_ms(list(map(digest, everyone)))
         if any(forgotten_ms):
             old = rows["time"] <= rows["user"].replace_strict(everyone, forgotten_ms)
-            log.unread.update({"forgotten": int(old.sum())} if old.any() else {})
+            rejections.unread.update({"forgotten": int(old.sum())} if old.any() else {})
             rows = rows.filter(~old)
         users = [u for u in rows["user"].unique(maintain_order=True) if u not in self._owners]
         owned = defaultdict(list, self._namespace.owned(users) if users else {})

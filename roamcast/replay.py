@@ -26,11 +26,11 @@ SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
 def run_engine(
     engine: "Engine | StatefulEngine",
     tables: pl.DataFrame | Iterable[pl.DataFrame],
-    log: "RejectionLog | None" = None,
+    rejections: "RejectionLog | None" = None,
 ) -> Iterator[Output]:
     """Run tables of events through an engine, and yield the output of each batch.
 
-    Rejected events are noted in `log`. Raises `ModelError` as soon as a model fails.
+    Rejected events are noted in `rejections`. Raises `ModelError` as soon as a model fails.
     """
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
@@ -38,8 +38,8 @@ def run_engine(
         output = engine.process(table.to_events(rows, received_ms))
         if output.model_error:
             raise output.model_error
-        if log:
-            log.refuse(rows, output.rejected)
+        if rejections:
+            rejections.add_rejected_events(rows, output.rejected)
         yield output
 
 

@@ -36,13 +36,12 @@ from roamcast.stream.kafka.sending import partition_of
 from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
 from tests.support import brokers, servers
-from tests.support.deployment import assert_alike, assert_same_state, records_on
+from tests.support.deployment import PERSONAL, assert_alike, assert_same_state, records_on
 from tests.support.helpers import roamcast
 from tests.support.servers import STEPS
 
 NAMESPACE, PARTITIONS, ROLES = "faults", 4, ("main", "hgarn")
 EVENTS_A_TICK, TICK_S = 10, 0.05
-PERSONAL = ("markov", "stmp-psp", "ieip-psp")
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["__main__", "tests.support.crashing"])

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 VISITS_PER_SLICE = 128  # The long forecasts of about this many visits are in memory at a time.
 DEPTH = 20  # Ranks are recorded down to this one.
-SAMPLED_A_DOUBLING = 24  # A user's nth move is sampled with a chance of about this number over n.
+SAMPLE_STRIDE_VISITS = 24  # A user's nth move is sampled with a chance of about this number over n.
 ASKED_FOR = 160  # A forecast this long has room for twenty unvisited places beside the user's own.
 
 _MOMENTS: dict[Trigger, Moment] = {"arrived": "arrived", "departed": "departed", "asked": "given"}
@@ -93,7 +93,7 @@ def moves_of(trial: Trial) -> pl.DataFrame:
 
 def _is_sampled() -> pl.Expr:
     """Pick about equally many moves from each doubling of the length of a user's history."""
-    stride = pl.col("visit") // SAMPLED_A_DOUBLING + 1
+    stride = pl.col("visit") // SAMPLE_STRIDE_VISITS + 1
     return pl.struct("user", "visit").hash() % stride == 0
 
 

@@ -37,11 +37,16 @@ class Interpreter:
     """Turns the raw tables of one file into event tables.
 
     The first table settles whether the file has a user column, and only that table is checked for
-    missing columns and implausible coordinates. Unusable rows and notes go to the log `account`.
+    missing columns and implausible coordinates. Unusable rows and notes go to the log `rejections`.
     """
 
-    def __init__(self, origin: Origin, hints: Hints, account: RejectionLog) -> None:
-        self._origin, self._name, self._hints, self._account = origin, origin.name, hints, account
+    def __init__(self, origin: Origin, hints: Hints, rejections: RejectionLog) -> None:
+        self._origin, self._name, self._hints, self._account = (
+            origin,
+            origin.name,
+            hints,
+            rejections,
+        )
         self._chosen = dict(hints.columns)
         self._clock = times.TimeParser(hints.timezone, hints.date_order)
         self._owners = user_column.UserColumnCheck()
@@ -74,7 +79,9 @@ class Interpreter:
         if self._is_first and self._origin.is_checked:
             self._check_positions(rows, given, found, is_settled=bool(crs))
             if is_doubtful and not self._has_users:
-                self._refuse_one_user(user_column.parting(rows, _others(raw, found)))
+                self._refuse_one_user(
+                    user_column.column_that_parts_users(rows, _others(raw, found))
+                )
         self._is_first = False
         return self._account.screen(raw, given, rows)
 

@@ -22,12 +22,12 @@ from roamcast.traces.sources import NotATrace, Source, reading, sources_in
 
 
 def read(
-    names: Sequence[Path], hints: Hints | None = None, account: RejectionLog | None = None
+    names: Sequence[Path], hints: Hints | None = None, rejections: RejectionLog | None = None
 ) -> Trace:
     """Read files, folders, archives and glob patterns into one trace, sorted by time.
 
     Rows may come in any order. Those with equal times keep the order of the files, and of the rows
-    within each. `hints` says how to read ambiguous files, and the log `account` receives unusable
+    within each. `hints` says how to read ambiguous files, and `rejections` receives unusable
     rows and notes.
 
     A file that holds no trace is skipped if it was found in a folder or an archive. Raises
@@ -35,16 +35,16 @@ def read(
     no row at all is usable.
     """
     with ExitStack() as stack:
-        reader = _Reader(hints or Hints(), account or RejectionLog())
+        reader = _Reader(hints or Hints(), rejections or RejectionLog())
         trace = Trace(reader.tables(sources_in(names, stack)))
     passed_over = reader.passed_over
     if not len(trace):
         why = next(iter(passed_over), f"{names[0]} holds no file")
         raise RoamcastError(why if len(passed_over) < 2 else f"no file holds a trace; {why}")
     for why in passed_over[:SHOWN]:
-        reader.account.note(f"passed over {why.partition('; ')[0]}")
+        reader.rejections.note(f"passed over {why.partition('; ')[0]}")
     if passed_over[SHOWN:]:
-        reader.account.note(f"passed over {len(passed_over) - SHOWN:,} more files")
+        reader.rejections.note(f"passed over {len(passed_over) - SHOWN:,} more files")
     return trace
 
 
@@ -54,19 +54,19 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
     The second result is a count for each reason. Raises `RoamcastError` if a required column is
     missing, if the frame is ambiguous, or if it has unreadable rows and no usable ones.
     """
-    account, name = RejectionLog(), "the frame"
-    raw = numbered(raw, 0).with_columns(origins(account.add_file(name, "row")))
-    rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, account).usable(raw)
-    if rows.is_empty() and account.examples:
-        raise RoamcastError(f"{account.examples[0]}; no row is usable")
-    return table.in_time_order(rows), account.unread
+    rejections, name = RejectionLog(), "the frame"
+    raw = numbered(raw, 0).with_columns(origins(rejections.add_file(name, "row")))
+    rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, rejections).usable(raw)
+    if rows.is_empty() and rejections.examples:
+        raise RoamcastError(f"{rejections.examples[0]}; no row is usable")
+    return table.in_time_order(rows), rejections.unread
 
 
 class _Reader:
     """Reads files into event tables, and keeps in `passed_over` why any file was skipped."""
 
-    def __init__(self, hints: Hints, account: RejectionLog) -> None:
-        self.hints, self.account = hints, account
+    def __init__(self, hints: Hints, rejections: RejectionLog) -> None:
+        self.hints, self.rejections = hints, rejections
         self.passed_over: list[str] = []
 
     def tables(self, sources: list[Source]) -> Iterator[pl.DataFrame]:
@@ -102,24 +102,24 @@ class _Reader:
 
     def _usable(self, form: Format, files: list[Source]) -> Iterator[pl.DataFrame]:
         """Yield the event tables of files that share a format. Raises `NotATrace` if all fail."""
-        account, source, usable = self.account, files[0], 0
-        shown, passed_over = len(account.examples), len(self.passed_over)
+        rejections, source, usable = self.rejections, files[0], 0
+        shown, passed_over = len(rejections.examples), len(self.passed_over)
         again = partial(form.read, source, self.hints)
         origin = Origin(source, source.user, again, not form.has_fields, form.has_nulls)
         hints = replace(self.hints, columns={}, crs=None) if form.has_fields else self.hints
-        interpreter = Interpreter(origin, hints, account)
+        interpreter = Interpreter(origin, hints, rejections)
         with reading(source):
             for rows in map(interpreter.usable, ahead(_gathered(self._raw(form, files)))):
                 usable += len(rows)
                 yield rows
         if not usable and len(self.passed_over) - passed_over < len(files):
-            why = next(iter(account.examples[shown:]), f"{source}: {form.why_empty}")
+            why = next(iter(rejections.examples[shown:]), f"{source}: {form.why_empty}")
             raise NotATrace(f"{why}; no row is usable")
 
     def _raw(self, form: Format, files: list[Source]) -> Iterator[pl.DataFrame]:
         """Yield the files' raw tables, with each row's file and line in the column `ORIGIN`."""
         for source in files:
-            number = self.account.add_file(str(source), form.unit)
+            number = self.rejections.add_file(str(source), form.unit)
             is_empty = True
             with reading(source):
                 for raw in form.read(source, self.hints):

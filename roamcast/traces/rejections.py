@@ -84,7 +84,7 @@ class RejectionLog:
         self._record(found)
         return rows.filter(~bad)
 
-    def refuse(self, rows: pl.DataFrame, rejected: Sequence[tuple[int, str]]) -> None:
+    def add_rejected_events(self, rows: pl.DataFrame, rejected: Sequence[tuple[int, str]]) -> None:
         """Log the events that the engine rejected, given as pairs of row index and reason."""
         if rejected and (self._write or {why for _, why in rejected} - self._reasons_shown):
             indices, reasons = zip(*rejected, strict=True)

@@ -28,7 +28,7 @@ class UserColumnCheck:
         return [name for name, seen in self._values.items() if len(seen) > 1]
 
 
-def parting(rows: pl.DataFrame, others: pl.DataFrame) -> str | None:
+def column_that_parts_users(rows: pl.DataFrame, others: pl.DataFrame) -> str | None:
     """Return the name of a column in `others` that seems to separate users, or None.
 
     This applies only if the event table `rows` jumps about faster than one user could travel. The

@@ -28,7 +28,7 @@ from roamcast.stream.kafka.records import (
 from roamcast.stream.worker.claim import Claim
 
 # Expiry erases at most this many users in one commit.
-USERS_A_COMMIT = 1000
+USERS_PER_COMMIT = 1000
 
 
 def forget(store: RedisNamespace, user: str, now_ms: Callable[[], int]) -> int:
@@ -63,8 +63,8 @@ def forget_now(store: RedisNamespace, user: str) -> tuple[bool, int]:
 def expire(store: RedisNamespace, claim: Claim, users: Sequence[str]) -> None:
     """Erase idle users from a claimed partition and from HGARN's, leaving no marker."""
     _on_each_partition(store.hgarn, partial(_erase_hgarn_states, users))
-    for start in range(0, len(users), USERS_A_COMMIT):
-        some = users[start : start + USERS_A_COMMIT]
+    for start in range(0, len(users), USERS_PER_COMMIT):
+        some = users[start : start + USERS_PER_COMMIT]
         _erase(some, claim)
         store.disown(some)
 

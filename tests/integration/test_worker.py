@@ -11,13 +11,15 @@ import psutil
 import pytest
 from aiokafka import AIOKafkaProducer
 
-from tests.support.deployment import Deployment, by_user
+from tests.support.deployment import PERSONAL, Deployment, by_user
 from tests.support.helpers import event, roamcast, run, stay
 from tests.support.servers import wait_until
 
 
 def assert_equals_replay(live, trace, model, n_workers):
-    workers = live.workers(n_workers, "--model", model)
+    # A model that learns across users equals a replay only on one partition.
+    partitions = ("--partitions", 8 if model in PERSONAL else 1)
+    workers = live.workers(n_workers, "--model", model, *partitions)
     live.command("replay", trace)
     expected = roamcast("replay", trace, "--model", model)
     live.wait_for(pl.scan_parquet(trace).select(pl.len()).collect().item())
@@ -27,7 +29,7 @@ def assert_equals_replay(live, trace, model, n_workers):
 
 # Each trace takes one of these in a plain run, and all of them under --exhaustive.
 SETUPS = [("stmp-psp", 2), ("markov", 1), ("ieip-psp", 2), ("stmp-psp", 1)]
-SETUPS += [("markov", 2), ("ieip-psp", 1)]
+SETUPS += [("markov", 2), ("ieip-psp", 1), ("stmp-jsp", 1), ("ieip-jsp", 1), ("adaptive", 1)]
 
 
 def test_forecasts_equal_those_of_replay(kafka, state, namespace, tmp_path, trace, request):

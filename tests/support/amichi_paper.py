@@ -1,4 +1,4 @@
-"""The first paper, transcribed plainly: each function reads a whole trace from its start.
+"""Amichi et al. (2021), transcribed plainly: each function reads a whole trace from its start.
 
 Where the paper is silent, these follow docs/models.md. Statistics are exact fractions.
 """

@@ -20,6 +20,8 @@ from tests.support.helpers import roamcast
 from tests.support.kafka_admin import Admin
 from tests.support.servers import applied, wait_until
 
+PERSONAL = ("markov", "stmp-psp", "ieip-psp")  # These go by one user's history alone.
+
 
 class Deployment:
     def __init__(self, kafka, state, namespace, folder, stack):
@@ -134,7 +136,7 @@ def owned_by_anyone(store):
 
 
 def assert_same_state(store, expected, added):
-    """Redis holds these users, each once, and its shares of the crowd add up to this tally."""
+    """Redis holds these users, each once, and its shares of the crowd add up to these counts."""
     users, whole = Users(), CrowdCounts()
     assert owned_by_anyone(store) == sorted(expected.names)
     for number, owned in store.owned(expected.names).items():

@@ -82,9 +82,11 @@ def test_ids_stay_text_and_an_offset_is_kept(tmp_path):
     ids=range(13),
 )
 def test_a_csv_as_people_save_it(content, tmp_path):
-    saved = read([written(tmp_path, content, "saved.csv")], account=(account := RejectionLog()))
+    saved = read(
+        [written(tmp_path, content, "saved.csv")], rejections=(rejections := RejectionLog())
+    )
     assert saved.rows.equals(read([written(tmp_path, CLEAN)]).rows)
-    assert not account.unread
+    assert not rejections.unread
 
 
 def test_bad_rows_are_counted_shown_and_written_with_their_lines(tmp_path):
@@ -111,11 +113,11 @@ def test_json_lines_keep_going_after_a_broken_one(tmp_path):
     good = '{"user": 7, "time": 1714543200, "lat": "45.75", "lon": 4.83}'
     lines = [good, good[:20], "", "5", f"[{good}, {good}]", good.replace("7,", "[7],")]
     trace = read(
-        [written(tmp_path, "\n".join(lines), "a.jsonl")], account=(account := RejectionLog())
+        [written(tmp_path, "\n".join(lines), "a.jsonl")], rejections=(rejections := RejectionLog())
     )
     assert trace.rows.rows() == [("7", 1714543200000, 45.75, 4.83)] * 3
-    assert account.unread == Counter(not_json=1, bad_field=2)
-    assert "a.jsonl, line 2: not JSON" in account.examples[0]
+    assert rejections.unread == Counter(not_json=1, bad_field=2)
+    assert "a.jsonl, line 2: not JSON" in rejections.examples[0]
 
 
 @pytest.mark.parametrize(
@@ -245,8 +247,8 @@ def test_one_late_date_or_accent_decides_for_the_whole_file(tmp_path):
 
 def test_times_without_a_zone_are_utc_unless_one_is_given(tmp_path):
     path = written(tmp_path, "date,time,lat,lon\n2024-05-01,08:00,45.75,4.83", "u.csv")
-    assert read([path], account=(account := RejectionLog())).rows["time"][0] == 1714550400000
-    assert any("read as UTC" in note for note in account.notes)
+    assert read([path], rejections=(rejections := RejectionLog())).rows["time"][0] == 1714550400000
+    assert any("read as UTC" in note for note in rejections.notes)
     assert read([path], Hints(timezone="Europe/Paris")).rows.rows() == [(*MAY_1[0], 120)]
 
 
@@ -271,8 +273,8 @@ def test_what_is_not_a_trace_is_passed_over_only_in_a_folder(tmp_path):
     written(tmp_path, CLEAN)
     written(tmp_path, bytes(range(256)) + b"\x81", "photo.raw")
     notes = written(tmp_path, "Trips in May", "README.txt")
-    assert len(read([tmp_path], account=(account := RejectionLog()))) == 2
-    assert any("README.txt" in note for note in account.notes)
+    assert len(read([tmp_path], rejections=(rejections := RejectionLog()))) == 2
+    assert any("README.txt" in note for note in rejections.notes)
     with pytest.raises(RoamcastError, match="expected the columns"):
         read([tmp_path / "trace.csv", notes])
 

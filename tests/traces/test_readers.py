@@ -32,11 +32,11 @@ KINDS = {
 
 
 def visits_in(folder):
-    account = RejectionLog()
-    outputs = list(run_engine(Engine(Settings("markov")), read([folder], account=account)))
+    rejections = RejectionLog()
+    outputs = list(run_engine(Engine(Settings("markov")), read([folder], rejections=rejections)))
     visits = [replace(v, utc_offset_min=0) for o in outputs for v in o.visits]
     totals = [sum(len(o.forecasts) for o in outputs), sum(o.summary.events for o in outputs)]
-    return visits, totals, account.unread
+    return visits, totals, rejections.unread
 
 
 @pytest.mark.parametrize(("kind", "form"), [(k, f) for k in KINDS for f in KINDS[k][1]])

@@ -153,7 +153,10 @@ def test_a_missing_damaged_or_later_model_is_refused(model_folder, tmp_path):
 @pytest.mark.parametrize(
     ("imported", "absent"),
     [
-        ("roamcast.cli, roamcast.stream.locations, roamcast.evaluation.results", "torch"),
+        (
+            "roamcast.cli, roamcast.stream.worker.locations_job, roamcast.evaluation.results",
+            "torch",
+        ),
         (
             "tests.test_scorer, benchmarks.hgarn, roamcast.models.hgarn.folder",
             "numba polars pytest",
