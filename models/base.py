@@ -1,7 +1,7 @@
 """The interface that every model implements: `Model`, and the types of its answers."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple, TypeAlias
+from typing import Annotated, TypeAlias
 
 import msgspec
 
@@ -45,7 +45,7 @@ class Activity(msgspec.Struct, frozen=True, gc=False):
     p: Probability
 
 
-class Query(NamedTuple):
+class Query(msgspec.Struct, frozen=True, gc=False):
     """Says when a forecast is made, and how many places it should rank.
 
     `start_ms` is 0, unless the caller asks where the user would go if the next visit began at
@@ -57,7 +57,7 @@ class Query(NamedTuple):
     n_places: int = TOP_PLACES
 
 
-class Prediction(NamedTuple):
+class Prediction(msgspec.Struct, frozen=True):
     """A model's answer about one user's next move. A model leaves out what it does not estimate.
 
     `places` pairs each candidate with its probability, likeliest first. `explore` says whether

@@ -4,7 +4,7 @@ A place is public once three users have visited it. A place with fewer may be so
 The engine applies the rule to every model's answer, so a model cannot break it by mistake.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from roamcast.models.base import Place, Zone
@@ -16,10 +16,18 @@ ZONE_REACH = 1.5  # A zone's centre may be this many sides away from a place tha
 
 
 class Audience(Protocol):
-    """The user whom a forecast is for, as far as it matters to what they may be shown."""
+    """The user whom a forecast is for, as far as it matters to what they may be shown.
 
-    def place(self, spot: PlainSpot, p: float) -> Place | None:
-        """Return a candidate as the user is shown it, or None if it must be hidden from them."""
+    Attributes:
+        own_spots: The user's own places.
+        own_rows: The index in `own_spots` of each of those places, by its name.
+    """
+
+    own_spots: Sequence[PlainSpot]
+    own_rows: Mapping[str, int]
+
+    def other_place(self, spot: PlainSpot, p: float) -> Place | None:
+        """Return a candidate that is not among `own_spots` as it is shown, or None to hide it."""
 
     def zone(self, zone: Zone) -> Zone:
         """Return the zone, or another in its stead if it could give a private place away."""
@@ -28,22 +36,19 @@ class Audience(Protocol):
 class UserInCrowd:
     """An `Audience` that goes by a user's history and by the crowd."""
 
-    __slots__ = ("_crowd", "_history", "_snaps_zones")
+    __slots__ = ("_crowd", "_history", "_snaps_zones", "own_rows", "own_spots")
 
     def __init__(self, history: History, crowd: Crowd, snaps_zones: bool = False) -> None:
         """With `snaps_zones`, a zone is moved onto the grid, so that its centre tells nothing."""
         self._history, self._crowd, self._snaps_zones = history, crowd, snaps_zones
+        self.own_spots: Sequence[PlainSpot] = history.spots
+        self.own_rows: Mapping[str, int] = history.rows
 
-    def place(self, spot: PlainSpot, p: float) -> Place | None:
-        """Allow the user's own places, and public ones whose name is not that of one of those."""
-        history = self._history
+    def other_place(self, spot: PlainSpot, p: float) -> Place | None:
+        """Allow a public place, unless the user has a place of their own by the same name."""
         name, lat, lon = spot
-        row = history.rows.get(name)
-        if row is not None:
-            own = history.spots[row]
-            return Place(name, own[1], own[2], p, False) if own == spot else None
-        if spot in self._crowd.public_spots:
-            return Place(name, float(lat), float(lon), p, name not in history.dropped)
+        if spot in self._crowd.public_spots and name not in self.own_rows:
+            return Place(name, float(lat), float(lon), p, name not in self._history.dropped)
         return None
 
     def zone(self, zone: Zone) -> Zone:
@@ -75,11 +80,16 @@ def visible_places(
     Raises ValueError if the probabilities are out of range or out of order.
     """
     shown: dict[str, Place] = {}
-    highest, show = 1.0, audience.place
+    highest, own_spots, own_row = 1.0, audience.own_spots, audience.own_rows.get
     for spot, p in ranked:
-        if not 0 <= p <= highest:
+        if not 0.0 <= p <= highest:
             raise ValueError("places must come likeliest first, with probabilities from 0 to 1")
-        highest = p
-        if place := show(spot, float(p)):
-            shown.setdefault(place.place, place)
+        highest, name = float(p), spot[0]
+        if name in shown:
+            continue
+        row = own_row(name)
+        if row is not None and (own := own_spots[row]) == spot:
+            shown[name] = Place(name, own[1], own[2], highest, False)
+        elif place := audience.other_place(spot, highest):
+            shown[name] = place
     return list(shown.values())[:limit]

@@ -33,8 +33,10 @@ class Table:
     def append(self, row: Any) -> int:
         """Add a row and return its index."""
         n = len(self.rows)
-        self.extend(1)
+        if n == len(self._buffer):
+            self.extend(1)
         self._buffer[n] = row
+        self.rows = self._buffer[: n + 1]
         return n
 
     def extend(self, by: int) -> None:

@@ -10,7 +10,7 @@ from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
-from roamcast.models.privacy import UserInCrowd
+from roamcast.models.privacy import UserInCrowd, visible_places
 from roamcast.models.registry import host_for, make_model
 from roamcast.models.settings import Settings
 from roamcast.models.units import HOUR_MS
@@ -71,9 +71,10 @@ class _CheckingHost(ModelHost):
     def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         prediction = super().predict(history, crowd, query)
         if isinstance(prediction, Prediction):  # The engine reports anything else.
+            audience = UserInCrowd(history, crowd)
             try:
                 spots, chances = [s for s, _ in prediction.places], dict(prediction.places).values()
-                hidden = [s for s in spots if not UserInCrowd(history, crowd).place(s, 0)]
+                hidden = [s for s in spots if not visible_places([(s, 0)], audience, 1)]
                 total = sum(chances)
             except (TypeError, ValueError):
                 return prediction

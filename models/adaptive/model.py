@@ -20,7 +20,7 @@ from roamcast.models.base import Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import Arrival, History, PlainSpot
-from roamcast.models.privacy import UserInCrowd
+from roamcast.models.privacy import UserInCrowd, visible_places
 from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
@@ -137,8 +137,8 @@ def _leads_with_new(spots: list[PlainSpot], history: History, crowd: Crowd) -> b
     """Tell whether the first place that the user will be shown is new to them."""
     audience = UserInCrowd(history, crowd)
     for spot in spots:
-        if place := audience.place(spot, 0):
-            return place.new
+        if shown := visible_places([(spot, 0)], audience, 1):
+            return shown[0].new
     return False
 
 

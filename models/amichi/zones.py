@@ -4,6 +4,8 @@ The count of moves between two zones is the sum of the counts between the places
 table of moves serves every zone size, and the size can change without touching what is stored.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from roamcast.models.amichi.markov import by_count_then_recency
@@ -13,6 +15,8 @@ from roamcast.models.geo import grid
 from roamcast.models.history.history import History
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array
+
+_centre_of = lru_cache(maxsize=1 << 14)(grid.centre_of)
 
 
 def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
@@ -39,7 +43,7 @@ def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
 
 
 def _zone(cell: int, side_m: int, p: float | None) -> Zone:
-    lat, lon = grid.centre_of(cell, side_m)
+    lat, lon = _centre_of(cell, side_m)
     return Zone(lat, lon, side_m, p and round_down(p))
 
 

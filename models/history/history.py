@@ -5,7 +5,9 @@ from functools import lru_cache
 from hashlib import blake2b
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import msgspec
 import numpy as np
+from msgspec.structs import astuple
 
 from roamcast.models.geo import grid, localtime
 from roamcast.models.geo.grid import PLACE_M
@@ -72,7 +74,7 @@ class Step(NamedTuple):
     utc_offset_min: int | None
 
 
-class Arrival(NamedTuple):
+class Arrival(msgspec.Struct, frozen=True, gc=False):
     """Describes the beginning of a visit.
 
     The visit began at `since_ms`, and that became certain at `time_ms`. `explored` is true if the
@@ -96,6 +98,7 @@ def key_of(name: str) -> int:
     return int.from_bytes(blake2b(name.encode(), digest_size=8).digest(), signed=True)
 
 
+@lru_cache(maxsize=1 << 16)
 def place_key(name: str, lat: float, lon: float) -> int:
     """Return the number that identifies a place across users.
 
@@ -187,8 +190,9 @@ class History:
         is at the nearest other place of the user's within `radius_m`, or else at its grid cell. The
         history does not change.
         """
-        lat, lon, name = round(step.lat, 6), round(step.lon, 6), step.place
-        category = step.category
+        name, category = step.place, step.category
+        if name not in self.rows:  # A known place has its position already.
+            lat, lon = round(step.lat, 6), round(step.lon, 6)
         if name is None and named and (place := named.at(lat, lon)):
             name, category, lat, lon = place.name, place.category or category, place.lat, place.lon
         if name is None:
@@ -229,15 +233,14 @@ class History:
 
     def arrive(self, visit: Arrival) -> None:
         """Record the beginning of a visit, and drop old rows from any table that is full."""
-        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = visit
+        name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = astuple(visit)
         category = category_key(visit.category)
         row = self.rows.get(name)
         if row is None:
             row = self._add_place(name, (key, lat, lon, category, 0, 0))
         self.n_visits += 1
         self.n_explorations += explored
-        _count_visit(self.places.rows, row, self.n_visits)
-        if self.here >= 0 and not recount(self.chain.rows, self.here, row, self.n_visits):
+        if _count_visit(self.places.rows, self.chain.rows, self.here, row, self.n_visits):
             if len(self.chain) == MAX_TRANSITIONS:
                 self.chain = Table(self.chain.rows[self._worth_keeping(self.chain, "count")])
             self.chain.append((self.here, row, 1, self.n_visits))
@@ -312,9 +315,11 @@ def _zone_name(side_m: int, cell: int) -> str:
 
 
 @jit
-def _count_visit(places: Array, row: int, visit: int) -> None:
+def _count_visit(places: Array, chain: Array, origin: int, row: int, visit: int) -> bool:
+    """Count a visit and the move to it, and return whether the chain lacks that transition."""
     places[row].visits += 1
     places[row].last = visit
+    return origin >= 0 and not recount(chain, origin, row, visit)
 
 
 @jit

@@ -76,7 +76,7 @@ def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, S
         departures += output.departures
         found += map(_row, output.visits)
     schema = {"user": pl.String, "visit": pl.Int64, "left": pl.Int64}
-    left = pl.DataFrame(list(map(tuple, departures)), schema, orient="row")
+    left = pl.DataFrame([(d.user, d.visit, d.left_ms) for d in departures], schema, orient="row")
     visits = pl.DataFrame(found, _VISITS, orient="row").with_columns(activity="category")
     return visits.join(left, ["user", "visit"], "left", maintain_order="left"), summary
 

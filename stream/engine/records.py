@@ -1,7 +1,8 @@
 """Building the engine's records. Every forecast is made here, and so passes the privacy rule."""
 
 from datetime import datetime
-from typing import NamedTuple
+
+import msgspec
 
 from roamcast.models.base import Activity, Prediction, Zone
 from roamcast.models.geo import grid
@@ -15,7 +16,7 @@ from roamcast.stream.messages.schema import At, Forecast, Leave, Trigger, Visit
 MAX_ZONE_M = 100_000
 
 
-class Departure(NamedTuple):
+class Departure(msgspec.Struct, frozen=True, gc=False):
     """The end of a user's visit with this number."""
 
     user: str
@@ -23,7 +24,7 @@ class Departure(NamedTuple):
     left_ms: int
 
 
-class CurrentVisit(NamedTuple):
+class CurrentVisit(msgspec.Struct, gc=False):
     """What every record says of the visit that the user is on."""
 
     id: str
@@ -50,13 +51,13 @@ class CurrentVisit(NamedTuple):
 
 def visit_record(current: CurrentVisit, time: datetime, arrival: Arrival) -> Visit:
     """Return the record that announces a visit, which became certain at `time`."""
-    visit_id, user, number, user_profile, at = current
+    at = current.at
     return Visit(
-        visit_id,
-        user,
-        number,
+        current.id,
+        current.user,
+        current.number,
         time,
-        user_profile,
+        current.profile,
         at.place,
         at.lat,
         at.lon,
@@ -80,20 +81,19 @@ def forecast_record(
 
     Raises `ModelError` if the answer is not valid. NumPy's numbers become Python's.
     """
-    visit_id, user, number, user_profile, at = current
     try:
         if not isinstance(prediction, Prediction):
             raise TypeError(f"expected a Prediction, not {type(prediction).__name__}")
-        ranked, explore, p_explore, zone, leave_ms, activity = prediction
+        ranked, explore, p_explore, zone, leave_ms, activity = msgspec.structs.astuple(prediction)
         return Forecast(
-            f"{visit_id}/{trigger}/{model}",
-            user,
-            number,
+            f"{current.id}/{trigger}/{model}",
+            current.user,
+            current.number,
             trigger,
             time,
             model,
-            user_profile,
-            at,
+            current.profile,
+            current.at,
             "explore" if explore else "return",
             None if p_explore is None else _probability(p_explore),
             visible_places(ranked, audience, n_places),

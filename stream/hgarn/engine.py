@@ -6,6 +6,7 @@ a `BatchModel`, since the network is only fast when it scores many users at once
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
@@ -54,19 +55,19 @@ class _Queue(NamedTuple):
     steps: list[_Step]
 
 
-class _UserInVocabulary(NamedTuple):
-    """Decides which places a user may be shown, as an `Audience`.
+@dataclass(slots=True)
+class _UserInVocabulary:
+    """An `Audience` that goes by the training data, since HGARN's worker holds no crowd."""
 
-    It goes by the visitors in the training data, since the HGARN worker holds no crowd.
-    """
-
-    own: set[PlainSpot]
+    own_spots: Sequence[PlainSpot]
+    own_rows: Mapping[str, int]
     been: set[int]
     locations: Mapping[PlainSpot, int]
     is_public: Sequence[bool]
 
-    def place(self, spot: PlainSpot, p: float) -> Place | None:
-        if spot in self.own or (location := self.locations[spot]) in self.been:
+    def other_place(self, spot: PlainSpot, p: float) -> Place | None:
+        # The window may hold two places of one name, and `own_rows` has only one of them.
+        if spot in self.own_spots or (location := self.locations[spot]) in self.been:
             return Place(*spot, p, False)
         return Place(*spot, p, True) if self.is_public[location] else None
 
@@ -276,8 +277,10 @@ class HgarnEngine:
             zone=zone,
             activity=Activity(self._vocabulary.activities[activity], round_down(activity_p)),
         )
+        own_spots = list(own.values())
+        own_rows = {spot[0]: row for row, spot in enumerate(own_spots)}
         audience = _UserInVocabulary(
-            set(own.values()), user_state.been, self._location_at, self._is_public
+            own_spots, own_rows, user_state.been, self._location_at, self._is_public
         )
         current = CurrentVisit.of(visit)
         return forecast_record(

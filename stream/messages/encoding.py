@@ -1,6 +1,7 @@
 """Turning published records into JSON and back, and converting the times in them."""
 
 from datetime import UTC, datetime
+from functools import lru_cache
 
 import msgspec
 
@@ -15,6 +16,7 @@ decode_forecast = msgspec.json.Decoder(Forecast).decode
 decode_visit = msgspec.json.Decoder(Visit).decode
 
 
+@lru_cache(maxsize=8)  # The records of one visit mostly share their times.
 def to_datetime(time_ms: int) -> datetime:
     """Return epoch milliseconds as a time in UTC."""
     return datetime.fromtimestamp(time_ms / SECOND_MS, UTC)
