@@ -1,10 +1,9 @@
 """The engine's side of the model interface: calling a model, and keeping its state."""
 
-import re
+import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 from roamcast.models.base import Model, Prediction, Query
 from roamcast.models.context import Context
@@ -14,6 +13,7 @@ from roamcast.models.history.history import Arrival, History, ModelState
 from roamcast.models.settings import Settings
 
 MAX_USER_STATE_BYTES = 4096  # With a full history, a user's state then stays under 64 kB.
+_NOT_MODELS = sys.stdlib_module_names | {"roamcast"}
 
 
 class ModelHost:
@@ -28,7 +28,7 @@ class ModelHost:
         self.has_learned = False
         self._learns = type(model).learn_one is not Model.learn_one
         self._no_state = model.state_version, b""
-        self._initial_state = self.dump()
+        self._initial_state, self._is_initial = self.dump(), True
 
     def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         """Return the model's answer, to which the privacy rule has not been applied yet."""
@@ -42,7 +42,7 @@ class ModelHost:
         """Teach the model a move, and put the user state that it returns into the history."""
         if not self._learns:
             return
-        context, self.has_learned = self._context(history, crowd), True
+        context, self.has_learned, self._is_initial = self._context(history, crowd), True, False
         try:
             user_state = self.model.learn_one(context, arrival)
         except Exception as error:
@@ -56,22 +56,26 @@ class ModelHost:
             history.model_states[self.name] = self.model.state_version, user_state
 
     def dump(self) -> dict[str, ModelState]:
-        """Return what the model has learned across users, by its name; nothing if it is empty."""
+        """Return what the model has learned across users, by its name, if it defines `dump`."""
+        if type(self.model).dump is Model.dump:
+            return {}
         with blamed_on(f"model {self.name} failed in dump"):
             data = self.model.dump()
         if not isinstance(data, bytes):
             raise ModelError(f"dump of model {self.name} must return bytes")
         self.has_learned = False
-        return {self.name: (self.model.state_version, data)} if data else {}
+        return {self.name: (self.model.state_version, data)}
 
     def load(self, states: Mapping[str, ModelState]) -> None:
         """Give the model its entry among stored states, or else the state that it started with."""
-        if state := states.get(self.name) or self._initial_state.get(self.name):
+        stored = states.get(self.name)
+        if state := stored or (None if self._is_initial else self._initial_state.get(self.name)):
             version, data = state
             self._refuse_later(version)
+            self._is_initial = False
             with blamed_on(f"model {self.name} failed in load"):
                 self.model.load(data, version)
-        self.has_learned = False
+        self.has_learned, self._is_initial = False, not stored
 
     def _context(self, history: History, crowd: Crowd) -> Context:
         state = history.model_states.get(self.name)
@@ -89,13 +93,10 @@ class ModelHost:
 
 def failure(what: str, error: Exception) -> ModelError:
     """Return a one-line error that says what failed, why, and where in the model's own code."""
-    ours = str(Path(__file__).resolve().parent)
-    frames = traceback.extract_tb(error.__traceback__)
     theirs = [
-        f" ({frame.filename}, line {frame.lineno})"
-        for frame in frames
-        if not re.search(r"^<frozen |[/\\]importlib[/\\]", frame.filename)
-        and not str(Path(frame.filename).resolve()).startswith(ours)
+        f" ({frame.f_code.co_filename}, line {line})"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_MODELS
     ]
     why = " ".join(f"{type(error).__name__}: {error}".split())
     return ModelError(f"{what}: {why}{''.join(theirs[:1])}")

@@ -77,14 +77,16 @@ def visible_places(
 ) -> list[Place]:
     """Return the first `limit` candidates that the audience may see, each name once.
 
-    Raises ValueError if the probabilities are out of range or out of order.
+    Raises ValueError if the probabilities are out of range or out of order, or sum to over 1.
     """
     shown: dict[str, Place] = {}
-    highest, own_spots, own_row = 1.0, audience.own_spots, audience.own_rows.get
+    highest, total = 1.0, 0.0
+    own_spots, own_row = audience.own_spots, audience.own_rows.get
     for spot, p in ranked:
         if not 0.0 <= p <= highest:
-            raise ValueError("places must come likeliest first, with probabilities from 0 to 1")
+            raise ValueError(f"the probability {p} is out of range or out of order")
         highest, name = float(p), spot[0]
+        total += highest
         if name in shown:
             continue
         row = own_row(name)
@@ -92,4 +94,6 @@ def visible_places(
             shown[name] = Place(name, own[1], own[2], highest, False)
         elif place := audience.other_place(spot, highest):
             shown[name] = place
+    if total > 1.0001:
+        raise ValueError(f"the probabilities sum to {total:.4g}")
     return list(shown.values())[:limit]

@@ -26,6 +26,8 @@ def make_model(name: str) -> Model:
     """Return a new instance of a built-in model, or of the class `package.module:Class`."""
     if name in BUILT_IN:
         return BUILT_IN[name]()
+    if name.partition(":")[0].endswith(".py"):
+        raise ModelError(f"name model {name} by its module and class, without .py")
     with blamed_on(f"cannot import model {name}"):
         found = pkgutil.resolve_name(name)
     if not (isinstance(found, type) and issubclass(found, Model)):

@@ -87,7 +87,7 @@ def inherited_options(
     if is_class_path(model := inherited.get("model")):
         raise RoamcastError(
             f"{holder} was last used with the model {model}, and roamcast imports no code that a "
-            "file names: give that model again, or another"
+            "file names: give that model again as --model, or another"
         )
     return inherited
 

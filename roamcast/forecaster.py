@@ -187,6 +187,7 @@ class Forecaster:
 
     def save(self, path: File) -> None:
         """Write all that has been learned to an SQLite file, which `roamcast serve` opens too."""
+        self._model.has_learned = True  # An instance may have been trained before it came here.
         self._embedded.commit()
         try:
             self._embedded.store.save(Path(path))

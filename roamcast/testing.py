@@ -1,9 +1,11 @@
 """`check_model`: the contract that every model must keep, as checks to run in your own tests."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 
 import polars as pl
+from msgspec.structs import replace
 
 from roamcast.models.base import Model, Prediction, Query
 from roamcast.models.crowd.crowd import Crowd
@@ -48,8 +50,13 @@ def check_model(model: Callable[[], Model] | str) -> None:
     >>> check_model(StaysPut)
     """
 
+    if not (isinstance(model, str) or callable(model)):
+        raise TypeError("check_model makes several instances: pass the model's class, not one")
+
     def new_host() -> ModelHost:
-        return host_for(_SETTINGS, make_model(model) if isinstance(model, str) else model())
+        made = make_model(model) if isinstance(model, str) else model()
+        _require(isinstance(made, Model), "a model must be a subclass of roamcast.Model")
+        return host_for(_SETTINGS, made)
 
     try:
         host = _CheckingHost(new_host().model, _SETTINGS)
@@ -70,27 +77,29 @@ class _CheckingHost(ModelHost):
 
     def predict(self, history: History, crowd: Crowd, query: Query) -> Prediction:
         prediction = super().predict(history, crowd, query)
-        if isinstance(prediction, Prediction):  # The engine reports anything else.
-            audience = UserInCrowd(history, crowd)
-            try:
-                spots, chances = [s for s, _ in prediction.places], dict(prediction.places).values()
-                hidden = [s for s in spots if not visible_places([(s, 0)], audience, 1)]
-                total = sum(chances)
-            except (TypeError, ValueError):
-                return prediction
+        if not isinstance(prediction, Prediction):
+            return prediction  # The engine reports this, and the faults that are passed over below.
+        prediction = replace(prediction, places=list(prediction.places))
+        audience = UserInCrowd(history, crowd)
+        with suppress(TypeError, ValueError):
+            spots = [spot for spot, _ in prediction.places]
+            hidden = [spot for spot in spots if not visible_places([(spot, 0)], audience, 1)]
             _require(not hidden, f"predict_one offers {hidden[:1]}, which this user may not see")
-            _require(len(chances) == len(spots), "predict_one lists a place twice")
-            _require(total <= 1 + 1e-6, "the probabilities of a forecast's places sum to over 1")
+            _require(len(set(spots)) == len(spots), "predict_one lists a place twice")
+            _require(
+                prediction.leave_ms is None or prediction.leave_ms[0] >= history.since_ms,
+                "leave_ms is before the visit began: give times since the epoch, not durations",
+            )
         return prediction
 
 
 def _check_repeatable(new_host: _MakeHost, expected: list[Forecast]) -> None:
-    engine = Engine(_SETTINGS, models=[new_host()])
+    engine = Engine(_SETTINGS, Crowd(), [new_host()])  # This one always counts the crowd.
     forecasts = [f for part in _events().iter_slices(97) for f in _forecasts(engine, part)]
     _require(
         forecasts == expected,
         "two instances gave different forecasts for the same events: seed any random numbers, "
-        "read no clock, and keep no state in the class",
+        "read no clock, keep no state in the class, and set uses_crowd if you read the crowd",
     )
 
 

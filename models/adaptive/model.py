@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
-from river import linear_model, optim, stats
+from river import stats
 
 from roamcast.models.adaptive import inference
 from roamcast.models.adaptive.inference import Networks, TrueMove
@@ -35,7 +35,7 @@ class Adaptive(Model):
     """Forecasts with weights that all users share, and takes a training step at every move."""
 
     name = "adaptive"
-    # Raise this when a feature is added, removed or rescaled: old weights would misread it.
+    # When a feature is added, removed or rescaled, raise this and convert old weights in `load`.
     state_version = 1
     shares_positions = False  # Its features are distances and counts, never coordinates.
 
@@ -110,6 +110,10 @@ class Adaptive(Model):
     def load(self, data: bytes, version: int) -> None:
         """Replace all weights with those that `dump` returned."""
         networks, purpose = _decode_state(data)
+        # Compiled loops trust their indices, so weights for other features must not reach them.
+        sizes = [network.nbytes for network in self._networks]
+        if version != self.state_version or list(map(len, networks)) != sizes:
+            raise ValueError(f"the stored weights of version {version} are for other features")
         self._networks = Networks(*(np.frombuffer(n, "<f4").reshape(2, -1) for n in networks))
         self._purpose = _regression(purpose)
 
@@ -121,6 +125,8 @@ def _starting_networks() -> Networks:
 
 
 def _regression(weights: dict[str, float]) -> Any:
+    from river import linear_model, optim  # They take most of a second, so other models skip them.
+
     regression: Any = linear_model.LogisticRegression(optim.SGD(PURPOSE_RATE), intercept_lr=0)
     regression._weights.update(weights)  # river has no public way to set them, hence its pin.
     return regression

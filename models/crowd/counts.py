@@ -1,6 +1,7 @@
 """The counts that users add to the crowd, in the form in which they are stored and exchanged.
 
-They are all sums and maxima, so the shares of several partitions can be combined in any order.
+The numbers are all sums and maxima, so the shares of several partitions add up in any order. A
+place is public once three users have visited it, and only then may it be shown to other users.
 """
 
 from collections import Counter
@@ -15,14 +16,14 @@ from roamcast.models.settings import ZONE_SIDES_M
 # The kinds of count. Each count is identified by its kind and by two numbers.
 RETURNS, EXPLORATIONS = 0, 1  # Moves, by the keys of their origin and their target.
 ARRIVALS = 2  # Arrivals, by the key of a place and the part of the day.
-VISITORS = 3  # Distinct users, by the key of a place and 0.
-ZONE_VISITORS = 4  # Distinct users, by the side and the cell of a zone.
+VISITORS = 3  # Distinct users, by the key of a place. The second number is always 0.
+ZONE_VISITORS = 4  # Distinct users, by the length of a zone's side and its grid cell.
 NOWHERE = 0  # The key that stands for the origin of a user's first visit.
 CountKey: TypeAlias = tuple[int, int, int]  # One of the kinds above, and its two numbers.
 
 
 class CrowdPlace(NamedTuple):
-    """Describes a place as the crowd knows it. Its `category` is a `category_key`."""
+    """Describes a place as the crowd knows it. Its `category` is a hash of the name, or 0."""
 
     name: str
     lat: float
@@ -36,7 +37,8 @@ class CrowdCounts:
 
     places: dict[int, CrowdPlace] = field(default_factory=dict)  # The places, by their keys.
     totals: dict[CountKey, int] = field(default_factory=dict)
-    # The time of the latest exploration of a public place, by its key and lane (see `crowd.LANES`).
+    # When a public place was last explored, by its key and a "lane". Each exploration falls in one
+    # of four lanes, so that the maxima give about the four latest times and still merge freely.
     latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def add(self, other: "CrowdCounts") -> None:
@@ -45,8 +47,8 @@ class CrowdCounts:
             self.places.setdefault(key, place)
         for count_key, n in other.totals.items():
             self.totals[count_key] = self.totals.get(count_key, 0) + n
-        for lane, time_ms in other.latest_ms.items():
-            self.latest_ms[lane] = max(self.latest_ms.get(lane, 0), time_ms)
+        for key_and_lane, time_ms in other.latest_ms.items():
+            self.latest_ms[key_and_lane] = max(self.latest_ms.get(key_and_lane, 0), time_ms)
 
 
 def of_move(
@@ -65,14 +67,14 @@ def of_move(
 def negated_counts(history: History, places: Iterable[tuple[int, CrowdPlace]] = ()) -> CrowdCounts:
     """Return negative counts that cancel what a user added, as far as their history records it.
 
-    Without this, one person who was erased twice would count as three visitors to their home.
-    `places` holds the crowd's places with their keys, among which those that the history has
-    dropped are recognised.
+    Without this, someone who was erased and came back twice would count as three visitors, and
+    make their own home public. A full history drops places and keeps only a Bloom filter of them.
+    Pass the crowd's `places` to have those found again, so that their visitor is cancelled too.
     """
     visits = history.visits.rows[["key", "explored", "since_ms", "utc_offset_min"]].tolist()
     moves = zip([NOWHERE, *(key for key, *_ in visits)], visits, strict=False)
     counts = Counter(count_key for origin, visit in moves for count_key in of_move(origin, *visit))
-    # The origin of the oldest remembered visit is no longer known.
+    # The move to the oldest remembered visit cannot be cancelled, since its origin is not known.
     if len(visits) < history.n_visits:
         del counts[of_move(NOWHERE, *visits[0])[0]]
     spots = {key: place[:3] for key, place in places if history.has_dropped(*place[:3])}

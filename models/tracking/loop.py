@@ -1,5 +1,8 @@
 """The per-event loop, which rejects unusable events, keeps each user's clock and finds visits.
 
+A user's tracker is one row that holds their last event and two clusters of fixes: `here`, where
+they are taken to be, and `away`, where they may have gone. `stays.py` describes its fields.
+
 A long step forward in a user's time, called a leap, may be an absence or a bad clock. The leap is
 applied on probation, and a copy of the tracker from before it is kept so that it can be undone.
 """
@@ -33,12 +36,12 @@ STRAGGLE_MS = DAY_MS  # During probation, an event that goes back further than t
 # How far back a GPS receiver's clock goes when its count of weeks overflows.
 ROLLOVER_MS = 1024 * 7 * DAY_MS
 # Nobody is absent this long after only a few events, so those events must have been misdated.
-AGE_MS = 15 * 365 * DAY_MS
+MAX_ABSENCE_MS = 15 * 365 * DAY_MS
 TOP_SPEED_M_PER_MS = 0.35  # This is faster than an airliner with the wind behind it.
-SPIKE_M = 1000.0  # A shorter jump is accepted however quick it is, and left to the stay rule.
-# A longer jump that lands on the last fix's mirror image is taken for a flipped sign.
+SPIKE_M = 1000.0  # A jump shorter than this is accepted, however quick it is.
+# A jump longer than this is rejected if nearly all of it comes from a coordinate changing its sign.
 MIRROR_M = 50_000.0
-# After this many fixes in a row were too fast, and a silence, the earlier position is given up.
+# A jump is believed once this many were too fast in a row, if no fix comes from the old position.
 DOUBTS = 2
 
 NOW, BEFORE_LEAP = 0, 1  # A user's two trackers: the current one, and its copy from before a leap.
@@ -113,6 +116,7 @@ def _track(
         heard_s = tracker.heard_s = max(tracker.heard_s, received_ms[i] // SECOND_MS)
         undoes = tracker.probation and before.time_ms < fix.time_ms < tracker.time_ms - STRAGGLE_MS
         restarts = not undoes and _began_misdated(tracker, fix)
+        # The event is judged against this row. `tracker` and `before` are views, not copies.
         believed = before if undoes else blank if restarts else tracker
 
         reason = _screen(fix, untils_ms[i], received_ms[i])
@@ -132,7 +136,7 @@ def _track(
         if leaps:
             if tracker.probation:
                 change.flags |= CONFIRMED
-            tracker.probation = 0
+            tracker.probation = 0  # The copy is of a tracker that is believed.
             trackers[slot, BEFORE_LEAP] = tracker
             tracker.probation = PROBATION_EVENTS
             if tracker.events == 1 and not (tracker.staying or rules.cells):
@@ -153,8 +157,9 @@ def _track(
             stays.follow_cells(tracker, fix, change)
         else:
             stays.follow_stays(tracker, fix, rules, change)
-            # Reject the first fix after a leap if it would begin or end an earlier stay. If its
-            # clock is wrong, its forecast would take the id of the correct one that comes later.
+            # A leaping fix may complete an arrival or a departure that lies before the leap. If
+            # its clock is wrong, that forecast would take the id of the right one to come, so it is
+            # rejected. `doubts` notes that, and lets a second such fix through.
             accepted = not (leaps and change.flags & (ARRIVED | DEPARTED) and not tracker.doubts)
         if accepted:
             tracker.time_ms, tracker.lat, tracker.lon = fix.time_ms, fix.lat, fix.lon
@@ -183,7 +188,7 @@ def _began_misdated(tracker: Row, fix: Fix) -> bool:
     back_ms = tracker.time_ms - fix.time_ms
     rolled_over = abs(back_ms - ROLLOVER_MS) < LEAP_MS
     return bool(
-        back_ms < -AGE_MS or (tracker.events == 1 and back_ms > LEAP_MS and not rolled_over)
+        -back_ms > MAX_ABSENCE_MS or (tracker.events == 1 and back_ms > LEAP_MS and not rolled_over)
     )
 
 

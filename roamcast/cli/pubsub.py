@@ -53,7 +53,8 @@ def publish(
     say(f"{run(send_all()):,} events sent to {cluster.topic('locations')}")
     if faults:
         reasons = ", ".join(f"{n:,} {reason}" for reason, n in faults.most_common())
-        raise RoamcastError(f"{reasons}: see them with `roamcast subscribe --topic rejected`")
+        where = f"--kafka {kafka} --namespace {namespace} --topic rejected --from-start"
+        raise RoamcastError(f"{reasons}: see them with `roamcast subscribe {where}`")
 
 
 def subscribe(

@@ -97,7 +97,8 @@ def serve(
     """Accept location events over HTTP, and show forecasts on a live map.
 
     It runs as one process, with no Kafka and no Redis. Model and visit options
-    that you omit keep the values last used with the state file.
+    that you omit keep the values last used with the state file, but a model of
+    your own must be given each time.
     """
     if "://" in state:
         raise RoamcastError(

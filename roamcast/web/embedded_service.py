@@ -18,9 +18,7 @@ from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
-from roamcast.web.service import MAPPED_USERS, Service, Unavailable
-
-MODEL_FAILED = "the model failed: see the log"
+from roamcast.web.service import MAPPED_USERS, MODEL_FAILED, Service, Unavailable
 
 log = logging.getLogger("roamcast.serve")
 
@@ -68,7 +66,11 @@ class EmbeddedService(Service):
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Return the user's latest forecast as JSON, or one for a move at `at_ms`."""
         with self._state() as embedded:
-            return embedded.forecast(user, at_ms)
+            try:
+                return embedded.forecast(user, at_ms)
+            except (BadRequest, ModelError) as error:
+                refusal = error  # Asking changes nothing, so other requests' events must stay.
+        raise refusal
 
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
@@ -124,12 +126,7 @@ class EmbeddedService(Service):
         if batch is not self._batch:
             return
         with self._state() as embedded:
-            try:
-                embedded.commit()
-            except ModelError as error:  # Its message may hold what the sender must not read.
-                log.error("%s; the events are not stored", error)
-                self.monitor.problems["model"] = MODEL_FAILED
-                raise Unavailable(MODEL_FAILED) from None
+            embedded.commit()
         self._batch = _Batch()
         for output, started_s in batch.outputs:
             self._report_model(output)
@@ -140,14 +137,14 @@ class EmbeddedService(Service):
             self.monitor.latency_s.observe(time.perf_counter() - started_s)
 
     def _report_model(self, output: Output) -> None:
-        """Show a model's failure in the log and in `/healthz`, until it forecasts again.
+        """Show a model's failure in the log and in `/healthz`, until it copes with a visit.
 
         The post succeeds all the same: its events are stored, and some phones never send twice.
         """
         if output.model_error:
-            log.error("%s; the events are stored, without their forecasts", output.model_error)
+            log.error("%s; the events are stored, but forecasts may be missing", output.model_error)
             self.monitor.problems["model"] = MODEL_FAILED
-        elif output.forecasts:
+        elif output.visits:
             self.monitor.problems.pop("model", None)
 
     @contextmanager
@@ -166,8 +163,8 @@ class EmbeddedService(Service):
             self._batch.is_lost = True
             why = self.monitor.problems["store"] = f"SQLite failed: {error}"
             raise Unavailable(why) from None
-        except BadRequest:
-            raise
-        except Exception:
+        except Exception as error:
             self._batch.is_lost = True
+            if isinstance(error, ModelError):
+                self.monitor.problems["model"] = MODEL_FAILED
             raise

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import prometheus_client
 from aiohttp import web
 
-from roamcast.models.errors import RoamcastError
+from roamcast.models.errors import ModelError, RoamcastError
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web import auth, specs
@@ -19,7 +19,7 @@ from roamcast.web.api import Api, json_reply
 from roamcast.web.auth import Refusal, Right
 from roamcast.web.ingest import is_a_fix
 from roamcast.web.live_map import LiveMap
-from roamcast.web.service import Service, Unavailable
+from roamcast.web.service import MODEL_FAILED, Service, Unavailable
 
 Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -142,6 +142,9 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status, why = error.status, error.reason.lower()
     except (web.RequestPayloadError, ConnectionError):
         status, why = 400, "the body could not be read"
+    except ModelError as error:
+        logging.getLogger("roamcast.web").error("%s", error)
+        status, why = 503, MODEL_FAILED
     except (Unavailable, RoamcastError) as error:
         status, why = 503, str(error)
     response = json_reply({"error": why}, status)

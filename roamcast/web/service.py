@@ -10,6 +10,8 @@ from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
 
 MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
+# A model's own error may hold positions, so only the log has it.
+MODEL_FAILED = "the model failed: see the log"
 
 
 class Unavailable(Exception):

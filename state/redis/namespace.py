@@ -1,6 +1,7 @@
 """A namespace in Redis: its format, which partition owns each user, and who has been forgotten."""
 
 import copy
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from hashlib import blake2b
@@ -28,6 +29,7 @@ end
 return owners
 """
 # This script sets a key to ARGV[2] only if it still holds ARGV[1].
+NOTICE_S = 2.0  # Workers read the format mark every second.
 _REPLACE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end
 """
@@ -133,7 +135,7 @@ class RedisNamespace:
             )
         if not known:
             self.client.sadd(listed, number)
-        self._raise_mark()
+        stored.before_first_commit = self._raise_mark
         return stored
 
     def clear(self) -> None:
@@ -192,11 +194,13 @@ class RedisNamespace:
         return ignored
 
     def _raise_mark(self) -> None:
-        """Shut older releases out, since the holder of a claim writes in the current format."""
+        """Shut older releases out, before anything is written in the current format."""
         key = f"{self.namespace}:format"
         mark = (self.client.get(key) or b"").decode(errors="replace")
         if raised_mark(mark) != mark:
             self.client.eval(_REPLACE, 1, key, mark, raised_mark(mark))
+            # A worker of 0.2.0 that met a new value before the mark would take it for damage.
+            time.sleep(NOTICE_S)
 
     @property
     def _owners(self) -> str:

@@ -5,7 +5,7 @@ writes to them.
 """
 
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -72,6 +72,7 @@ class PartitionStore:
         self._keys = _Keys(*(f"{namespace}:{{{number}}}:{name}" for name in _Keys._fields))
         # The claim's token is random, since a counter would repeat if Redis lost its last writes.
         self._holder = secrets.token_hex(8)
+        self.before_first_commit: Callable[[], None] | None = None
         self.offset = 0  # The offset of the next Kafka record to apply.
         self.bookmark = b""  # The bookmark identifies the Kafka record before that offset.
 
@@ -90,6 +91,9 @@ class PartitionStore:
 
     def commit(self, commit: Commit) -> None:
         """Write the whole commit atomically, or raise `Fenced` and write nothing."""
+        if self.before_first_commit:
+            self.before_first_commit()
+            self.before_first_commit = None
         # The token changes, so that a client that retries by itself cannot commit twice.
         added, holder = commit.crowd_counts, secrets.token_hex(8)
         arguments: list[Any] = [holder, commit.next_offset, commit.outbox, commit.packed_trackers]
@@ -107,7 +111,7 @@ class PartitionStore:
         self._holder, self.offset = holder, commit.next_offset
         self.bookmark = commit.bookmark or self.bookmark
 
-    def trim_outbox(self) -> None:
+    def clear_outbox(self) -> None:
         """Delete the outbox once the broker has its records. Does nothing if the claim is lost."""
         self._run("trim")
 

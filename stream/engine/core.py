@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import NamedTuple, Protocol, TypeAlias, final
+from typing import Any, NamedTuple, Protocol, TypeAlias, final
 
 from roamcast.models.base import Query
 from roamcast.models.crowd.counts import CrowdCounts, negated_counts
@@ -32,7 +32,6 @@ from roamcast.models.tracking.stays import (
     Rules,
 )
 from roamcast.models.units import SECOND_MS
-from roamcast.state.hgarn import HgarnUserState
 from roamcast.state.users import Users
 from roamcast.stream.engine.records import CurrentVisit, Departure, forecast_record, visit_record
 from roamcast.stream.engine.summary import Summary
@@ -53,7 +52,7 @@ class BatchModel(Protocol):
     def forecast(
         self,
         visits: Sequence[Visit],
-        user_states: dict[str, HgarnUserState],
+        user_states: dict[str, Any],
         histories: HistoryLookup,
     ) -> Mapping[int, Forecast]:
         """Return forecasts by the index of their visit, in order, and update `user_states`."""
@@ -119,7 +118,7 @@ class Engine:
         self.models = [host_for(settings)] if models is None else models
         self.crowd = Crowd() if crowd is None else crowd
         self.batch_model = batch_model
-        self.batch_states: dict[str, HgarnUserState] = {}
+        self.batch_states: dict[str, Any] = {}  # What the batch model keeps about each user.
         self._plan, self._counts_of = plan or self._ask_each_model, counts_of
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)

@@ -1,12 +1,13 @@
 """Building the engine's records. Every forecast is made here, and so passes the privacy rule."""
 
+from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
 
-from roamcast.models.base import Activity, Prediction, Zone
+from roamcast.models.base import Activity, Place, Prediction, Zone
 from roamcast.models.geo import grid
-from roamcast.models.history.history import Arrival, History
+from roamcast.models.history.history import Arrival, History, PlainSpot
 from roamcast.models.history.purpose import Profile, profile
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
@@ -96,13 +97,23 @@ def forecast_record(
             current.at,
             "explore" if explore else "return",
             None if p_explore is None else _probability(p_explore),
-            visible_places(ranked, audience, n_places),
+            _places(ranked, audience, n_places),
             zone and audience.zone(_checked_zone(zone)),
             None if leave_ms is None else _leave(*leave_ms),
             activity and Activity(str(activity.category), _probability(activity.p)),
         )
     except Exception as error:
         raise failure(f"model {model} gave an invalid prediction", error) from error
+
+
+def _places(ranked: Sequence[tuple[PlainSpot, float]], audience: Audience, n: int) -> list[Place]:
+    try:
+        return visible_places(ranked, audience, n)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            "places must be a list of (Spot, probability) pairs, likeliest first, whose "
+            f"probabilities are from 0 to 1 and sum to at most 1 ({error})"
+        ) from None
 
 
 def _probability(p: float) -> float:
@@ -112,6 +123,8 @@ def _probability(p: float) -> float:
 
 
 def _checked_zone(zone: Zone) -> Zone:
+    if not isinstance(zone, Zone):
+        raise TypeError(f"zone must be a roamcast.Zone, not {type(zone).__name__}")
     lat, lon, side_m, p = float(zone.lat), float(zone.lon), int(zone.side_m), zone.p
     if not (abs(lat) <= 90 and abs(lon) <= 180 and grid.PLACE_M <= side_m <= MAX_ZONE_M):
         raise ValueError(

@@ -103,7 +103,7 @@ class Worker:
     ) -> Iterator[dict[int, Sequence[KafkaRecord]]]:
         """Split a poll into parts, each with at most one commit's records for each partition."""
         runs = [
-            _runs(records, self.job.commit_bytes, self._claims[number].published)
+            _runs(records, self.job.commit_bytes, self._claims[number].published_offset)
             for number, records in polled.items()
         ]
         for part in zip_longest(*runs):
@@ -134,8 +134,8 @@ class Worker:
         claims = self.job.claim(sorted(assigned))
         for number, claim in claims.items():
             claim.stored.heartbeat()
-            claim.published = published.get(number, 0)
-            if claim.published > claim.stored.offset:
+            claim.published_offset = published.get(number, 0)
+            if claim.published_offset > claim.stored.offset:
                 log.warning("partition %d is behind what it has published: catching up", number)
         self._claims = claims
         await self._flush(source)
@@ -152,7 +152,7 @@ class Worker:
             held = await source.held(list(self._published_offsets()))
         starts, self._unchecked = {}, set()
         for number, claim in self._claims.items():
-            if claim.published > held[number].stop:
+            if claim.published_offset > held[number].stop:
                 await self._start_over(claim, source)
             offset, oldest = claim.stored.offset, held[number].start
             if 0 < offset < oldest:
@@ -181,7 +181,7 @@ class Worker:
     async def _start_over(self, claim: Claim, source: PollSource) -> NoReturn:
         """Reset a partition to its oldest record, since Kafka has reused its offsets."""
         log.warning("partition %d has lost records or been made anew", claim.number)
-        claim.published = 0
+        claim.published_offset = 0
         if self._reporting:
             await self._reporting
         # The group's offset is reset first, or the next worker would take the results of new
@@ -196,11 +196,11 @@ class Worker:
         if waiting:
             await self._sender.send(record for claim in waiting for record in claim.unsent)
         for claim in self._claims.values():
-            claim.published = max(claim.published, claim.stored.offset)
+            claim.published_offset = max(claim.published_offset, claim.stored.offset)
         if waiting:
             self._report(source)
             for claim in waiting:
-                claim.sent()
+                claim.mark_sent()
 
     def _report(self, source: PollSource) -> None:
         """Commit the published offsets to the group in the background, one request at a time."""
@@ -215,7 +215,7 @@ class Worker:
             self._reporting = asyncio.create_task(until_current())
 
     def _published_offsets(self) -> dict[TopicPartition, int]:
-        return {TopicPartition(self.topic, n): c.published for n, c in self._claims.items()}
+        return {TopicPartition(self.topic, n): c.published_offset for n, c in self._claims.items()}
 
 
 def _runs(

@@ -1,5 +1,6 @@
 """A user's own model: the contract suite, its state, its failures and the privacy rule."""
 
+import asyncio
 import random
 import re
 import shlex
@@ -13,9 +14,15 @@ import polars as pl
 import pytest
 
 from roamcast import Forecaster, Model, ModelError, Prediction, RoamcastError, Spot, Zone
-from roamcast.models.registry import BUILT_IN
+from roamcast.models.registry import BUILT_IN, host_for
+from roamcast.models.settings import Settings
+from roamcast.state.sqlite import SqliteStore
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.messages.decoding import decode_objects
 from roamcast.testing import check_model
-from tests.support.helpers import CHECK_INS, START_S, days_of, event, metres, roamcast
+from roamcast.web.embedded_service import EmbeddedService
+from tests.support.helpers import CHECK_INS, START_S, days_of, event, metres, roamcast, run
 from tests.support.own_models import COUNTING, Counting, moves_in
 
 MANUAL = Path(__file__).parents[2] / "docs" / "own-models.md"
@@ -80,6 +87,21 @@ class LoadAdds(Counting):
         self.moves += int(data) // 1000
 
 
+class HidesItsUseOfTheCrowd(Model):
+    uses_crowd = False
+
+    def predict_one(self, context, query):
+        return Prediction([], explore=bool(context.public_places(50_000)))
+
+
+class StartsEmpty(Counting):
+    def dump(self):
+        return b"." * self.moves
+
+    def load(self, data, version):
+        self.moves = len(data)
+
+
 class Hoards(Model):
     def __init__(self):
         self.seen = b""
@@ -103,8 +125,14 @@ class Hoards(Model):
         (LearnsFromQueries, "must change nothing"),
         (DumpsNothing, "a restart changed"),
         (LoadAdds, "a restart changed"),
+        (HidesItsUseOfTheCrowd, "set uses_crowd"),
+        (dict, "subclass of roamcast.Model"),
+        (lambda: answering(lambda c: Prediction([], leave_ms=(1, 2, 3))), "not durations"),
         (Hoards, "a user's home"),
-        (lambda: answering(lambda c: Prediction([(s, 1) for s in c.places()])), "sum to over 1"),
+        (
+            lambda: answering(lambda c: Prediction([(s, 1) for s in c.places()])),
+            "probabilities sum to 2",
+        ),
         (lambda: answering(lambda c: Prediction([(c.here, 0.1)] * 2)), "twice"),
         (lambda: answering(lambda c: Prediction(list(c.places()))), "invalid prediction"),
     ],
@@ -177,6 +205,35 @@ def test_both_kinds_of_state_outlive_a_restart_and_another_model(tmp_path):
     assert moves_in(forecast) == (3 + 2 + 1, 2 + 1)
 
 
+def test_a_trained_instance_is_saved_before_it_has_seen_a_move(tmp_path):
+    trained = Counting()
+    trained.moves = 500
+    Forecaster(trained).save(path := tmp_path / "state.db")
+    assert moves_in(learn(Forecaster.load(path, model=COUNTING), CHECK_INS[:1])[0]) == (500, 0)
+
+
+def test_a_model_goes_back_to_its_first_state_even_if_that_is_empty():
+    engine = Engine(Settings(), models=[host := host_for(Settings(), StartsEmpty())])
+    run(CHECK_INS, engine)
+    assert host.model.moves == 9
+    host.load({})
+    assert host.model.moves == 0
+
+
+def test_a_question_that_the_model_fails_on_costs_no_other_request_its_events(monkeypatch):
+    monkeypatch.setenv("FAIL_AT", "a")
+    store, models = SqliteStore.in_memory(Settings().visit_rule), [host_for(Settings(COUNTING))]
+    service = EmbeddedService(EmbeddedEngine(store, Settings(), models))
+
+    async def post_while_asking():
+        await service.post(decode_objects(CHECK_INS[:1]))
+        post = service.post(decode_objects(days_of("other")))
+        return await asyncio.gather(post, service.forecast("u"), return_exceptions=True)
+
+    assert list(map(type, asyncio.run(post_while_asking()))) == [list, ModelError]
+    assert store.histories(["other"])
+
+
 def test_a_users_state_is_exported_and_erased_with_them_even_without_the_models_code(tmp_path):
     forecaster, path = Forecaster(answering(lambda c: Prediction([]))), tmp_path / "state.db"
     learn(forecaster, days_of("a"))
@@ -232,6 +289,8 @@ def test_a_model_that_raises_is_named_and_the_events_are_still_learned(monkeypat
         (lambda c: None, "expected a Prediction, not NoneType"),
         (lambda c: Prediction([(c.here, float("nan"))]), "from 0 to 1"),
         (lambda c: Prediction([(c.here, 0.1), (c.here, 0.2)]), "likeliest first"),
+        (lambda c: Prediction({c.here: 0.5}), "list of .Spot, probability. pairs"),
+        (lambda c: Prediction([], zone=(45, 4, 1000, None)), "must be a roamcast.Zone"),
         (lambda c: Prediction([], p_explore=1.5), "not 1.5"),
         (lambda c: Prediction([], zone=Zone(91, 0, 1000, None)), "on the globe"),
         (lambda c: Prediction([], leave_ms=(3, 2, 1)), "in that order"),
@@ -254,6 +313,7 @@ def test_numpys_numbers_are_taken_as_pythons():
     [
         ("hourly", "or package.module:Class"),
         ("no_such_module:Model", "cannot import model no_such_module:Model: ModuleNotFoundError"),
+        ("hourly.py:Hourly", "without .py"),
         ("json:loads", "must be a subclass of roamcast.Model"),
         (Counting, "an instance of a Model"),
         (type("Impostor", (Model,), {"name": "adaptive"})(), "name of a built-in model"),

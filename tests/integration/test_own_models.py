@@ -5,6 +5,7 @@ from pathlib import Path
 import polars as pl
 import pytest
 
+from roamcast.web.service import MODEL_FAILED
 from tests.support import servers
 from tests.support.helpers import CHECK_INS, roamcast
 from tests.support.own_models import COUNTING, moves_in
@@ -37,9 +38,9 @@ def test_serve_stores_events_through_a_failure_and_carries_on_after_a_kill(tmp_p
     monkeypatch.setenv("FAIL_AT", "b")
     with servers.serving(tmp_path, "--model", COUNTING) as server:
         assert server.post(CHECK_INS[:2])["accepted"] == 2
-        assert server.ask("GET", "/healthz") == (503, {"status": "the model failed: see the log"})
+        assert server.ask("GET", "/healthz") == (503, {"status": MODEL_FAILED})
         assert "ZeroDivisionError: on purpose" in server.log.read_text()
-        assert server.ask("GET", "/users/u/forecast")[0] == 503
+        assert server.ask("GET", "/users/u/forecast") == (503, {"error": MODEL_FAILED})
         server.post(CHECK_INS[2])
         assert server.get("/healthz") == {"status": "ok"}
     assert "give that model again" in roamcast("serve", fails=True, cwd=tmp_path).said

@@ -85,6 +85,11 @@ def exports(store):
     return json.loads(json.dumps({user: export(store, user) for user in "abcdz"}))
 
 
+@pytest.fixture(autouse=True)
+def no_old_workers(monkeypatch):
+    monkeypatch.setattr("roamcast.state.redis.namespace.NOTICE_S", 0)
+
+
 def restore(store, version):
     """Put a released format's keys into Redis, and return all else that its fixture holds."""
     fixture = json.loads(gzip.decompress((FIXTURES / str(version) / "state.json.gz").read_bytes()))
@@ -134,12 +139,14 @@ def test_the_weights_of_format_1_reach_adaptive_bit_for_bit(store, tmp_path):
             assert msgspec.msgpack.decode(Adaptive().dump()) != learned
 
 
-def test_reading_changes_nothing_and_the_first_claim_shuts_older_releases_out(store):
+def test_reading_changes_nothing_and_the_first_commit_shuts_older_releases_out(store):
     restore(store, 1)
     before = contents(store)
     store.check(Settings())
     assert exports(store) and contents(store) == before
-    store.claim(0)
+    claimed = store.claim(0)
+    assert contents(store)["format"] == before["format"]
+    claimed.commit(Commit(claimed.offset))
     assert contents(store)["format"] == [["SET", f"{FORMAT} 200 {Settings().visit_rule}"]]
 
 
@@ -180,6 +187,14 @@ def test_a_value_of_a_later_format_is_refused_by_name(monkeypatch):
         value = codec.encode_history(History())
     with pytest.raises(RoamcastError, match=f"format {FORMAT + 1}.*upgrade roamcast"):
         codec.decode_history(value)
+
+
+def test_weights_for_other_features_are_refused():
+    _, purpose = msgspec.msgpack.decode(Adaptive().dump())
+    with pytest.raises(RoamcastError, match="for other features"):
+        host_for(Settings()).load(
+            {"adaptive": (1, msgspec.msgpack.encode([[bytes(8)] * 5, purpose]))}
+        )
 
 
 def test_each_format_has_a_migration_for_every_kind_of_value():

@@ -125,7 +125,7 @@ def test_input_past_a_limit_is_refused_by_name(value, reason):
     assert [u.reason.name for u in unusable] == ([reason] if reason else [])
 
 
-_ODD = st.n_partitions(
+_ODD = st.one_of(
     st.none()
     | st.booleans()
     | st.floats()

@@ -53,9 +53,9 @@ def test_what_was_committed_but_not_acknowledged_is_resent_as_it_was(store):
     successor = opened(store)
     assert [record.topic for record in crashed.unsent] == ["predictions", "visits", "rejected"]
     assert (successor.unsent, successor.stored.offset) == (crashed.unsent, 16)
-    crashed.sent()  # too late: the outbox is no longer its own
+    crashed.mark_sent()  # too late: the outbox is no longer its own
     assert opened(store).unsent
-    opened(store).sent()
+    opened(store).mark_sent()
     assert not opened(store).unsent
 
 
@@ -174,7 +174,7 @@ def test_a_commit_that_is_sent_twice_counts_once(store):
 
 def test_what_was_published_before_redis_lost_it_is_learned_but_not_sent(store):
     partition = opened(store)
-    partition.published = 2
+    partition.published_offset = 2
     assert not take(partition, [event(0, place="a"), event(1, place="b")])
     (forecast,) = take(partition, [event(2, place="a")])
     assert orjson.loads(forecast.value)["visit"] == 3

@@ -44,7 +44,7 @@ def work(arguments, log, armed):
     trap(PartitionStore, "claim", after="claimed")
     trap(PartitionStore, "commit", "computed", "committed", lambda _, commit: commit.outbox)
     trap(Sender, "_send_queue", after="partly sent")
-    trap(PartitionStore, "trim_outbox", "sent", "trimmed")
+    trap(PartitionStore, "clear_outbox", "sent", "trimmed")
     with open(log, "w") as file:  # noqa: PTH123
         os.dup2(file.fileno(), sys.stderr.fileno())
     sys.argv = ["roamcast", *arguments]

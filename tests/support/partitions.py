@@ -16,5 +16,5 @@ def opened(store, number=0, model="stmp-psp"):
 def take(partition, events, topic="predictions"):
     partition.apply(records(events, partition.stored.offset))
     sent = [record for record in partition.unsent if record.topic == topic]
-    partition.sent()
+    partition.mark_sent()
     return sent

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from roamcast.evaluation import hgarn_protocol, results
-from roamcast.evaluation.protocol import stream, visits_in
+from roamcast.evaluation.protocol import stream_trial, visits_in
 from roamcast.models.errors import RoamcastError
 from roamcast.models.hgarn import folder
 from roamcast.models.hgarn.config import PAPER, Config
@@ -102,8 +102,10 @@ def test_it_is_scored_beside_the_others(town, model_folder):
 def test_no_model_is_scored_on_what_hgarn_was_trained_on(town, model_folder):
     events, trained = read([town]).rows, folder.load(model_folder)
     with pytest.raises(RoamcastError, match="trained on every visit"):
-        results.evaluate("stream", stream(events, Settings(), early=True), ["markov"], trained)
-    trial = stream(events, Settings())
+        results.evaluate(
+            "stream", stream_trial(events, Settings(), early=True), ["markov"], trained
+        )
+    trial = stream_trial(events, Settings())
     until_ms = trial.visits.filter("scored")["time"].median()
     trained.vocabulary.trained_until_ms[:] = [int(until_ms)] * len(trained.vocabulary.users)
     figures, rows, *_ = results.evaluate("stream", trial, ["markov"], trained)

@@ -15,8 +15,8 @@ import jsonschema
 import openapi_spec_validator
 import orjson
 import pytest
+from asyncapi3 import AsyncAPI3
 from msgspec.structs import replace
-from pydantic_asyncapi import AsyncAPI
 
 from roamcast import Forecaster
 from roamcast.models.registry import host_for
@@ -247,7 +247,7 @@ def test_a_listener_who_does_not_read_holds_nobody_up_and_is_cut_off(server):
 def test_the_specifications_describe_the_real_messages(server):
     openapi, asyncapi = server.get("/openapi.json"), server.get("/asyncapi.json")
     openapi_spec_validator.validate(openapi)
-    assert len(AsyncAPI.model_validate(asyncapi).root.operations) == len(TOPICS)
+    assert len(AsyncAPI3.model_validate(asyncapi).operations.root) == len(TOPICS)
     for path, operations in openapi["paths"].items():
         for method in (method for method in operations if method != "parameters"):
             server.post(event(0, user="spec", place="a"))
