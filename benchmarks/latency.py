@@ -15,7 +15,9 @@ from roamcast.stream.kafka.cluster import FETCH_WAIT_MS
 from roamcast.stream.kafka.sending import BATCH_BYTES, partition_of
 from roamcast.stream.messages.events import parse_time
 
-TICK_S = 0.01  # The load is steady: an equal batch of fixes is published this often.
+# An equal batch of fixes is published this often. The producer has one request under way at a time,
+# and a lone broker takes about 15 ms to flush one to each partition's file.
+TICK_S = 0.04
 WARM_UP = 0.2  # This share of the run, at its start, is not measured.
 
 

@@ -8,6 +8,7 @@ from roamcast.models.jit import jit, jit_inline
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Row: TypeAlias = Any  # One row of a structured array.
+_ONE = np.uint64(1)
 
 
 def distinct(values: Array) -> Array:
@@ -111,17 +112,18 @@ def top(scores: Array, k: int) -> Array:
 
     A score of minus infinity is left out. Of two equal scores, the earlier comes first.
     """
-    best = np.empty(k + 1, np.int64)
+    best, best_scores = np.empty(k + 1, np.int64), np.empty(k + 1)
     n = 0
     bar = -np.inf
     for i in range(len(scores)):
-        if scores[i] > bar:
-            at = n
-            while at and scores[best[at - 1]] < scores[i]:
-                best[at] = best[at - 1]
-                at -= 1
-            best[at] = i
+        score = scores[i]
+        if score > bar:
+            at = np.uint64(n)  # An unsigned index needs no check for counting from the end.
+            while at and best_scores[at - _ONE] < score:
+                best[at], best_scores[at] = best[at - _ONE], best_scores[at - _ONE]
+                at -= _ONE
+            best[at], best_scores[at] = i, score
             n = min(n + 1, k)
             if n == k:
-                bar = scores[best[k - 1]]
+                bar = best_scores[k - 1]
     return best[:n]

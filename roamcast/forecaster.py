@@ -22,7 +22,7 @@ from roamcast.stream.engine.core import Output
 from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.encoding import decode_forecast, encode_lines
+from roamcast.stream.messages.encoding import decode_forecast
 from roamcast.stream.messages.events import Events, parse_time
 from roamcast.stream.messages.schema import Forecast
 from roamcast.traces import output_schemas, table
@@ -149,14 +149,14 @@ class Forecaster:
         rows, unread = read_frame(given, Hints(columns or {}, user, timezone, date_order, crs))
         for reason, n in unread.items():
             self.summary.reject_unread(reason, n)
-        now_ms, lines, error = clock.now_ms(), [], None
+        lines: list[bytes] = []
+        now_ms, error = clock.now_ms(), None
         for batch in table.batches(rows):
-            output = self._process(table.to_events(batch, now_ms))
-            lines.append(encode_lines(output.forecasts))
+            output = self._process(table.to_events(batch, now_ms), lines)
             error = error or output.model_error
         if error:
             raise error
-        forecasts = output_schemas.FORECASTS.scan(b"".join(lines)).collect()
+        forecasts = output_schemas.FORECASTS.scan(b"\n".join(lines)).collect()
         return cast(Frame, forecasts if is_polars else frames.to_pandas(forecasts))
 
     def predict_one(self, user: str, at: date | str | float | None = None) -> Forecast | None:
@@ -219,8 +219,8 @@ class Forecaster:
     def _open(self, store: SqliteStore) -> None:
         self._embedded = EmbeddedEngine(store, self._settings, [self._model], self._hgarn)
 
-    def _process(self, events: Events) -> Output:
-        output = self._embedded.process(events)
+    def _process(self, events: Events, lines: list[bytes] | None = None) -> Output:
+        output = self._embedded.process(events, lines)
         self.summary.add(output.summary)
         return output
 

@@ -10,7 +10,7 @@ import polars as pl
 
 from roamcast.models.units import SECOND_MS
 from roamcast.stream import clock
-from roamcast.stream.engine.core import Engine, Output
+from roamcast.stream.engine.core import Engine, ForecastSink, Output
 from roamcast.stream.kafka.records import OutgoingRecord
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
@@ -27,15 +27,17 @@ def run_engine(
     engine: "Engine | StatefulEngine",
     tables: pl.DataFrame | Iterable[pl.DataFrame],
     rejections: "RejectionLog | None" = None,
+    sink: ForecastSink | None = None,
 ) -> Iterator[Output]:
     """Run tables of events through an engine, and yield the output of each batch.
 
-    Rejected events are noted in `rejections`. Raises `ModelError` as soon as a model fails.
+    Rejected events are noted in `rejections`. A `sink` receives the forecasts in place of the
+    outputs. Raises `ModelError` after the first batch in which a model fails.
     """
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
     for rows in chain.from_iterable(map(table.batches, tables)):
-        output = engine.process(table.to_events(rows, received_ms))
+        output = engine.process(table.to_events(rows, received_ms), sink)
         if output.model_error:
             raise output.model_error
         if rejections:

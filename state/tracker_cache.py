@@ -44,7 +44,7 @@ class TrackerCache:
     def slots_of(self, names: Sequence[str]) -> Array:
         """Return the slot of each user's tracker, which is read or created if need be."""
         slots = self._users.find(names)
-        if (slots == UNKNOWN).any():
+        if UNKNOWN in slots.tolist():  # NumPy's own test costs more for a batch of one event.
             self._load(names, slots)
             self._users.admit_unknown(names, slots)
         self._absent.clear()

@@ -18,9 +18,7 @@ from roamcast.models.adaptive.inference import Networks, TrueMove
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
-from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import Arrival, History, PlainSpot
-from roamcast.models.privacy import UserInCrowd, visible_places
 from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
@@ -77,7 +75,7 @@ class Adaptive(Model):
             leave_ms = (history.left_ms,) * 3
         return Prediction(
             list(zip(spots, chances.tolist(), strict=True)),
-            may_explore and (p_explore >= EXPLORE_FROM or _leads_with_new(spots, history, crowd)),
+            may_explore and (p_explore >= EXPLORE_FROM or _leads_with_new(spots, history)),
             max(round_down(p_explore), 0.0001),
             Zone(lat, lon, context.zone_m, p_zone),
             leave_ms,
@@ -139,12 +137,13 @@ def _is_flooding(history: History, arrival: Arrival) -> bool:
     return bool(arrival.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
 
 
-def _leads_with_new(spots: list[PlainSpot], history: History, crowd: Crowd) -> bool:
+def _leads_with_new(spots: list[PlainSpot], history: History) -> bool:
     """Tell whether the first place that the user will be shown is new to them."""
-    audience = UserInCrowd(history, crowd)
     for spot in spots:
-        if shown := visible_places([(spot, 0)], audience, 1):
-            return shown[0].new
+        if spot[0] not in history.rows:
+            return spot[0] not in history.dropped
+        if spot == history.spots[history.rows[spot[0]]]:  # Another by that name is not shown.
+            return False
     return False
 
 

@@ -13,8 +13,8 @@ from roamcast.models.base import Zone, round_down
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History
-from roamcast.models.jit import jit
-from roamcast.models.tables import Array
+from roamcast.models.jit import jit, jit_inline
+from roamcast.models.tables import Array, Row
 
 _centre_of = lru_cache(maxsize=1 << 14)(grid.centre_of)
 
@@ -47,11 +47,16 @@ def _zone(cell: int, side_m: int, p: float | None) -> Zone:
     return Zone(lat, lon, side_m, p and round_down(p))
 
 
+@jit_inline
+def _zone_of(place: Row, side_m: int) -> int:
+    return grid.cell_of(place.lat, place.lon, side_m)
+
+
 @jit
 def _holds_any(places: Array, side_m: int, cell: int) -> bool:
     """Tell whether any of the places lies in a cell."""
     for place in places:  # noqa: SIM110 (Numba has no generators)
-        if grid.cell_of(place.lat, place.lon, side_m) == cell:
+        if _zone_of(place, side_m) == cell:
             return True
     return False
 
@@ -69,17 +74,18 @@ def _slot(cells: Array, n: int, cell: int) -> int:
 @jit
 def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int, float]:
     """Return the cell that most often followed the current one, and its share of those moves."""
-    zone_of = np.empty(len(places), np.int64)
+    current, is_in_current = _zone_of(places[here], side_m), np.empty(len(places), np.bool_)
     for i in range(len(places)):
-        zone_of[i] = grid.cell_of(places[i].lat, places[i].lon, side_m)
+        same_row = abs(places[i].lat - places[here].lat) * grid.M_PER_DEGREE <= 1.01 * side_m
+        is_in_current[i] = same_row and _zone_of(places[i], side_m) == current
     cells = np.empty(len(places) + 1, np.int64)
     counts = np.zeros(len(places), np.int64)
     lasts = np.zeros(len(places), np.int64)
     n = total = 0
-    best, best_count, best_score = zone_of[here], 0, 0.0
+    best, best_count, best_score = current, 0, 0.0
     for transition in chain:
-        if zone_of[transition.origin] == zone_of[here]:
-            slot = _slot(cells, n, zone_of[transition.target])
+        if is_in_current[transition.origin]:
+            slot = _slot(cells, n, _zone_of(places[transition.target], side_m))
             n = max(n, slot + 1)
             total += transition.count
             counts[slot] += transition.count
@@ -99,7 +105,7 @@ def _explored_zones(places: Array, moves: Array, side_m: int) -> tuple[Array, Ar
     for move in moves:
         if move.explorations:
             place = places[move.target]
-            slot = _slot(cells, n, grid.cell_of(place.lat, place.lon, side_m))
+            slot = _slot(cells, n, _zone_of(place, side_m))
             n = max(n, slot + 1)
             counts[slot] += move.explorations
     return cells[:n], counts[:n]

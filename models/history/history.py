@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 import numpy as np
@@ -57,7 +57,7 @@ VISIT = np.dtype(
 )
 
 
-class Step(NamedTuple):
+class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """Describes what one event does to a history.
 
     An event may end the current visit, begin a new one, and end the new one too.
@@ -179,6 +179,9 @@ class History:
 
     def has_place_near(self, lat: float, lon: float, radius_m: float) -> bool:
         """Tell whether one of the user's places lies within a distance of a point."""
+        _, here_lat, here_lon = self.spots[self.here]
+        if (abs(lat - here_lat) + abs(lon - here_lon)) * grid.M_PER_DEGREE < radius_m:
+            return True  # The current place is the usual one, and saves a scan of the others.
         return _nearest(self.places.rows, lat, lon, radius_m) >= 0
 
     def recognise(
@@ -202,7 +205,7 @@ class History:
                 known["lat"][[name in named.names for name in self.names]] = np.nan
             row = _nearest(known, lat, lon, radius_m)
             name = self.names[row] if row >= 0 else grid.name_of(grid.cell_of(lat, lon, PLACE_M))
-        if name in self.rows:
+        if is_known := name in self.rows:
             _, lat, lon = self.spots[self.rows[name]]
         key = place_key(name, lat, lon)
         if step.since_ms == self.since_ms:
@@ -212,7 +215,7 @@ class History:
         offset_min = step.utc_offset_min
         if offset_min is None:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
-        explored = name not in self.rows and name not in self.dropped
+        explored = not is_known and name not in self.dropped
         return Arrival(
             name, lat, lon, category, step.since_ms, step.time_ms, offset_min, explored, key
         )
@@ -241,10 +244,10 @@ class History:
         self.n_visits += 1
         self.n_explorations += explored
         if _count_visit(self.places.rows, self.chain.rows, self.here, row, self.n_visits):
-            if len(self.chain) == MAX_TRANSITIONS:
+            if len(self.chain.rows) == MAX_TRANSITIONS:
                 self.chain = Table(self.chain.rows[self._worth_keeping(self.chain, "count")])
             self.chain.append((self.here, row, 1, self.n_visits))
-        if len(self.visits) == KEPT_VISITS + SPARE_VISITS:
+        if len(self.visits.rows) == KEPT_VISITS + SPARE_VISITS:
             self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
         unknown_s = _seconds(time_ms - since_ms)
         self.visits.append((key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored))

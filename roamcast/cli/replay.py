@@ -20,7 +20,7 @@ from roamcast.training.loading import load_engine
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from roamcast.stream.engine.core import Output
+    from roamcast.stream.engine.core import ForecastSink, Output
     from roamcast.stream.engine.summary import Summary
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.traces.external_sort import Trace
@@ -120,11 +120,11 @@ def replay(
             backfill = Backfill(settings, store, partitions, batch_model)
         engine = backfill.engine if backfill else Engine(settings, batch_model=batch_model)
         with (
-            _writing(traces.outputs(settings), out, visits_out) as write,
+            _writing(traces.outputs(settings), out, visits_out) as (keep, write),
             traces.read(settings) as (trace, rejections),
         ):
             tables = (backfill.admit(rows, rejections) for rows in trace) if backfill else trace
-            outputs = run_engine(engine, tables, rejections)
+            outputs = run_engine(engine, tables, rejections, keep)
             summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
             _add_unread(summary, rejections)
             if backfill and summary.rejections.total() == summary.events:
@@ -163,13 +163,16 @@ def _add_unread(summary: "Summary", rejections: "RejectionLog") -> None:
 @contextmanager
 def _writing(
     files: "Files", out: Path | None, visits_out: Path | None
-) -> Iterator["Callable[[Output], None]"]:
-    """Open the output files, and yield a function that writes a batch's forecasts and visits."""
-    from roamcast.stream.messages.encoding import encode_lines
+) -> Iterator[tuple["ForecastSink", "Callable[[Output], None]"]]:
+    """Open the output files, and yield a sink for forecasts and a function that writes a batch."""
+    from roamcast.stream.messages.encoding import encode, encode_lines
     from roamcast.traces.output_schemas import FORECASTS, VISITS
 
+    lines: list[bytes] = []
+
     def write(output: "Output") -> None:
-        forecasts.write(encode_lines(output.forecasts))
+        forecasts.write(b"\n".join([*lines, b""]))
+        lines.clear()
         if visits:
             visits.write(encode_lines(output.visits))
 
@@ -177,7 +180,7 @@ def _writing(
         enter = stack.enter_context
         forecasts = enter(files.lines(out, FORECASTS)) if out else sys.stdout.buffer
         visits = enter(files.lines(visits_out, VISITS)) if visits_out else None
-        yield write
+        yield lambda forecast: lines.append(encode(forecast)), write
         forecasts.flush()
 
 

@@ -17,12 +17,11 @@ from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
-from roamcast.traces import table
 
 if TYPE_CHECKING:
     from roamcast.stream.hgarn.engine import HgarnEngine
 
-VISITS_PER_SLICE = 128  # The long forecasts of about this many visits are in memory at a time.
+
 DEPTH = 20  # Ranks are recorded down to this one.
 SAMPLE_STRIDE_VISITS = 24  # A user's nth move is sampled with a chance of about this number over n.
 ASKED_FOR = 160  # A forecast this long has room for twenty unvisited places beside the user's own.
@@ -181,20 +180,21 @@ def run_trial(
     questions = _Questions(trial, models, moves)
     engine = Engine(trial.settings, Crowd(trial.min_visitors), models, plan=questions.plan)
     hgarn_states: dict[str, HgarnUserState] = {}
-    slice_rows = VISITS_PER_SLICE * len(trial.events) // len(trial.visits)
     frames = [pl.DataFrame(schema=_ANSWERS)]
-    for batch in table.batches(trial.events):
-        answers, visits = [], []
-        for output in run_engine(engine, batch.iter_slices(slice_rows)):
-            for f in output.forecasts:
-                answers.append(_answer(f, _MOMENTS[f.trigger], questions.outcomes[f.user, f.visit]))
-            visits += output.visits
+    answers: list[tuple[Any, ...]] = []
+
+    def score(forecast: Forecast, moment: Moment | None = None) -> None:
+        outcome = questions.outcomes[forecast.user, forecast.visit]
+        answers.append(_answer(forecast, moment or _MOMENTS[forecast.trigger], outcome))
+
+    for output in run_engine(engine, trial.events, sink=score):
         if hgarn:  # HGARN forecasts on arrival only, and does not use the next visit's start time.
             forecasts = hgarn.forecast(
-                visits, hgarn_states, lambda _: engine.users.histories, questions.hgarn_depth
+                output.visits, hgarn_states, lambda _: engine.users.histories, questions.hgarn_depth
             )
-            for f in forecasts.values():
-                answers.append(_answer(f, trial.moments[0], questions.outcomes[f.user, f.visit]))
+            for forecast in forecasts.values():
+                score(forecast, trial.moments[0])
         frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
-        advance(len(batch))
+        answers.clear()
+        advance(output.summary.events)
     return pl.concat(frames).join(moves, ["user", "visit"], maintain_order="left")

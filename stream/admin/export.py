@@ -3,6 +3,7 @@
 from typing import Any
 
 import orjson
+from msgspec.structs import asdict
 
 from roamcast.models.history.history import History
 from roamcast.models.tables import Array
@@ -103,7 +104,7 @@ def _history(history: History) -> dict[str, Any]:
         "explored_ms": ieip.explored_ms,
         **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
         "last_forecast": history.expected,
-        "pending": [step._asdict() for step in history.pending],
+        "pending": [asdict(step) for step in history.pending],
         **({"model_states": model_states} if model_states else {}),
     }
 

@@ -43,6 +43,7 @@ _REASONS = {reason.value: reason.name.lower() for reason in Reason}
 
 # Given a user, their visit's number, the trigger and its time, says what to ask of which model.
 QueryPlan: TypeAlias = Callable[[str, int, Trigger, int], Iterable[tuple[ModelHost, Query]]]
+ForecastSink: TypeAlias = Callable[[Forecast], object]
 HistoryLookup: TypeAlias = Callable[[Sequence[str]], Mapping[str, History]]
 
 
@@ -73,6 +74,7 @@ class Output:
     """All that came of one batch, each list in the order in which it happened.
 
     Attributes:
+        forecasts: The forecasts, unless the caller gave a sink to receive them.
         rejected: The index of each event that was not used, with the reason.
         stale: The users whose latest forecast no longer holds, and has no successor.
         crowd_counts: What the batch added to the crowd.
@@ -127,9 +129,9 @@ class Engine:
         self._snap_m = 0.0 if cells else float(settings.radius_m)
         self._named = settings.places
 
-    def process(self, events: Events) -> Output:
+    def process(self, events: Events, sink: ForecastSink | None = None) -> Output:
         """Take a batch through both steps, for a caller that keeps all state in memory."""
-        return self.forecast(self.track(events, self.users.admit(events.users)))
+        return self.forecast(self.track(events, self.users.admit(events.users)), sink)
 
     def track(self, events: Events, slots: Array) -> Tracked:
         """Run the events through the trackers in `slots`, and find who has arrived or departed."""
@@ -137,13 +139,20 @@ class Engine:
         movers = [events.users[user] for user in events.columns.user[changes["event"]].tolist()]
         return Tracked(events, slots, reasons, changes, movers)
 
-    def forecast(self, tracked: Tracked) -> Output:
-        """Learn what `track` found, and forecast from it. The movers' histories must be loaded."""
-        output, reasons = Output(), tracked.reasons
+    def forecast(self, tracked: Tracked, sink: ForecastSink | None = None) -> Output:
+        """Learn what `track` found, and forecast from it. The movers' histories must be loaded.
+
+        A `sink` is given each forecast as it is made, in place of `Output.forecasts`. For a large
+        batch that is quicker, since thousands of records would not fit in the processor's cache.
+        """
+        output, reasons, histories = Output(), tracked.reasons, self.users.histories
+        self._sink = sink or output.forecasts.append
         steps = _steps(tracked) if tracked.movers else ()
         for user, (event, flags, step) in zip(tracked.movers, steps, strict=True):
             added = self._counts_of(user) if self._counts_of else output.crowd_counts
-            history = self._settle_leaps(user, flags, added, output)
+            history = histories.get(user)
+            if history is None or history.pending or flags & (UNDONE | RESTARTED):
+                history = self._settle_leaps(user, flags, added, output)
             if flags & (DEPARTED | ARRIVED):
                 if flags & PROVISIONAL:
                     is_new = self._take_provisionally(user, history, step, output)
@@ -152,9 +161,10 @@ class Engine:
                 if not is_new and (step.place or step.until_ms):
                     reasons[event] = Reason.DUPLICATE
         if self.batch_model and output.visits:
-            states, histories = self.batch_states, self.users.histories
+            states = self.batch_states
             answers = self.batch_model.forecast(output.visits, states, lambda _: histories)
-            output.forecasts += answers.values()
+            for forecast in answers.values():
+                self._emit(forecast, output)
 
         summary = output.summary
         if len(rejected := reasons.nonzero()[0]):
@@ -162,7 +172,6 @@ class Engine:
             output.rejected = list(zip(rejected.tolist(), names, strict=True))
             summary.rejections.update(names)
         summary.events, summary.visits = len(reasons), len(output.visits)
-        summary.forecasts = len(output.forecasts)
         return output
 
     def answer(self, user: str, history: History, at_ms: int = 0) -> Forecast | None:
@@ -299,7 +308,11 @@ class Engine:
             else:
                 top_place = forecast.places[0].place if forecast.places else ""
                 history.expected = forecast.decision == "explore", top_place
-                output.forecasts.append(forecast)
+                self._emit(forecast, output)
+
+    def _emit(self, forecast: Forecast, output: Output) -> None:
+        output.summary.forecasts += 1
+        self._sink(forecast)
 
     def _ask_each_model(
         self, user: str, visit: int, trigger: Trigger, time_ms: int

@@ -13,6 +13,7 @@ from roamcast.stream.engine.core import BatchModel, Engine, Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
+from roamcast.stream.messages.schema import Forecast
 
 
 class EmbeddedEngine:
@@ -39,15 +40,26 @@ class EmbeddedEngine:
         self._stateful = StatefulEngine(self.store, engine)
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
 
-    def process(self, events: Events) -> Output:
-        """Learn from a batch. What it changes is not stored until `commit`."""
+    def process(self, events: Events, lines: list[bytes] | None = None) -> Output:
+        """Learn from a batch. What it changes is not stored until `commit`.
+
+        If `lines` is given, the forecasts are appended to it as JSON, and left out of the output.
+        """
         if self._stateful.is_full:
             self.commit()
-        output = self._stateful.process(events)
-        if output.forecasts:
-            name = self._models[0].name
-            latest = {f.user: f for f in output.forecasts if f.model == name}
-            self._latest.update(zip(latest, map(encode, latest.values()), strict=True))
+        forecasts: list[Forecast] = []
+
+        def keep(forecast: Forecast) -> None:
+            json = encode(forecast)
+            if forecast.model == self._models[0].name:
+                self._latest[forecast.user] = json
+            if lines is None:
+                forecasts.append(forecast)
+            else:
+                lines.append(json)
+
+        output = self._stateful.process(events, keep)
+        output.forecasts = forecasts
         self._latest.update(dict.fromkeys(output.stale, b""))
         return output
 

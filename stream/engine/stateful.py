@@ -11,7 +11,7 @@ from roamcast.models.tables import Array, distinct
 from roamcast.state import codec
 from roamcast.state.store import Commit, UserStore
 from roamcast.state.tracker_cache import TrackerCache
-from roamcast.stream.engine.core import Engine, Output
+from roamcast.stream.engine.core import Engine, ForecastSink, Output
 from roamcast.stream.messages.events import Events
 
 # These limits are for a whole process.
@@ -55,13 +55,13 @@ class StatefulEngine:
         waiting = max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
         return waiting > CACHED_HISTORIES or len(self.engine.users.names) > self._cached_users
 
-    def process(self, events: Events) -> Output:
+    def process(self, events: Events, sink: ForecastSink | None = None) -> Output:
         """Read the trackers and histories that are not cached, and run the engine on a batch."""
         tracked = self.engine.track(events, self.trackers.slots_of(events.users))
         movers = dict.fromkeys(tracked.movers)
         if movers:
             self.histories(list(movers))
-        output = self.engine.forecast(tracked)
+        output = self.engine.forecast(tracked, sink)
         self._slots.append(tracked.slots)
         self._movers |= movers
         self._added.add(output.crowd_counts)

@@ -44,7 +44,7 @@ class Partition(Claim):
 
         Raises `ModelError` and commits nothing if a model fails.
         """
-        received_ms = np.array(list(map(receipt.received_ms, records)), np.int64)
+        received_ms = receipt.all_received_ms(records)
         received_ms[received_ms < 0] = self._clock.now_ms()  # A producer may omit the timestamp.
         decoded = decode([record.value for record in records], received_ms)
         users, received_ms = decoded.events.users, decoded.events.columns.received_ms
