@@ -8,12 +8,15 @@ import msgspec
 from roamcast.models.context import Context
 from roamcast.models.history.history import Arrival, PlainSpot
 from roamcast.models.jit import jit_inline
+from roamcast.models.tables import Array
 
 TOP_PLACES = 10
 
 Lat: TypeAlias = Annotated[float, msgspec.Meta(ge=-90, le=90)]
 Lon: TypeAlias = Annotated[float, msgspec.Meta(ge=-180, le=180)]
 Probability: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
+# A built-in model names a place of the user's own by its row, which saves looking it up.
+Candidate: TypeAlias = PlainSpot | int
 
 
 class Place(msgspec.Struct, frozen=True, gc=False):
@@ -66,7 +69,7 @@ class Prediction(msgspec.Struct, frozen=True):
     which the current visit will end.
     """
 
-    places: Sequence[tuple[PlainSpot, float]]
+    places: Sequence[tuple[Candidate, float]]
     explore: bool = False
     p_explore: float | None = None
     zone: Zone | None = None
@@ -136,3 +139,8 @@ class Model:
 def round_down(p: float) -> float:
     """Round a probability down to four decimals, so that a list never sums to more than 1."""
     return int(p * 10_000 + 1e-9) / 10_000
+
+
+def paired(rows: Array, p: Array) -> list[tuple[int, float]]:
+    """Pair rows of the user's places with their probabilities, as a `Prediction` lists them."""
+    return list(zip(rows.tolist(), p.tolist(), strict=True))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from roamcast.models.adaptive.model import EXPLORE_FROM
-from roamcast.models.base import Model, Prediction, Query, Zone
+from roamcast.models.base import Model, Prediction, Query, Zone, paired
 from roamcast.models.context import Context, packed_tables
 from roamcast.models.history.history import History
 from roamcast.models.units import SECOND_MS
@@ -25,7 +25,7 @@ class Frequent(Model):
         p = places["visits"] / places["visits"].sum() * (1 - p_explore)
         _, lat, lon = history.spots[history.here]
         return Prediction(
-            history.ranked(order, p[order]),
+            paired(order, p[order]),
             p_explore >= EXPLORE_FROM,
             p_explore,
             Zone(lat, lon, context.zone_m, None),
@@ -47,7 +47,7 @@ class Decayed(Model):
         counts = np.bincount(rows + 1, weights, len(history.names) + 1)[1:]
         order = np.argsort(-counts, kind="stable")[: query.n_places]
         # Two sums of the same weights may differ in their last bit.
-        return Prediction(history.ranked(order, np.minimum(counts[order] / weights.sum(), 1)))
+        return Prediction(paired(order, np.minimum(counts[order] / weights.sum(), 1)))
 
 
 def _own_quantiles(history: History) -> tuple[int, int, int] | None:

@@ -7,7 +7,7 @@ The engine applies the rule to every model's answer, so a model cannot break it 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
-from roamcast.models.base import Place, Zone
+from roamcast.models.base import Candidate, Place, Zone
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History, PlainSpot
@@ -73,27 +73,31 @@ class UserInCrowd:
 
 
 def visible_places(
-    ranked: Iterable[tuple[PlainSpot, float]], audience: Audience, limit: int
+    ranked: Iterable[tuple[Candidate, float]], audience: Audience, limit: int
 ) -> list[Place]:
     """Return the first `limit` candidates that the audience may see, each name once.
 
     Raises ValueError if the probabilities are out of range or out of order, or sum to over 1.
     """
     shown: dict[str, Place] = {}
-    highest, total = 1.0, 0.0
-    own_spots, own_row = audience.own_spots, audience.own_rows.get
-    for spot, p in ranked:
+    highest, total, own_spots = 1.0, 0.0, audience.own_spots
+    for candidate, p in ranked:
         if not 0.0 <= p <= highest:
             raise ValueError(f"the probability {p} is out of range or out of order")
-        highest, name = float(p), spot[0]
+        highest = float(p)
         total += highest
-        if name in shown:
-            continue
-        row = own_row(name)
-        if row is not None and (own := own_spots[row]) == spot:
-            shown[name] = Place(name, own[1], own[2], highest, False)
-        elif place := audience.other_place(spot, highest):
-            shown[name] = place
+        row = candidate if isinstance(candidate, int) else _own_row(candidate, audience)
+        if row is not None:
+            name, lat, lon = own_spots[row]
+            shown.setdefault(name, Place(name, lat, lon, highest, False))
+        elif place := audience.other_place(candidate, highest):  # type: ignore[arg-type]
+            shown.setdefault(place.place, place)
     if total > 1.0001:
         raise ValueError(f"the probabilities sum to {total:.4g}")
     return list(shown.values())[:limit]
+
+
+def _own_row(spot: PlainSpot, audience: Audience) -> int | None:
+    """Return the row of a spot among the user's places, if both its name and position match."""
+    row = audience.own_rows.get(spot[0])
+    return row if row is not None and audience.own_spots[row] == spot else None

@@ -16,9 +16,9 @@ from river import stats
 from roamcast.models.adaptive import inference
 from roamcast.models.adaptive.inference import Networks, TrueMove
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
-from roamcast.models.base import Model, Prediction, Query, Zone, round_down
+from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
-from roamcast.models.history.history import Arrival, History, PlainSpot
+from roamcast.models.history.history import Arrival, History
 from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
@@ -64,8 +64,7 @@ class Adaptive(Model):
         if not may_explore:
             options, chances = options[options >= 0], chances[options >= 0]
         options, chances = inference.rank(options, chances, p_explore, query.n_places)
-        own, others = history.spots, crowd.spots
-        spots = [own[option] if option >= 0 else others[~option] for option in options.tolist()]
+        candidates = [row if row >= 0 else crowd.spots[~row] for row in options.tolist()]
 
         leave_ms = None
         if moment == AT_ARRIVAL:
@@ -74,8 +73,8 @@ class Adaptive(Model):
         elif history.left_ms:
             leave_ms = (history.left_ms,) * 3
         return Prediction(
-            list(zip(spots, chances.tolist(), strict=True)),
-            may_explore and (p_explore >= EXPLORE_FROM or _leads_with_new(spots, history)),
+            list(zip(candidates, chances.tolist(), strict=True)),
+            may_explore and (p_explore >= EXPLORE_FROM or _leads_with_new(candidates, history)),
             max(round_down(p_explore), 0.0001),
             Zone(lat, lon, context.zone_m, p_zone),
             leave_ms,
@@ -137,13 +136,13 @@ def _is_flooding(history: History, arrival: Arrival) -> bool:
     return bool(arrival.since_ms - history.visits.rows["since_ms"][-FLOOD_VISITS] < FLOOD_MS)
 
 
-def _leads_with_new(spots: list[PlainSpot], history: History) -> bool:
+def _leads_with_new(candidates: list[Candidate], history: History) -> bool:
     """Tell whether the first place that the user will be shown is new to them."""
-    for spot in spots:
-        if spot[0] not in history.rows:
-            return spot[0] not in history.dropped
-        if spot == history.spots[history.rows[spot[0]]]:  # Another by that name is not shown.
+    for candidate in candidates:
+        if isinstance(candidate, int):
             return False
+        if candidate[0] not in history.rows:  # A namesake of one of their places is not shown.
+            return candidate[0] not in history.dropped
     return False
 
 

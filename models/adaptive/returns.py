@@ -191,16 +191,20 @@ def _ask_the_crowd(
     places: Array, rows: Array, chosen: Array, crowd: CrowdTables, now: Situation
 ) -> None:
     """Fill in the features of `chosen` that come from the crowd, for the places that it knows."""
-    moves = crowd.moves
+    crowd_rows, moves_to = np.empty(len(rows), np.int32), np.zeros(len(rows), np.int32)
     for i, row in enumerate(rows):
-        option, at = chosen[i], find(crowd.place_slots, places[row].key)
+        crowd_rows[i] = find(crowd.place_slots, places[row].key)
+    for move in crowd.moves:  # A station has thousands, so they are read only once.
+        target, n = move.target, np.int32(move.returns + move.explorations)
+        for i in range(len(rows)):
+            moves_to[i] = n if crowd_rows[i] == target else moves_to[i]
+    for i, row in enumerate(rows):
+        option, at = chosen[i], crowd_rows[i]
+        option.crowd_moves = moves_to[i]
         if at < 0:
             continue
         place = crowd.places[at]
         option.visitors = place.visitors - 1
         option.loyalty = max(place.visits - places[row].visits, 0) / max(place.visitors, 1)
         option.timely = timeliness(place, now)
-        for j in range(len(moves)):
-            if moves[j].target == at:
-                option.crowd_moves = moves[j].returns + moves[j].explorations
         set_category_features(option, place.category, crowd, now)

@@ -7,9 +7,9 @@ exploration, or a place for a return.
 from collections.abc import Callable
 
 from roamcast.models.amichi import markov, zones
-from roamcast.models.base import Model, Prediction, Query
+from roamcast.models.base import Model, Prediction, Query, paired
 from roamcast.models.context import Context, packed_tables
-from roamcast.models.history.history import History, PlainSpot
+from roamcast.models.history.history import History
 
 FRAMEWORKS = ("stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp")
 
@@ -55,6 +55,6 @@ class Framework(Model):
         )
 
 
-def _chain_places(history: History, n_places: int) -> list[tuple[PlainSpot, float]]:
+def _chain_places(history: History, n_places: int) -> list[tuple[int, float]]:
     rows, p = markov.rank(history.places.rows, history.chain.rows, history.here, n_places)
-    return history.ranked(rows, p)
+    return paired(rows, p)

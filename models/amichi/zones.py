@@ -25,7 +25,7 @@ def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
     If they have made no move from it, return the current zone with no probability.
     """
     cell, p = _personal(history.places.rows, history.chain.rows, history.here, side_m)
-    return _zone(cell, side_m, p or None)
+    return _zone(cell, side_m, p if p >= 0 else None)
 
 
 def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
@@ -38,13 +38,13 @@ def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
     cells, counts = _explored_zones(crowd.places.rows, moves, side_m)
     for count, cell in sorted(zip((-counts).tolist(), cells.tolist(), strict=True)):
         if crowd.may_name_zone(side_m, cell) or _holds_any(history.places.rows, side_m, cell):
-            return _zone(cell, side_m, -count / int(counts.sum()))
+            return _zone(cell, side_m, round_down(-count / int(counts.sum())))
     return personal_zone(history, crowd, side_m)
 
 
 def _zone(cell: int, side_m: int, p: float | None) -> Zone:
     lat, lon = _centre_of(cell, side_m)
-    return Zone(lat, lon, side_m, p and round_down(p))
+    return Zone(lat, lon, side_m, p)
 
 
 @jit_inline
@@ -73,7 +73,7 @@ def _slot(cells: Array, n: int, cell: int) -> int:
 
 @jit
 def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int, float]:
-    """Return the cell that most often followed the current one, and its share of those moves."""
+    """Return the cell that most often followed the current one, and its share or else -1."""
     current, is_in_current = _zone_of(places[here], side_m), np.empty(len(places), np.bool_)
     for i in range(len(places)):
         same_row = abs(places[i].lat - places[here].lat) * grid.M_PER_DEGREE <= 1.01 * side_m
@@ -93,7 +93,7 @@ def _personal(places: Array, chain: Array, here: int, side_m: int) -> tuple[int,
             score = by_count_then_recency(counts[slot], lasts[slot])
             if score > best_score:
                 best, best_count, best_score = cells[slot], counts[slot], score
-    return best, best_count / max(total, 1)
+    return best, round_down(best_count / total) if total else -1.0
 
 
 @jit

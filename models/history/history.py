@@ -173,10 +173,6 @@ class History:
             model_states=self.model_states.copy(),
         )
 
-    def ranked(self, rows: Array, p: Array) -> list[tuple[PlainSpot, float]]:
-        """Pair the places in these rows with their probabilities, as a `Prediction` lists them."""
-        return list(zip(map(self.spots.__getitem__, rows.tolist()), p.tolist(), strict=True))
-
     def has_place_near(self, lat: float, lon: float, radius_m: float) -> bool:
         """Tell whether one of the user's places lies within a distance of a point."""
         _, here_lat, here_lon = self.spots[self.here]

@@ -75,3 +75,5 @@ def main() -> None:
         app()
     except RoamcastError as error:
         sys.exit(f"roamcast: {error}")
+    finally:
+        gc.freeze()  # Python's last collection would spend most of a second on the libraries.

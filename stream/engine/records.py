@@ -5,9 +5,9 @@ from datetime import datetime
 
 import msgspec
 
-from roamcast.models.base import Activity, Place, Prediction, Zone
+from roamcast.models.base import Activity, Candidate, Place, Prediction, Zone
 from roamcast.models.geo import grid
-from roamcast.models.history.history import Arrival, History, PlainSpot
+from roamcast.models.history.history import Arrival, History
 from roamcast.models.history.purpose import Profile, profile
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
@@ -106,7 +106,7 @@ def forecast_record(
         raise failure(f"model {model} gave an invalid prediction", error) from error
 
 
-def _places(ranked: Sequence[tuple[PlainSpot, float]], audience: Audience, n: int) -> list[Place]:
+def _places(ranked: Sequence[tuple[Candidate, float]], audience: Audience, n: int) -> list[Place]:
     try:
         return visible_places(ranked, audience, n)
     except (TypeError, ValueError) as error:

@@ -186,7 +186,7 @@ def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, ran
     for history in engine.users.histories.values():
         query = Query(history.since_ms, n_places=100)
         expected = model.predict(history, engine.crowd, query)
-        assert any(spot not in history.spots for spot, _ in expected.places)
+        assert any(spot in crowd.public_spots for spot, _ in expected.places)
         assert model.predict(history, crowd, query) == expected
 
 
