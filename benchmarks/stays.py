@@ -28,9 +28,8 @@ REPEATS = 5
 
 def stays_only(frame):
     engine, now_ms = Engine(Settings(), models=[]), int(time.time() * 1000)
-    tracked = (
-        engine.track(table.to_events(b, now_ms)) for b in table.batches(table.normalise(frame))
-    )
+    batches = (table.to_events(rows, now_ms) for rows in table.batches(table.normalise(frame)))
+    tracked = (engine.track(events, engine.users.admit(events.users)) for events in batches)
     return sum(np.count_nonzero(batch.changes["flags"] & ARRIVED) for batch in tracked)
 
 

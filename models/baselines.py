@@ -5,10 +5,11 @@ import numpy as np
 from roamcast.models.adaptive.model import EXPLORE_FROM
 from roamcast.models.base import Model, Prediction, Query, Zone, paired
 from roamcast.models.context import Context, packed_tables
-from roamcast.models.history.history import History
+from roamcast.models.history.history import KEPT_VISITS, SPARE_VISITS, History
 from roamcast.models.units import SECOND_MS
 
 HALF_LIFE_VISITS = 30
+_WEIGHTS = 0.5 ** (np.arange(KEPT_VISITS + SPARE_VISITS)[::-1] / HALF_LIFE_VISITS)  # Oldest first.
 
 
 class Frequent(Model):
@@ -29,7 +30,7 @@ class Frequent(Model):
             p_explore >= EXPLORE_FROM,
             p_explore,
             Zone(lat, lon, context.zone_m, None),
-            _own_quantiles(history),
+            None if query.start_ms or history.left_ms else _own_quantiles(history),
         )
 
 
@@ -43,7 +44,7 @@ class Decayed(Model):
         """Rank places by their decayed counts, and expect a return."""
         history, _ = packed_tables(context)
         rows = history.visits.rows["place"]
-        weights = 0.5 ** (np.arange(len(rows))[::-1] / HALF_LIFE_VISITS)
+        weights = _WEIGHTS[-len(rows) :]
         counts = np.bincount(rows + 1, weights, len(history.names) + 1)[1:]
         order = np.argsort(-counts, kind="stable")[: query.n_places]
         # Two sums of the same weights may differ in their last bit.

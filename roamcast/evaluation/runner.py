@@ -7,7 +7,7 @@ import polars as pl
 
 from roamcast.evaluation.protocol import Moment, Trial
 from roamcast.models.amichi.framework import Framework, Markov
-from roamcast.models.base import Query
+from roamcast.models.base import Place, Query
 from roamcast.models.baselines import Decayed, Frequent
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
@@ -99,8 +99,6 @@ def _is_sampled() -> pl.Expr:
 def _answer(forecast: Forecast, moment: Moment, outcome: Outcome) -> tuple[Any, ...]:
     """Compare a forecast with what happened, and return a row of `_ANSWERS`."""
     f, places, zone = forecast, forecast.places, forecast.zone
-    ranked = [place.place for place in places if place.place != outcome.ruled_out][:DEPTH]
-    new = [place.place for place in places if place.new][:DEPTH]
     in_zone: tuple[Any, ...] = (None,) * 4
     if zone:
         north_m = (outcome.lat - zone.lat) * grid.M_PER_DEGREE
@@ -110,17 +108,21 @@ def _answer(forecast: Forecast, moment: Moment, outcome: Outcome) -> tuple[Any, 
     leave: tuple[int | None, ...] = (None,) * 3
     if f.leave and moment == "arrived":
         leave = tuple(map(to_epoch_ms, (f.leave.p10, f.leave.p50, f.leave.p90)))
-    return (
-        *(f.model, moment, f.user, f.visit, f.decision, f.p_explore),
-        *((places[0].place, places[0].p) if places else (None, None)),
-        *(
-            among.index(outcome.place) + 1 if outcome.place in among else None
-            for among in (ranked, new)
-        ),
-        *in_zone,
-        *leave,
-        f.activity and f.activity.category,
-    )
+    top = (places[0].place, places[0].p) if places else (None, None)
+    who = f.model, moment, f.user, f.visit
+    ranks, activity = _ranks(places, outcome), f.activity and f.activity.category
+    return *who, f.decision, f.p_explore, *top, *ranks, *in_zone, *leave, activity
+
+
+def _ranks(places: list[Place], outcome: Outcome) -> tuple[int | None, int | None]:
+    """Return the true place's rank in a forecast and among its new places, each up to `DEPTH`."""
+    names = [place.place for place in places]
+    if outcome.place not in names:
+        return None, None
+    at = names.index(outcome.place)
+    rank = at + 1 - (outcome.ruled_out in names[:at])
+    among_new = sum(place.new for place in places[: at + 1]) if places[at].new else DEPTH + 1
+    return rank if rank <= DEPTH else None, among_new if among_new <= DEPTH else None
 
 
 class _Questions:
