@@ -34,17 +34,20 @@ class TrackerCache:
         journal = stored.journal()
         self._journal_bytes = sum(map(len, journal))
         self._journaled = [codec.decode_trackers(users, data) for data in journal]
-        # These users have no stored tracker, so `slots_of` need not ask the store a second time.
+        # What `load` has found, which saves `slots_of` from looking for the same users again.
         self._absent: set[str] = set()
+        self._loaded: tuple[Sequence[str], Array] | None = None
 
     def load(self, names: Sequence[str]) -> list[str]:
         """Read the trackers that are not in memory, and return the users who have none stored."""
-        return self._load(names, self._users.find(names))
+        self._loaded = names, self._users.find(names)
+        return self._load(*self._loaded)
 
     def slots_of(self, names: Sequence[str]) -> Array:
         """Return the slot of each user's tracker, which is read or created if need be."""
-        slots = self._users.find(names)
-        if UNKNOWN in slots.tolist():  # NumPy's own test costs more for a batch of one event.
+        loaded, self._loaded = self._loaded, None
+        slots = loaded[1] if loaded and loaded[0] is names else self._users.find(names)
+        if np.count_nonzero(slots == UNKNOWN):
             self._load(names, slots)
             self._users.admit_unknown(names, slots)
         self._absent.clear()

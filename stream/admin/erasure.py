@@ -82,9 +82,8 @@ def marker(user: str, time_ms: int, partition: int) -> OutgoingRecord:
 def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
     """Find the markers among records, and return when each user was last forgotten, by digest."""
     found: dict[bytes, int] = {}
-    for record in records:
-        is_marker = record.value == NO_EVENTS
-        if is_marker and record.key and (time_ms := time_in_header(record, FORGOTTEN)):
+    for record in [record for record in records if record.value == NO_EVENTS]:
+        if record.key and (time_ms := time_in_header(record, FORGOTTEN)):
             found[record.key] = max(found.get(record.key, 0), time_ms)
     return found
 

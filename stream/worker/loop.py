@@ -225,7 +225,7 @@ def _runs(
 
     The cut keeps records whose results are already published out of a commit with new ones.
     """
-    ends = list(accumulate(len(record.value or b"") + 1 for record in records))
+    ends = list(accumulate([len(record.value or b"") + 1 for record in records]))
     known, start = bisect_left(records, published, key=attrgetter("offset")), 0
     while start < len(records):
         end = bisect_left(ends, ends[start] + most_bytes)
