@@ -122,6 +122,7 @@ class Engine:
         self.batch_model = batch_model
         self.batch_states: dict[str, Any] = {}  # What the batch model keeps about each user.
         self._plan, self._counts_of = plan or self._ask_each_model, counts_of
+        self._sink: ForecastSink  # Each call of `forecast` sets it for its batch.
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
         cells = settings.visits == "cells"

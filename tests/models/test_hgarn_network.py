@@ -1,4 +1,4 @@
-"""HGARN's network and its training, against the plain transcription in benchmarks/dense.py."""
+"""HGARN's network and its training, against the transcription in tests/support/hgarn_paper.py."""
 
 from dataclasses import replace
 
