@@ -50,7 +50,7 @@ def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
             Deployment(kafka, state, namespace, tmp_path, stack),
             RedisNamespace(state, namespace),
         )
-        live.workers(2)
+        workers = live.workers(2)
         live.command("replay", town)
         live.wait_for(len(pl.read_parquet(town)))
         users, added = replayed(town)
@@ -58,6 +58,7 @@ def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
         assert all(node.dbsize() for node in nodes)
         roamcast("forget", users.names[0], "--state", state, "--namespace", namespace)
         assert owned_by_anyone(store) == sorted(users.names[1:])
+        assert [worker.stop() for worker in workers] == [0, 0]  # or they would claim keys anew
         store.clear()
         assert sum(node.dbsize() for node in nodes) <= 1 + len(store.partitions())
 

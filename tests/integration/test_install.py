@@ -92,5 +92,5 @@ def test_it_runs_where_no_compiled_code_can_be_kept(monkeypatch):
     # Permissions would not stop root, so Numba is left only a place that cannot be made.
     monkeypatch.setenv("NUMBA_CACHE_LOCATOR_CLASSES", "UserProvidedCacheLocator")
     monkeypatch.setenv("NUMBA_CACHE_DIR", "/dev/null/cache")
-    code = "from roamcast.models import grid; print(grid.wrap(190.0))"
+    code = "from roamcast.models.geo import grid; print(grid.wrap(190.0))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"-170.0\n"

@@ -27,14 +27,17 @@ def assert_equals_replay(live, trace, model, n_workers):
     assert by_user(live.read()) == by_user(expected.lines) != []
 
 
-# Each trace takes one of these in a plain run, and all of them under --exhaustive.
+# A plain run takes the start of each trace through one of these, and --exhaustive all through all.
+PLAIN_ROWS = 30_000
 SETUPS = [("stmp-psp", 2), ("markov", 1), ("ieip-psp", 2), ("stmp-psp", 1)]
 SETUPS += [("markov", 2), ("ieip-psp", 1), ("stmp-jsp", 1), ("ieip-jsp", 1), ("adaptive", 1)]
 
 
 def test_forecasts_equal_those_of_replay(kafka, state, namespace, tmp_path, trace, request):
     one = SETUPS[request.node.callspec.indices["trace"] % len(SETUPS)]
-    for model, n in SETUPS if request.config.getoption("exhaustive") else [one]:
+    if not (exhaustive := request.config.getoption("exhaustive")):
+        pl.read_parquet(trace).head(PLAIN_ROWS).write_parquet(trace := tmp_path / "head.parquet")
+    for model, n in SETUPS if exhaustive else [one]:
         with ExitStack() as stack:
             live = Deployment(kafka, state, f"{namespace}-{model}-{n}", tmp_path, stack)
             assert_equals_replay(live, trace, model, n)
