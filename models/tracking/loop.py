@@ -64,6 +64,7 @@ class Reason(IntEnum):
     TOO_FAST = 11
     LEAP = 12
     TOO_DEEP = 13
+    ENCRYPTED = 14
 
 
 class Columns(NamedTuple):
@@ -91,6 +92,20 @@ def track(events: Columns, slots: Array, trackers: Array, rules: Rules) -> tuple
     # This allows for a change at every event, but only the pages that are written use memory.
     changes = np.zeros(len(events.user), CHANGE)
     return reasons, changes[: _track(events, slots, trackers, rules, reasons, changes)]
+
+
+def screen(events: Columns) -> Array:
+    """Return each event's `Reason` as far as the event alone tells it, or 0 if it is sound."""
+    reasons = np.zeros(len(events.user), np.uint8)
+    _screen_all(Columns(*map(_read_only, events)), reasons)
+    return reasons
+
+
+@jit
+def _screen_all(events: Columns, reasons: Array) -> None:
+    for i in range(len(reasons)):
+        fix = Fix(events.time_ms[i], events.lat[i], events.lon[i], 0.0)
+        reasons[i] = _screen(fix, events.until_ms[i], events.received_ms[i]).value
 
 
 def _read_only(column: Array) -> Array:
