@@ -56,22 +56,25 @@ class Trace:
     """Holds events sorted by time, on disk if they are many.
 
     Iterating yields event tables, earliest first, and can be repeated. Events with equal times
-    keep their input order. `len` gives the number of events.
+    keep their input order. `len` gives the number of events, and `span_ms` the time from the first
+    to the last.
     """
 
     def __init__(self, tables: Iterable[pl.DataFrame]) -> None:
         self._file: IO[bytes] | None = None
         self._runs: list[list[_Page]] = []
         self._size, self._span_pages = 0, RUN_BYTES
+        self._ends_ms: list[int] = []  # The first and the last time of each run.
         held: list[pl.DataFrame] = []
         held_bytes = 0
         for rows in tables:
             held.append(rows)
             self._size += len(rows)
             if (held_bytes := held_bytes + _bytes_in(rows)) >= RUN_BYTES:
-                self._spill(_sorted(held))
+                self._spill(self._run_of(held))
                 held, held_bytes = [], 0
-        self._last = _sorted(held) if held else pl.DataFrame()
+        self._last = self._run_of(held) if held else pl.DataFrame()
+        self.span_ms = max(self._ends_ms, default=0) - min(self._ends_ms, default=0)
 
     def __len__(self) -> int:
         return self._size
@@ -83,6 +86,12 @@ class Trace:
     def rows(self) -> pl.DataFrame:
         """Return all the events as one table in memory."""
         return pl.concat(self, how="diagonal").drop(ORIGIN, strict=False)
+
+    def _run_of(self, tables: list[pl.DataFrame]) -> pl.DataFrame:
+        """Sort tables into one run, and note its ends."""
+        rows = _sorted(tables)
+        self._ends_ms += *rows["time"].head(1), *rows["time"].tail(1)
+        return rows
 
     def _spill(self, rows: pl.DataFrame) -> None:
         """Append a sorted run to the temporary file."""

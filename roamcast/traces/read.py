@@ -1,5 +1,6 @@
 """This module reads files into a trace, and data frames into an event table."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from roamcast.traces.formats.raw import TABLE_ROWS, numbered
 from roamcast.traces.hints import Hints
 from roamcast.traces.interpret import Interpreter, Origin
 from roamcast.traces.rejections import SHOWN, RejectionLog, origins
+from roamcast.traces.rollover import Rollovers
 from roamcast.traces.sources import NotATrace, Source, reading, sources_in
 
 
@@ -28,7 +30,7 @@ def read(
 
     Rows may come in any order. Those with equal times keep the order of the files, and of the rows
     within each. `hints` says how to read ambiguous files, and `rejections` receives unusable
-    rows and notes.
+    rows and notes. Dates that a GPS week rollover made early are corrected.
 
     A file that holds no trace is skipped if it was found in a folder or an archive. Raises
     `RoamcastError` if such a file was named directly, if a file is unreadable or ambiguous, or if
@@ -45,6 +47,9 @@ def read(
         reader.rejections.note(f"passed over {why.partition('; ')[0]}")
     if passed_over[SHOWN:]:
         reader.rejections.note(f"passed over {len(passed_over) - SHOWN:,} more files")
+    if (rollovers := Rollovers(trace, trace.span_ms)).rows:
+        reader.rejections.note(rollovers.note)
+        return Trace(map(rollovers.corrected, trace))
     return trace
 
 
@@ -52,14 +57,20 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
     """Return a data frame as an event table in time order, and its unreadable rows by reason.
 
     The second result is a count for each reason. Raises `RoamcastError` if a required column is
-    missing, if the frame is ambiguous, or if it has unreadable rows and no usable ones.
+    missing, if the frame is ambiguous, or if it has unreadable rows and no usable ones. A GPS
+    week rollover is corrected, with a warning in the log.
     """
     rejections, name = RejectionLog(), "the frame"
     raw = numbered(raw, 0).with_columns(origins(rejections.add_file(name, "row")))
     rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, rejections).usable(raw)
     if rows.is_empty() and rejections.examples:
         raise RoamcastError(f"{rejections.examples[0]}; no row is usable")
-    return table.in_time_order(rows), rejections.unread
+    rows = table.in_time_order(rows)
+    span_ms = rows["time"][-1] - rows["time"][0] if len(rows) else 0
+    if (rollovers := Rollovers([rows], span_ms)).rows:
+        logging.getLogger("roamcast.traces").warning("%s", rollovers.note)
+        rows = table.in_time_order(rollovers.corrected(rows))
+    return rows, rejections.unread
 
 
 class _Reader:
