@@ -11,7 +11,7 @@ import polars as pl
 from roamcast.models.errors import RoamcastError
 from roamcast.models.units import DAY_MS
 from roamcast.traces import columns, positions, table, times, user_column
-from roamcast.traces.formats.raw import CRS
+from roamcast.traces.formats.raw import CRS, REASON
 from roamcast.traces.hints import OPTIONAL, REQUIRED, Hints
 from roamcast.traces.rejections import RejectionLog
 from roamcast.traces.sources import NotATrace
@@ -58,6 +58,12 @@ class Interpreter:
         Rows that the file itself marks as invalid are dropped without being logged. Raises
         `NotATrace` if a required column is missing, and `RoamcastError` if the file is ambiguous.
         """
+        if REASON in raw and len(raw) and not raw[REASON].has_nulls():
+            # No row was read, so their reasons say more than a complaint about columns would.
+            nothing = self._fields(raw, {})
+            return self._account.screen(
+                raw.with_columns(nothing), nothing, table.normalise(nothing)
+            )
         found = columns.match(raw.columns, self._chosen, self._name)
         if self._is_first:
             self._require(found, raw.columns)

@@ -23,7 +23,7 @@ async def publish(sender: Sender, decoded: Decoded) -> None:
     """Send each event to the locations topic, keyed by its user.
 
     An event is dated by its time of receipt, or by the time of sending if it has none. Input that
-    is not an event is sent too, without a key, so that a worker puts it on the rejected topic.
+    is not an event is sent too, so that a worker puts it on the rejected topic.
     """
     received_ms = decoded.events.columns.received_ms.tolist()
     events = zip(decoded.events.users, decoded.sources, received_ms, strict=True)
@@ -31,7 +31,9 @@ async def publish(sender: Sender, decoded: Decoded) -> None:
         OutgoingRecord("locations", u.encode(), e, None, ms if ms > 0 else None)
         for u, e, ms in events
     ]
-    records += [OutgoingRecord("locations", None, unusable.data) for unusable in decoded.unusable]
+    for unusable in decoded.unusable:
+        user = decoded.user_of(unusable)
+        records.append(OutgoingRecord("locations", user.encode() if user else None, unusable.data))
     await sender.send(records)
 
 

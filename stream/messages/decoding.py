@@ -48,6 +48,15 @@ class Decoded(NamedTuple):
     sources: list[bytes]  # The JSON of each event on its own.
     unusable: list[Unusable]
     adapted: bool  # Whether a device message was among the records.
+    senders: Sequence[str | None] = ()  # The sender of each record, if they are known.
+
+    def user_of(self, unusable: Unusable) -> str | None:
+        """Return the user whom unusable input names, or else its sender, if either is known."""
+        try:
+            return str(_decode_named(unusable.data).user)
+        except _FAULTS:
+            sender = self.senders[unusable.record] if self.senders else None
+            return sender and sender[:MAX_ID_LENGTH]
 
     def take(self, rows: list[int]) -> "Decoded":
         """Return only the events at these indices, in that order. `unusable` is kept whole."""
@@ -63,10 +72,15 @@ class Decoded(NamedTuple):
         return self if is_sorted else self.take(times_ms.argsort(kind="stable").tolist())
 
 
-class _Event(msgspec.Struct, gc=False):
-    """An event as it may be written in JSON, with looser types than `Event` has."""
+class _Named(msgspec.Struct, gc=False):
+    """Any JSON object that names a user."""
 
     user: Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | _Number
+
+
+class _Event(_Named, gc=False):
+    """An event as it may be written in JSON, with looser types than `Event` has."""
+
     time: _Text | float
     lat: float
     lon: float
@@ -82,6 +96,7 @@ class _Event(msgspec.Struct, gc=False):
 # The decoders are not strict, since some senders quote their numbers.
 _decode_record = msgspec.json.Decoder(_Event | list[msgspec.Raw], strict=False).decode
 _decode_element = msgspec.json.Decoder(_Event, strict=False).decode
+_decode_named = msgspec.json.Decoder(_Named, strict=False).decode
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
 
@@ -90,15 +105,17 @@ def decode(
     received_ms: Array | int = 0,
     senders: Sequence[str | None] = (),
     as_one: bool = False,
+    ignores_topic: bool = False,
 ) -> Decoded:
     """Decode records that each hold an event, a device message, or an array of those.
 
     Null records are skipped, and whatever else is not an event is listed in `unusable`.
     `received_ms` is the time of receipt of each record, or one time for all. `senders` gives each
     record's user, for device messages that name none. With `as_one`, the limit on the events in one
-    record applies to all the records together.
+    record applies to all the records together. With `ignores_topic`, the sender is the user even of
+    an OwnTracks message that has a topic.
     """
-    decoder = _Decoder(values, senders, as_one)
+    decoder = _Decoder(values, senders, as_one, ignores_topic)
     found, records, sources = decoder.found, decoder.records, decoder.sources
     for record, value in enumerate(values):
         if value is None:
@@ -120,16 +137,21 @@ def decode(
         else:
             decoder.add(record, item)
     events = _in_columns(found, np.full(len(values), received_ms).take(records))
-    return Decoded(events, records, sources, decoder.unusable, decoder.adapted)
+    return Decoded(events, records, sources, decoder.unusable, decoder.adapted, senders)
 
 
 class _Decoder:
     """Collects the results of `decode`, and handles the records that are not one plain event."""
 
     def __init__(
-        self, values: Sequence[bytes | None], senders: Sequence[str | None], as_one: bool
+        self,
+        values: Sequence[bytes | None],
+        senders: Sequence[str | None],
+        as_one: bool,
+        ignores_topic: bool,
     ) -> None:
         self._values, self._senders, self._as_one = values, senders, as_one
+        self._ignores_topic = ignores_topic
         self.found: list[_Event] = []
         self.records: list[int] = []
         self.sources: list[bytes] = []
@@ -164,7 +186,12 @@ class _Decoder:
 
     def adapt(self, record: int, message: bytes, fault: Exception) -> None:
         """Decode what is not an event as a device message, or else list it as unusable."""
-        events = _adapted(message, self._senders[record] if self._senders else None)
+        sender = self._senders[record] if self._senders else None
+        try:
+            events = _adapted(message, sender, self._ignores_topic)
+        except device_formats.Encrypted as why:
+            self.unusable.append(Unusable(record, message, Reason.ENCRYPTED, str(why)))
+            return
         if events is None:
             self.unusable.append(_unusable(record, message, fault))
         else:
@@ -199,13 +226,13 @@ def _plain(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
-def _adapted(json: bytes, sender: str | None) -> list[bytes] | None:
+def _adapted(json: bytes, sender: str | None, ignores_topic: bool) -> list[bytes] | None:
     """Return the events in a device message as JSON, or None if it is no such message.
 
     They are sorted by time, since a phone that was offline uploads them in any order.
     """
     try:
-        events = device_formats.events_in(orjson.loads(json), sender)
+        events = device_formats.events_in(orjson.loads(json), sender, ignores_topic)
         if events and len(events) > 1:
             events.sort(key=lambda event: parse_time(str(event["time"]))[0])
         return None if events is None else list(map(orjson.dumps, events))

@@ -81,7 +81,10 @@ def _records(line: int, item: Any, user: str) -> list[Record]:
     if type(item) is not dict:
         text = str(item)[:10_000]
         return [] if item is None else [unreadable(line, "bad_field", "not an object", text)]
-    records = device_formats.events_in(item, user)
+    try:
+        records = device_formats.events_in(item, user)
+    except device_formats.Encrypted as why:
+        return [unreadable(line, "encrypted", str(why), orjson.dumps(item).decode())]
     if records is None:
         records = _of_feature(item) if item.get("type") == "Feature" else [item]
     for record in records:
