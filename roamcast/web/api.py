@@ -8,6 +8,7 @@ import orjson
 from aiohttp import web
 
 from roamcast.models.errors import BadRequest
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
 from roamcast.web.access import Access
 from roamcast.web.auth import Refusal, may_read
@@ -39,9 +40,14 @@ class Api:
         post = Post(request, await request.read())
         rejected = await self._service.post(post.decoded)
         # A client that may only post is not told of the engine's rejections, because `late` and
-        # `too_fast` would reveal when and where a user was last seen.
+        # `too_fast` would reveal when and where a user was last seen. It still hears of those that
+        # the event alone explains.
         status, body = post.reply(rejected if may_read(request, self._access) else ())
-        return json_reply(body, status)
+        return json_reply(encode(body), status)
+
+    async def rejections(self, request: web.Request) -> web.Response:
+        """Reply with the latest rejections, newest first, of everyone or only of `?user=`."""
+        return json_reply(encode(await self._service.rejections(request.query.get("user"))))
 
     async def forecast(self, request: web.Request) -> web.Response:
         """Reply with the user's latest forecast, or with one for a move at the time `?at=`."""

@@ -33,7 +33,9 @@ from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import log
 from roamcast.stream.worker.locations_job import LocationsJob
+from roamcast.web.auth import Refusal
 from roamcast.web.broadcast import Broadcast
+from roamcast.web.rejections import Rejection
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
 PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
@@ -68,6 +70,15 @@ class ClusterService(Service):
                     )
             await clients.publish(self._sender, decoded)
         return ()
+
+    async def rejections(self, user: str | None) -> list[Rejection]:
+        """Refuse, and point to the rejected topic, which a worker needs no right to read."""
+        raise Refusal(
+            404,
+            f"a worker's rejections are on the topic {self._cluster.topic('rejected')}: read them "
+            f"with `roamcast subscribe --namespace {self._cluster.namespace} --topic rejected "
+            "--from-start`",
+        )
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Compute the user's forecast from the state in Redis, and return it as JSON.

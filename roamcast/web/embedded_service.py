@@ -18,6 +18,7 @@ from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
+from roamcast.web.rejections import LatestRejections, Rejection
 from roamcast.web.service import MAPPED_USERS, MODEL_FAILED, Service, Unavailable
 
 log = logging.getLogger("roamcast.serve")
@@ -42,7 +43,7 @@ class EmbeddedService(Service):
         self.monitor = Monitor()
         self.broadcast = Broadcast(self.monitor.scores)
         self._embedded, self._positions = embedded, PositionReader(embedded.store)
-        self._batch = _Batch()
+        self._batch, self._rejections = _Batch(), LatestRejections()
 
     def take(self, events: Events) -> Output:
         """Process and commit events that did not come over HTTP, and return the output."""
@@ -52,16 +53,20 @@ class EmbeddedService(Service):
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
-        rejected: Sequence[tuple[int, str]] = ()
-        if decoded.sources:
-            output, batch = self._process(decoded.events)
+        output, batch = self._process(decoded.events) if decoded.sources else (Output(), None)
+        # These are kept before the pause below, so that an erasure during it finds them.
+        self._rejections.add(decoded, output.rejected)
+        if batch:
             # Let other posts that have arrived join the batch, so that they share one disk write.
             await asyncio.sleep(0)
             self._commit(batch)
-            rejected = output.rejected
         for unusable in decoded.unusable:
             self.monitor.summary.reject_unread(unusable.reason.name.lower())
-        return rejected
+        return output.rejected
+
+    async def rejections(self, user: str | None) -> list[Rejection]:
+        """Return the latest rejections of one user, or of everyone, newest first."""
+        return self._rejections.of(user)
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Return the user's latest forecast as JSON, or one for a move at `at_ms`."""
@@ -87,6 +92,7 @@ class EmbeddedService(Service):
         if not self._batch.is_lost:
             self._commit(self._batch)
         self.broadcast.forget(user)
+        self._rejections.forget(user)
         with self._state() as embedded:
             return embedded.forget(user)
 

@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 from urllib.parse import parse_qsl
 
 import orjson
 from aiohttp import web
 
+from roamcast.models.tracking.loop import Reason, screen
 from roamcast.stream import clock
 from roamcast.stream.messages import device_formats
 from roamcast.stream.messages.decoding import MAX_RECORD_EVENTS, Decoded, decode
 from roamcast.web.auth import Refusal, basic_auth
+from roamcast.web.rejections import rejections_in
 
 SHOWN_REJECTIONS = 100  # The most rejected events that one reply lists.
 UNNAMED = "unnamed"  # The user for a device that names nobody, so that its fixes are not lost.
@@ -49,7 +52,8 @@ class Post:
         else:
             fields = {**fields, **dict(parse_qsl(body.decode(errors="replace")))}
             values = [body] if body else []
-        sender = _sender(request, fields)
+        named = fields.get("user") or fields.get("id") or fields.get("deviceid")
+        sender = (named or _login(request, fields)).encode(errors="replace").decode() or UNNAMED
         self._is_query = not is_json and (is_a_fix(fields) or "id" in fields)
         if self._is_query:
             fields = {name: with_plus(value) for name, value in fields.items()}
@@ -57,45 +61,40 @@ class Post:
         if len(values) > MAX_RECORD_EVENTS:
             raise Refusal(413, f"a body may have {MAX_RECORD_EVENTS:,} events at most")
         self.decoded: Decoded = decode(
-            values, now_ms, [sender] * len(values), as_one=True
+            values, now_ms, [sender] * len(values), as_one=True, ignores_topic=bool(named)
         ).in_time_order()
 
     def reply(self, rejected: Sequence[tuple[int, str]]) -> tuple[int, Any]:
         """Return the HTTP status and the JSON body of the reply.
 
-        `rejected` holds the index and reason of each event that the engine rejected. A tracking app
-        gets status 200 even for a bad fix, which it would otherwise send again for ever. Other
-        clients get 400 if nothing in the body was an event.
+        `rejected` holds the index and reason of each event that the engine rejected. An event that
+        is unsound in itself counts as rejected even if it is not among them. A tracking app gets
+        status 200 even for a bad fix, which it would otherwise send again for ever. Other clients
+        get 400 if nothing in the body was an event.
         """
-        body, (events, _, sources, unusable, adapted) = self._body, self.decoded
-        if not self._is_query and (not body or (adapted and b'"_type"' in body)):
+        body, decoded = self._body, self.decoded
+        if not self._is_query and (not body or (decoded.adapted and b'"_type"' in body)):
             return 200, []  # OwnTracks expects an empty array.
-        faults: list[tuple[str, str | None, bytes]]
-        faults = [(u.reason.name.lower(), u.detail, u.data) for u in unusable[:SHOWN_REJECTIONS]]
-        faults += [(why, None, sources[event]) for event, why in rejected[:SHOWN_REJECTIONS]]
-        failed = unusable and not sources and not (self._is_query or adapted)
+        unusable, reasons = decoded.unusable, screen(decoded.events.columns)
+        unsound = {i: Reason(reasons[i]).name.lower() for i in reasons.nonzero()[0].tolist()}
+        rejected = sorted((unsound | dict(rejected)).items())
+        # An encrypted message from OwnTracks fails too. Android then keeps it, and sends it in the
+        # clear once the key is gone. iOS shows the error and drops it, whereas after a 5xx it would
+        # send the same bytes for ever, since it encrypts a message before queuing it.
+        failed = unusable and not decoded.sources and not (self._is_query or decoded.adapted)
         return 400 if failed else 200, {
             **({"error": unusable[0].detail} if failed else {"result": "ok"}),
-            "accepted": len(events) - len(rejected),
+            "accepted": len(decoded.events) - len(rejected),
             "rejected": len(unusable) + len(rejected),
-            "rejections": [
-                {"reason": reason, "detail": detail, "event": data[:500].decode(errors="replace")}
-                for reason, detail, data in faults[:SHOWN_REJECTIONS]
-            ],
+            "rejections": list(islice(rejections_in(decoded, rejected), SHOWN_REJECTIONS)),
         }
 
 
-def _sender(request: web.Request, fields: Mapping[str, str]) -> str:
-    """Return the user to assign to device messages that name none.
-
-    It comes from the fields, else OwnTracks' user and device, else the basic login name.
-    """
+def _login(request: web.Request, fields: Mapping[str, str]) -> str:
+    """Return OwnTracks' user and device, or else the basic login name, or else nothing."""
     headers = request.headers
-    named = fields.get("user") or fields.get("id") or fields.get("deviceid")
-    if not named:
-        user = headers.get("X-Limit-U") or fields.get("u")
-        device = headers.get("X-Limit-D") or fields.get("d")
-        if not user and "Authorization" in headers and (basic := basic_auth(request)):
-            user = basic.login
-        named = "/".join(filter(None, (user, device)))
-    return named.encode(errors="replace").decode() or UNNAMED
+    user = headers.get("X-Limit-U") or fields.get("u")
+    device = headers.get("X-Limit-D") or fields.get("d")
+    if not user and "Authorization" in headers and (basic := basic_auth(request)):
+        user = basic.login
+    return "/".join(filter(None, (user, device)))

@@ -72,6 +72,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.get("/users/{user:(?s:.+)}/forecast", guarded("read", api.forecast)),
             web.get("/users/{user:(?s:.+)}", guarded("read", api.export)),
             web.delete("/users/{user:(?s:.+)}", guarded("read", api.forget)),
+            web.get("/rejections", guarded("read", api.rejections)),
             web.get("/predictions", guarded("read", api.predictions), allow_head=False),
             web.get("/openapi.json", guarded("none", spec)),
             web.get("/asyncapi.json", guarded("none", spec)),

@@ -8,6 +8,7 @@ from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast
+from roamcast.web.rejections import Rejection
 
 MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
 # A model's own error may hold positions, so only the log has it.
@@ -32,6 +33,12 @@ class Service(Protocol):
         """Take in events, and return once they are durable.
 
         Returns the index and reason of each event that is already known to be rejected.
+        """
+
+    async def rejections(self, user: str | None) -> list[Rejection]:
+        """Return the latest rejections of one user, or of everyone, newest first.
+
+        Raises `Refusal`, which says where they are, if this service does not keep them.
         """
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:

@@ -11,20 +11,14 @@ import msgspec
 from roamcast.models.tracking.loop import Reason
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
 from roamcast.stream.messages.schema import Event, Forecast, Visit
-
-
-class Rejection(msgspec.Struct):
-    """An event that was not used, with the reason. `event` holds its first 500 bytes."""
-
-    reason: str
-    detail: str | None
-    event: str
+from roamcast.web.rejections import LISTED, Rejection
 
 
 class Receipt(msgspec.Struct):
     """The reply to a post, which counts the events that were accepted and rejected.
 
-    On a worker, `accepted` events have reached Kafka, and may still be rejected later.
+    On a worker, or with the token for posting, `accepted` events are sound in themselves. They may
+    still be rejected in the light of their user's other events.
     """
 
     result: Literal["ok"]
@@ -39,7 +33,7 @@ class Failure(msgspec.Struct):
     error: str
 
 
-_TYPES = Event, Forecast, Visit, Receipt, Failure
+_TYPES = Event, Forecast, Visit, Receipt, Rejection, Failure
 _TEXT = {"type": "string"}
 
 
@@ -128,7 +122,10 @@ def openapi() -> dict[str, Any]:
                 "post": _operation(
                     "Post location events, which are durable by the time of the reply",
                     receipt,
-                    query={"user": "The user to assign to device messages that name no user"},
+                    query={
+                        "user": "The user to assign to OwnTracks' messages, and to other device "
+                        "messages that name no user"
+                    },
                     requestBody=body,
                 ),
                 "get": _operation(
@@ -152,6 +149,14 @@ def openapi() -> dict[str, Any]:
                     "Get everything that is stored about the user", _object(user=_TEXT)
                 ),
                 "delete": _operation("Erase the user", _object(known={"type": "boolean"})),
+            },
+            "/rejections": {
+                "get": _operation(
+                    f"Get the latest {LISTED:,} rejections, newest first. A worker answers 404, "
+                    "and names the topic that has them",
+                    {"type": "array", "items": _ref("Rejection")},
+                    query={"user": "List only the rejections of the user with this id"},
+                )
             },
             "/predictions": {
                 "get": _operation(
