@@ -13,6 +13,7 @@ from roamcast.cli.serve import until_stopped
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
+from roamcast.simulation.names import Device, Disorder
 from roamcast.web.access import Access
 
 if TYPE_CHECKING:
@@ -94,43 +95,76 @@ def simulate(
             "`checkins`, which are the stays without their end."
         ),
     ] = "fixes",
-    interval_s: Annotated[
-        float,
+    device: Annotated[
+        Device,
         typer.Option(
-            help="The number of seconds between one person's GPS fixes.", min=1, max=86_400
+            help="What takes the fixes. A `steady` phone reports day and night, and `tunnels` is "
+            "one that loses parts of trips. The OwnTracks apps report after 500 m, and Traccar "
+            "Client after 75 m. An `ignition` tracker reports only while driving. A `noisy` one "
+            "errs by 80 m."
         ),
-    ] = 60,
+    ] = "steady",
+    disorder: Annotated[
+        Disorder | None,
+        typer.Option(
+            help="Write the rows in the order in which they would be delivered: after two or eight "
+            "hours offline each day, with the eight hours' backlog newest first or shuffled, or "
+            "from two senders of which one uploads at night. By default they are in time order."
+        ),
+    ] = None,
+    interval_s: Annotated[
+        float | None,
+        typer.Option(
+            help="The number of seconds between one person's GPS fixes, of which a device may "
+            "report only some. The default depends on --device, and is 60 for a steady phone.",
+            min=1,
+            max=86_400,
+        ),
+    ] = None,
     seed: o.Seed = 0,
 ) -> None:
     """Write a file of simulated location events, to try the other commands on.
 
     The simulated people follow routines and sometimes explore new places.
     """
+    if kind != "fixes" and device != "steady":
+        raise RoamcastError("--device goes with --kind fixes")
+
+    from roamcast.simulation.delivery import delivered
     from roamcast.traces import table
     from roamcast.traces.write import Files
 
     with Files().table(out) as write:
-        rows = _simulated(users, days, seed, kind, interval_s)
-        write(table.with_dates(rows))
+        rows = _simulated(users, days, seed, kind, interval_s, device)
+        write(table.with_dates(delivered(rows, disorder, seed) if disorder else rows))
     say(f"{len(rows):,} events of {users:,} users written to {out}")
 
 
-def _simulated(users: int, days: int, seed: int, kind: Kind, interval_s: float) -> "pl.DataFrame":
+def _simulated(
+    users: int,
+    days: int,
+    seed: int,
+    kind: Kind,
+    interval_s: float | None,
+    device: Device = "steady",
+) -> "pl.DataFrame":
     """Return everyone's simulated events as one event table, in time order."""
     import polars as pl
 
-    from roamcast.simulation import simulate
+    from roamcast.simulation import devices, simulate
     from roamcast.traces import table
 
-    if users * days * (86_400 / interval_s if kind == "fixes" else 4) > MAX_SIMULATED_ROWS:
+    fixes = kind == "fixes"
+    if users * days * (devices.daily_rows(device, interval_s) if fixes else 4) > MAX_SIMULATED_ROWS:
         raise RoamcastError(
             f"that is over {MAX_SIMULATED_ROWS:,} rows: use fewer --users or --days"
         )
     traces = []
     with progress("simulating", users) as advance:
         for life in simulate.lives(users, days, seed):
-            fixes = kind == "fixes"
-            traces.append(simulate.fixes_of(life, interval_s) if fixes else simulate.stays_of(life))
+            traces.append(
+                devices.reports_of(life, device, interval_s) if fixes else simulate.stays_of(life)
+            )
             advance(1)
     rows = table.in_time_order(pl.concat(traces, rechunk=True))
     return rows.drop("until") if kind == "checkins" else rows

@@ -38,7 +38,7 @@ def stays_of(life: Life) -> pl.DataFrame:
     spots, since_s, until_s = zip(*stays, strict=True)
     place, category, east_m, north_m = zip(*spots, strict=True)
     return _events(name, np.array(since_s), np.array(east_m), np.array(north_m)).with_columns(
-        place=pl.Series(place), category=pl.Series(category), until=_ms(np.array(until_s))
+        place=pl.Series(place), category=pl.Series(category), until=epoch_ms(np.array(until_s))
     )
 
 
@@ -48,11 +48,33 @@ def fixes_of(life: Life, interval_s: float, start_s: float = 0, end_s: float = 0
     `start_s` and `end_s` count from the start of the simulation. An `end_s` of 0 means the end of
     the last whole day. Each call advances the life's random generator, so it gives other fixes.
     """
-    name, stays, rng = life
-    end_s = end_s or stays[-1].until_s // DAY_S * DAY_S
-    times_s = np.arange(start_s + rng.uniform(0, interval_s), end_s, interval_s)
-    n = len(times_s)
+    _, stays, rng = life
+    times_s = np.arange(start_s + rng.uniform(0, interval_s), end_s or end_of(life), interval_s)
+    edges_s = np.array([(stay.since_s, stay.until_s) for stay in stays]).ravel()
+    categories = pl.Series([c for stay in stays for c in (None, stay.spot.category)] + [None])
+    return fixes_at(life, times_s).with_columns(
+        category=categories.gather(edges_s.searchsorted(times_s))
+    )
 
+
+def fixes_at(life: Life, times_s: Array, noise_m: float | None = None) -> pl.DataFrame:
+    """Return an event table of noisy fixes at the given times in the simulation.
+
+    They are a phone's, which state their accuracy and are now and then far off. With `noise_m`
+    they state none, and err by that standard deviation both to the east and to the north.
+    """
+    name, stays, rng = life
+    n, true_m = len(times_s), positions_at(stays, times_s)
+    if noise_m is not None:
+        return _events(name, times_s, *(m + rng.normal(0, noise_m, n) for m in true_m))
+    accuracy_m = np.where(rng.random(n) < POOR_FIXES, 600, 14) * rng.lognormal(0, 0.4, n)
+    error_m = np.where(rng.random(n) < SPIKES, 2000, accuracy_m / 1.5)
+    east, north = (m + rng.normal(0, error_m) for m in true_m)
+    return _events(name, times_s, east, north).with_columns(accuracy_m=accuracy_m.round())
+
+
+def positions_at(stays: list[Stay], times_s: Array) -> list[Array]:
+    """Return how far east and how far north of the city's centre a person is at each time."""
     route = []  # Each trip runs east or west, and then north or south.
     for (spot, since_s, until_s), following in zip(stays, [*stays[1:], stays[-1]], strict=True):
         route += [(since_s, spot.east_m, spot.north_m), (until_s, spot.east_m, spot.north_m)]
@@ -62,19 +84,16 @@ def fixes_of(life: Life, interval_s: float, start_s: float = 0, end_s: float = 0
             turn_s = until_s + (following.since_s - until_s) * east_m / way_m
             route.append((turn_s, following.spot.east_m, spot.north_m))
     route_s, *route_m = np.array(route).T
-
-    accuracy_m = np.where(rng.random(n) < POOR_FIXES, 600, 14) * rng.lognormal(0, 0.4, n)
-    error_m = np.where(rng.random(n) < SPIKES, 2000, accuracy_m / 1.5)
-    east, north = (np.interp(times_s, route_s, m) + rng.normal(0, error_m) for m in route_m)
-
-    edges_s = np.array([(stay.since_s, stay.until_s) for stay in stays]).ravel()
-    categories = pl.Series([c for stay in stays for c in (None, stay.spot.category)] + [None])
-    return _events(name, times_s, east, north).with_columns(
-        accuracy_m=accuracy_m.round(), category=categories.gather(edges_s.searchsorted(times_s))
-    )
+    return [np.interp(times_s, route_s, m) for m in route_m]
 
 
-def _ms(times_s: Array) -> Array:
+def end_of(life: Life) -> float:
+    """Return the end of a life's last whole day, in seconds from the start of the simulation."""
+    _, stays, _ = life
+    return stays[-1].until_s // DAY_S * DAY_S
+
+
+def epoch_ms(times_s: Array) -> Array:
     """Convert times in the simulation to epoch milliseconds, dropping fractions of a second."""
     return START_MS + times_s.astype(np.int64) * SECOND_MS
 
@@ -86,7 +105,7 @@ def _events(name: str, times_s: Array, east_m: Array, north_m: Array) -> pl.Data
     return pl.DataFrame(
         {
             "user": pl.repeat(name, len(times_s), eager=True),
-            "time": _ms(times_s),
+            "time": epoch_ms(times_s),
             "lat": lat.round(6),
             "lon": lon.round(6),
             "utc_offset_min": np.full(len(times_s), UTC_OFFSET_MIN),

@@ -1,0 +1,18 @@
+"""This module names the simulated devices and disorders.
+
+It imports no library, so that the command line can list the names without loading any.
+"""
+
+from typing import Literal, TypeAlias
+
+Device: TypeAlias = Literal[
+    "steady",
+    "owntracks-ios",
+    "owntracks-android",
+    "traccar-client",
+    "ignition",
+    "ignition-heartbeat",
+    "noisy",
+    "tunnels",
+]
+Disorder: TypeAlias = Literal["offline-2h", "offline-8h", "newest-first", "shuffled", "two-senders"]
