@@ -1,7 +1,7 @@
 """The metrics turn forecasts and their outcomes into figures, each with a 95% interval.
 
-The intervals come from a bootstrap over users. Every figure is a function of sums over rows, so the
-rows are summed once for each user, and resampling the users is one matrix product.
+The intervals come from a bootstrap over users. Every figure but a median is a function of sums over
+rows, so the rows are summed once for each user, and resampling the users is one matrix product.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,14 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.tables import Array
-from roamcast.models.units import HOUR_MS
+from roamcast.models.units import HOUR_MS, MINUTE_MS
 
 # The values of K in recall@K and ndcg@K.
 CUTOFFS = (1, 5, 10, 20)
 RESAMPLES = 1000
 CALIBRATION_BINS = 10
+NOTICE_MIN = 5  # A forecast that comes this many minutes ahead leaves time to act on it.
+AHEAD = f"ahead_{NOTICE_MIN}_min"
 
 Figures: TypeAlias = dict[str, Any]
 
@@ -26,6 +28,22 @@ REPEAT = pl.col("next_place") == pl.col("place")
 SAID_EXPLORE = pl.col("decision") == "explore"
 TOP_HIT = pl.col("top_place").eq_missing(pl.col("next_place"))
 AREA_KM2 = (pl.col("zone_side_m") / 1000) ** 2
+IN_TIME = ~pl.col("too_late")
+
+
+def published_after(time: str) -> pl.Expr:
+    """Say whether a forecast came too late for the time in a column.
+
+    One that came at that very time did, if a departure was seen. Without a departure it did not,
+    because check-ins that share a time still come one after the other.
+    """
+    published = pl.col("published")
+    return (published > pl.col(time)) | ((published == pl.col(time)) & pl.col("departure_seen"))
+
+
+def credited(hit: pl.Expr, in_time: pl.Expr = IN_TIME) -> pl.Expr:
+    """Turn a hit that was not in time into a miss. A null, which is no estimate, stays null."""
+    return pl.when(hit.is_not_null()).then(hit & in_time)
 
 
 class Figure(TypedDict):
@@ -81,32 +99,58 @@ class Sample:
                 drawn = self._weights @ each / (self._weights @ (rows > 0))
             else:
                 drawn = formula(*(self._weights @ np.array(sums).T).T)
-        if not np.isfinite(drawn[0]):
-            return None
-        low, high = np.percentile(drawn[np.isfinite(drawn)], [2.5, 97.5]).round(4).tolist()
-        return {"value": round(float(drawn[0]), 4), "low": low, "high": high}
+        return _with_interval(drawn)
 
     def mean(self, term: pl.Expr, where: pl.Expr) -> Figure | None:
         """Return the mean of `term` over the rows that satisfy `where`, or None without any."""
         return self.figure(np.divide, [term, pl.lit(1)], where)
 
+    def median(self, term: pl.Expr, where: pl.Expr) -> Figure | None:
+        """Return the median of `term` over the rows that satisfy `where`, or None without any.
+
+        The users are always pooled.
+        """
+        rows = self._rows.select(value=term, kept=where, user=pl.Series(self._user))
+        rows = rows.filter("kept").sort("value")
+        if rows.is_empty():
+            return None
+        values, users = rows["value"].to_numpy(), rows["user"].to_numpy().astype(np.intp)
+        drawn = np.full(len(self._weights), np.nan)
+        for i, weights in enumerate(self._weights.astype(np.int64)):
+            counted = weights[users].cumsum()
+            if n := counted[-1]:
+                drawn[i] = values[counted.searchsorted([(n + 1) // 2, n // 2 + 1])].mean()
+        return _with_interval(drawn)
+
     def calibration_error(self, p: pl.Expr, happened: pl.Expr, where: pl.Expr) -> Figure | None:
         """Return the expected calibration error of the probability `p`, over equally wide bins.
 
-        The users are always pooled, because one user has too few moves to fill the bins.
+        The users are always pooled, because one user has too few moves to fill the bins. Forecasts
+        that came too late are left out, since a probability cannot be marked wrong.
         """
         bins = (p * CALIBRATION_BINS).floor().clip(0, CALIBRATION_BINS - 1)
         gaps = [(p - happened) * (bins == i) for i in range(CALIBRATION_BINS)]
         return self.figure(
-            lambda n, *gaps: np.abs(gaps).sum(0) / n, [pl.lit(1), *gaps], where, pooled=True
+            lambda n, *gaps: np.abs(gaps).sum(0) / n,
+            [pl.lit(1), *gaps],
+            where & IN_TIME,
+            pooled=True,
         )
+
+
+def _with_interval(drawn: Array) -> Figure | None:
+    """Return the first value with the interval of all of them, or None if it is not finite."""
+    if not np.isfinite(drawn[0]):
+        return None
+    low, high = np.percentile(drawn[np.isfinite(drawn)], [2.5, 97.5]).round(4).tolist()
+    return {"value": round(float(drawn[0]), 4), "low": low, "high": high}
 
 
 def figures(sample: Sample, repeats_apart: bool) -> Figures:
     """Return all of a sample's figures: on places, decision, zone, leave time and activity.
 
     With `repeats_apart`, moves to the current place have their own group, and count elsewhere only
-    in calibration and leave time.
+    in calibration and leave time. A forecast that came too late counts as wrong.
     """
     moves = ~REPEAT if repeats_apart else pl.col("user").is_not_null()
     groups = {
@@ -118,6 +162,7 @@ def figures(sample: Sample, repeats_apart: bool) -> Figures:
         "among_unvisited_new_category": ("rank_among_new", pl.col("next_category_is_new")),
     }
     everything = pl.col("user").is_not_null()
+    right_activity = credited(pl.col("activity") == pl.col("next_activity"))
     return {
         "places": {name: _ranking(sample, *group) for name, group in groups.items()},
         # Calibration includes repeats, because a probability covers every move that can follow.
@@ -127,22 +172,50 @@ def figures(sample: Sample, repeats_apart: bool) -> Figures:
             "ece": sample.calibration_error(pl.col("p_explore"), EXPLORED, everything),
         },
         "zone": {
-            "hits": sample.mean(pl.col("zone_hit"), EXPLORED),
+            "hits": sample.mean(credited(pl.col("zone_hit")), EXPLORED),
             "area_km2": sample.mean(AREA_KM2, EXPLORED),
             "ece": sample.calibration_error(pl.col("zone_p"), pl.col("zone_hit"), EXPLORED),
         },
         "leave": _leave(sample, everything),
-        "activity": {"accuracy": sample.mean(pl.col("activity") == pl.col("next_activity"), moves)},
+        "activity": {"accuracy": sample.mean(right_activity, moves)},
     }
+
+
+def timeliness(sample: Sample, on_arrival: bool) -> Figures:
+    """Return how long before the next visit a sample's forecasts came.
+
+    For forecasts `on_arrival`, add how long after the visit's start they came, and how long before
+    its end where a departure was seen.
+    """
+    published, everything = pl.col("published"), pl.col("user").is_not_null()
+
+    def before(time: str, where: pl.Expr) -> Figures:
+        lead_ms = pl.col(time) - published
+        return {
+            "forecasts": sample.count(where),
+            "median_min": sample.median(lead_ms / MINUTE_MS, where),
+            AHEAD: sample.mean(lead_ms >= NOTICE_MIN * MINUTE_MS, where),
+            "too_late": sample.mean(published_after(time), where),
+        }
+
+    spans = {}
+    if on_arrival:
+        spans["after_start"] = {
+            "forecasts": sample.count(everything),
+            "median_min": sample.median((published - pl.col("since")) / MINUTE_MS, everything),
+        }
+        spans["before_end"] = before("left", pl.col("departure_seen"))
+    return spans | {"before_next": before("next_time", everything)}
 
 
 def decision(sample: Sample, where: pl.Expr, explore: bool = True) -> Figures:
     """Return the precision, recall, F1, accuracy and MCC of the explore-or-return decision.
 
     Explorations are the positives, or returns if `explore` is False. MCC is the Matthews
-    correlation coefficient.
+    correlation coefficient. A decision that came too late counts as the wrong one.
     """
-    said, was = (SAID_EXPLORE, EXPLORED) if explore else (~SAID_EXPLORE, ~EXPLORED)
+    said = pl.when(IN_TIME).then(SAID_EXPLORE).otherwise(~EXPLORED)
+    said, was = (said, EXPLORED) if explore else (~said, ~EXPLORED)
     confusion = [said & was, said & ~was, ~said & was, ~said & ~was]
 
     def mcc(tp: Array, fp: Array, fn: Array, tn: Array) -> Array:
@@ -161,7 +234,7 @@ def decision(sample: Sample, where: pl.Expr, explore: bool = True) -> Figures:
 
 def _ranking(sample: Sample, column: str, where: pl.Expr) -> Figures:
     """Return recall@K and ndcg@K from a column of ranks, in which null is a miss."""
-    rank = pl.col(column).fill_null(max(CUTOFFS) + 1)
+    rank = pl.when(IN_TIME).then(column).fill_null(max(CUTOFFS) + 1)
     gain = 1 / (rank + 1).log(2)
     return {
         "moves": sample.count(where),
@@ -171,7 +244,11 @@ def _ranking(sample: Sample, column: str, where: pl.Expr) -> Figures:
 
 
 def _leave(sample: Sample, where: pl.Expr) -> Figures:
-    """Return how often visits ended between p10 and p90, and the quantiles' mean pinball loss."""
+    """Return how often visits ended between p10 and p90, and the quantiles' mean pinball loss.
+
+    A forecast that came when the visit had ended is a miss. It is left out of the loss, which has
+    no worst value to give it.
+    """
 
     def pinball(scale: Callable[[pl.Expr], pl.Expr]) -> pl.Expr:
         errors = {
@@ -184,8 +261,10 @@ def _leave(sample: Sample, where: pl.Expr) -> Figures:
         return (time - pl.col("since")) / HOUR_MS
 
     within = pl.col("left").is_between(pl.col("leave_p10"), pl.col("leave_p90"))
+    in_time = IN_TIME & ~published_after("left")
+    timely = where & in_time
     return {
-        "coverage": sample.mean(within, where),
-        "pinball_h": sample.mean(pinball(hours), where),
-        "pinball_log": sample.mean(pinball(lambda time: (60 * hours(time)).log1p()), where),
+        "coverage": sample.mean(credited(within, in_time), where),
+        "pinball_h": sample.mean(pinball(hours), timely),
+        "pinball_log": sample.mean(pinball(lambda time: (60 * hours(time)).log1p()), timely),
     }

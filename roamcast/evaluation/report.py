@@ -12,9 +12,20 @@ from xml.etree.ElementTree import Element, tostring
 import polars as pl
 
 from roamcast.evaluation.charts import Axis, Dot, Point, chart, tag
-from roamcast.evaluation.metrics import CALIBRATION_BINS, EXPLORED, REPEAT, TOP_HIT, Figure, Figures
+from roamcast.evaluation.metrics import (
+    AHEAD,
+    CALIBRATION_BINS,
+    EXPLORED,
+    IN_TIME,
+    NOTICE_MIN,
+    REPEAT,
+    TOP_HIT,
+    Figure,
+    Figures,
+    credited,
+)
 from roamcast.evaluation.results import Results
-from roamcast.evaluation.text import MOMENTS
+from roamcast.evaluation.text import MOMENTS, SPANS
 
 MIN_MOVES = 20  # A point that averages moves is drawn only if it has this many.
 MIN_USER_MOVES = 5  # The charts of users leave out those with fewer scored moves than this.
@@ -35,7 +46,13 @@ _COLUMNS = {
     "Explorations in the zone": (("zone", "hits"), ".1%", True),
     "Left between p10 and p90": (("leave", "coverage"), ".1%", False),
 }
-_HIT = (pl.col("rank") == 1).fill_null(False)
+# The columns of the table of how early forecasts came, each with its figure and number format.
+_TIMELINESS = {
+    "Median, minutes": ("median_min", ",.1f"),
+    f"At least {NOTICE_MIN} minutes ahead": (AHEAD, ".1%"),
+    "Too late": ("too_late", ".1%"),
+}
+_HIT = credited(pl.col("rank") == 1).fill_null(False)
 
 
 def page(results: Results, title: str) -> bytes:
@@ -62,6 +79,7 @@ def page(results: Results, title: str) -> bytes:
         tag("h2", "The models"),
         tag("p", f"Each move is forecast before it is learned. {certainty}"),
         *_table(moment, models),
+        *_timeliness(figures["timeliness"]),
         tag("div", *_sections(results, moment, list(models)), class_="charts"),
         tag(
             "p",
@@ -123,6 +141,30 @@ def _table(moment: str, models: Figures) -> tuple[Element, Element]:
     return tag("h3", MOMENTS[moment]), tag("div", table, class_="wide")
 
 
+def _timeliness(moments: Figures) -> Iterator[Element]:
+    """Yield the heading, caption and table of how early forecasts came, if any were timed."""
+    if not moments:
+        return
+    table = tag(
+        "table", tag("tr", *(tag("th", t) for t in ("Published", "Forecasts", *_TIMELINESS)))
+    )
+    for moment, spans in moments.items():
+        for name, span in spans.items():
+            if span["forecasts"]:
+                cells = [f"{MOMENTS[moment]}, {SPANS[name]}", f"{span['forecasts']:,}"]
+                for key, style in _TIMELINESS.values():
+                    cells.append(format(span[key]["value"], style) if key in span else "–")
+                table.append(tag("tr", *(tag("td", cell) for cell in cells)))
+    yield tag("h2", "How early the forecasts came")
+    yield tag(
+        "p",
+        "These times are the same for every model. A forecast counts as wrong if the next visit "
+        "had begun, and its time of leaving does if the stay had ended. Forecasts that are given "
+        "the next visit's start time are asked with hindsight, and are never too late.",
+    )
+    yield tag("div", table, class_="wide")
+
+
 def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Element]:
     """Yield a section for each chart, drawn from the forecasts made at one moment."""
 
@@ -176,7 +218,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
         ("Calibration of exploring", "the user explored", "p_explore", EXPLORED),
     ):
         lines = {
-            n: _means(rows, pl.col(p), happened, _quantile(p, CALIBRATION_BINS))
+            n: _means(rows.filter(IN_TIME), pl.col(p), happened, _quantile(p, CALIBRATION_BINS))
             for n, rows in scored.items()
         }
         about = "On the dashed line, things happen exactly as often as the model says they will."
@@ -190,11 +232,13 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
             lines,
             diagonal=True,
         )
-    offs = {n: rows.filter(EXPLORED)["zone_off_m"].drop_nulls() for n, rows in scored.items()}
+    off_m, areas_km2 = pl.col("zone_off_m"), [(side / 1000) ** 2 for side in SIDES_M]
+    inside = [credited(off_m <= side / 2).mean().alias(str(side)) for side in SIDES_M]
+    zoned = {n: rows.filter(EXPLORED, off_m.is_not_null()) for n, rows in scored.items()}
     lines = {
-        n: [((side / 1000) ** 2, int((off <= side / 2).sum()) / len(off)) for side in SIDES_M]
-        for n, off in offs.items()
-        if len(off)
+        n: list(zip(areas_km2, rows.select(inside).row(0), strict=True))
+        for n, rows in zoned.items()
+        if len(rows)
     }
     yield _section(
         "Zone hits against area",

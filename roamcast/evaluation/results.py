@@ -76,6 +76,7 @@ def evaluate(
     )
 
     parts = rows.partition_by("moment", "model", as_dict=True)
+    moments = [moment for moment in trial.moments if (moment, names[-1]) in parts]
     settings = {k: v for k, v in trial.settings.options.items() if k != "model"}
     figures = {
         "protocol": protocol,
@@ -90,8 +91,15 @@ def evaluate(
                 for name in names
                 if (moment, name) in parts
             }
-            for moment in trial.moments
-            if (moment, names[-1]) in parts
+            for moment in moments
+        },
+        # All models forecast at the same times, so the rows of any one of them will do.
+        "timeliness": {
+            moment: metrics.timeliness(
+                Sample(parts[moment, names[-1]], trial.per_user), on_arrival=moment == "arrived"
+            )
+            for moment in moments
+            if moment != "given"
         },
     }
     if extras:
@@ -103,7 +111,7 @@ def evaluate(
 
 def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
     """Convert the rows' times from milliseconds since the epoch to UTC datetimes."""
-    times = pl.col("since", "left", "next_time", "^leave_.*$")
+    times = pl.col("since", "left", "next_time", "published", "^leave_.*$")
     return rows.with_columns(times.cast(pl.Datetime("ms", "UTC")))
 
 

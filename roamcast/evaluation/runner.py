@@ -1,10 +1,12 @@
 """This module replays a trial through the engine, which forecasts each move before it learns it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
+from roamcast.evaluation.metrics import published_after
 from roamcast.evaluation.protocol import Moment, Trial
 from roamcast.models.amichi.framework import Framework, Markov
 from roamcast.models.base import Place, Query
@@ -48,6 +50,7 @@ _ANSWERS = {
     "leave_p50": pl.Int64,
     "leave_p90": pl.Int64,
     "activity": pl.String,
+    "published": pl.Int64,
 }
 
 
@@ -60,6 +63,14 @@ class Outcome(NamedTuple):
     start_ms: int
     after_departure: bool  # Whether a departure from the previous visit was seen.
     ruled_out: str | None  # The place that the user left, if it is struck from the rankings.
+    previous_start_ms: int
+
+    def follows(self, since: datetime) -> bool:
+        """Return whether the move was from the visit that began at `since`.
+
+        A visit's number would not tell, because the number of a retracted visit is used again.
+        """
+        return to_epoch_ms(since) == self.previous_start_ms
 
 
 def moves_of(trial: Trial) -> pl.DataFrame:
@@ -109,9 +120,9 @@ def _answer(forecast: Forecast, moment: Moment, outcome: Outcome) -> tuple[Any, 
     if f.leave and moment == "arrived":
         leave = tuple(map(to_epoch_ms, (f.leave.p10, f.leave.p50, f.leave.p90)))
     top = (places[0].place, places[0].p) if places else (None, None)
-    who = f.model, moment, f.user, f.visit
+    who, published_ms = (f.model, moment, f.user, f.visit), to_epoch_ms(f.time)
     ranks, activity = _ranks(places, outcome), f.activity and f.activity.category
-    return *who, f.decision, f.p_explore, *top, *ranks, *in_zone, *leave, activity
+    return *who, f.decision, f.p_explore, *top, *ranks, *in_zone, *leave, activity, published_ms
 
 
 def _ranks(places: list[Place], outcome: Outcome) -> tuple[int | None, int | None]:
@@ -140,7 +151,7 @@ class _Questions:
         moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
         ruled_out = pl.when(moved).then("place")
         outcomes = moves.select(
-            "next_place", "next_lat", "next_lon", "next_time", "departure_seen", ruled_out
+            "next_place", "next_lat", "next_lon", "next_time", "departure_seen", ruled_out, "since"
         )
         starts = moves.select("user", "visit").iter_rows()
         self.outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
@@ -155,8 +166,9 @@ class _Questions:
             return
         starts_ms = {_MOMENTS[trigger]: 0}
         # The "given" query is asked with the last forecast before the move, so that the start time
-        # is all that the model knows beyond that forecast.
-        if trigger == "departed" or not outcome.after_departure:
+        # is all that the model knows beyond that forecast. The answer does not say when it was
+        # asked, so one at a departure that was withdrawn for good could not be dropped later.
+        if trigger == ("departed" if outcome.after_departure else "arrived"):
             starts_ms["given"] = outcome.start_ms
         moments = self._moments if (user, visit) in self._scored else self._moments[:1]
         for moment, start_ms in starts_ms.items():
@@ -165,7 +177,8 @@ class _Questions:
 
     def hgarn_depth(self, visit: Visit) -> int:
         """Return how many places HGARN should rank after a visit, which is 0 if it is unscored."""
-        return ASKED_FOR * ((visit.user, visit.visit) in self._scored)
+        key = visit.user, visit.visit
+        return ASKED_FOR * (key in self._scored and self.outcomes[key].follows(visit.since))
 
 
 def run_trial(
@@ -175,6 +188,10 @@ def run_trial(
     advance: Callable[[int], None] = lambda n: None,
 ) -> pl.DataFrame:
     """Return a row for each forecast of a scored or sampled move, beside its outcome.
+
+    A model has at most one row for each move and moment. Forecasts at a visit that was retracted,
+    or at a departure that was withdrawn, have none. `too_late` says that the next visit had begun
+    when the forecast was `published`.
 
     `advance` is called with each number of events that have been dealt with.
     """
@@ -187,7 +204,9 @@ def run_trial(
 
     def score(forecast: Forecast, moment: Moment | None = None) -> None:
         outcome = questions.outcomes[forecast.user, forecast.visit]
-        answers.append(_answer(forecast, moment or _MOMENTS[forecast.trigger], outcome))
+        withdrawn = forecast.trigger == "departed" and not outcome.after_departure
+        if outcome.follows(forecast.at.since) and not withdrawn:
+            answers.append(_answer(forecast, moment or _MOMENTS[forecast.trigger], outcome))
 
     for output in run_engine(engine, trial.events, sink=score):
         if hgarn:  # HGARN forecasts on arrival only, and does not use the next visit's start time.
@@ -199,4 +218,11 @@ def run_trial(
         frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
         answers.clear()
         advance(output.summary.events)
-    return pl.concat(frames).join(moves, ["user", "visit"], maintain_order="left")
+    # A stay that resumes is left more than once, and only the last departure holds.
+    latest = pl.concat(frames).unique(
+        ["model", "moment", "user", "visit"], keep="last", maintain_order=True
+    )
+    rows = latest.join(moves, ["user", "visit"], maintain_order="left")
+    # The "given" query is asked with hindsight, so it cannot be late.
+    too_late = published_after("next_time") & (pl.col("moment") != "given")
+    return rows.select(pl.exclude("published"), "published", too_late=too_late)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from roamcast.evaluation.metrics import CUTOFFS, Figure, Figures
+from roamcast.evaluation.metrics import AHEAD, CUTOFFS, Figure, Figures
 
 MOMENTS = {
     "arrived": "On arrival",
@@ -17,6 +17,11 @@ GROUPS = {
     "among_unvisited": "Explorations, ranking only unvisited places",
     "among_unvisited_new_category": "The same, where the category is new too",
 }
+SPANS = {
+    "after_start": "after the visit began",
+    "before_end": "before the stay ended",
+    "before_next": "before the next visit",
+}
 
 
 def report(figures: Figures) -> str:
@@ -24,14 +29,23 @@ def report(figures: Figures) -> str:
     counts = [f"{n:>12,}  {what}" for what, n in figures["counts"].items()]
     blocks = ["\n".join([f"Protocol: {figures['protocol']}", *counts])]
     for moment, models in figures["moments"].items():
-        blocks += [f"== {MOMENTS[moment]} ==", *_moment(models)]
+        early = _timeliness(figures["timeliness"].get(moment, {}))
+        blocks += [f"== {MOMENTS[moment]} ==", early, *_moment(models)]
     if "paper" in figures:
         blocks += ["== The comparisons of Amichi et al. (2021) ==", *_paper(figures["paper"])]
     blocks.append(
         "Brackets hold the 95% interval, from a bootstrap over users. --json has every interval.\n"
+        "A forecast that came too late counts as wrong, unless it was given the start time.\n"
         "A model is left out of a table in which it has no hit or no estimate."
     )
     return "\n\n".join(filter(None, blocks))
+
+
+def _timeliness(spans: Figures) -> str:
+    """Return the table of how early one moment's forecasts came, or "" if it has no spans."""
+    columns = ["median_min", AHEAD, "too_late"]
+    rows = {SPANS[name]: dict.fromkeys(columns) | span for name, span in spans.items()}
+    return _table("How early the forecasts came", rows, columns, "median_min")
 
 
 def _moment(models: Figures) -> Iterator[str]:

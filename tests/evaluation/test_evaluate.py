@@ -85,6 +85,8 @@ def test_adaptive_beats_the_first_paper_on_people_it_has_not_met(streamed):
 
 def test_figures_equal_a_plain_reckoning(streamed):
     rows = streamed.rows.filter(model="adaptive", moment="arrived").to_dicts()
+    assert not any(row["too_late"] for row in rows)
+    timely = [row for row in rows if row["published"] < row["left"]]
     moves = [row for row in rows if row["next_place"] != row["place"]]
     figures = streamed.figures["moments"]["arrived"]["adaptive"]
     expected = {}
@@ -98,10 +100,10 @@ def test_figures_equal_a_plain_reckoning(streamed):
         gaps[int(row["p_explore"] * 10)] += row["p_explore"] - row["next_explored"]
     expected["decision", "ece"] = np.abs(gaps).sum() / len(rows)
     expected["zone", "hits"] = np.mean([row["zone_hit"] for row in rows if row["next_explored"]])
-    expected["leave", "coverage"] = np.mean(
-        [r["leave_p10"] <= r["left"] <= r["leave_p90"] for r in rows]
-    )
-    errors = [(q / 100, r["left"] - r[f"leave_p{q}"]) for r in rows for q in (10, 50, 90)]
+    expected["leave", "coverage"] = sum(
+        r["leave_p10"] <= r["left"] <= r["leave_p90"] for r in timely
+    ) / len(rows)
+    errors = [(q / 100, r["left"] - r[f"leave_p{q}"]) for r in timely for q in (10, 50, 90)]
     expected["leave", "pinball_h"] = np.mean([max(q * e, (q - 1) * e) for q, e in errors]) / 3.6e6
     ranks = np.array([row["rank"] or 99 for row in moves])
     expected["all", "recall@5"] = np.mean(ranks <= 5)
@@ -226,6 +228,9 @@ def test_the_command(tmp_path):
     lines = roamcast("evaluate", path, "--rows-out", out).lines
     assert b"Next place: 10 moves" in lines and max(map(len, lines)) <= 100
     assert pl.read_csv(out)["user"].value_counts().rows() == [("'=1+1", 10 * 8 * 2)]
+    first = pl.read_csv(out, try_parse_dates=True).row(0, named=True)
+    assert list(first)[-2:] == ["published", "too_late"]
+    assert (first["published"], first["too_late"]) == (first["since"], False)
     (line,) = roamcast("evaluate", path, "--json", "--model", "markov").lines
     top = orjson.loads(line)["moments"]["arrived"]["markov"]["places"]["all"]["recall@1"]
     assert top["value"] == 1
