@@ -16,7 +16,7 @@ import polars as pl
 
 from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
-from roamcast.models.tracking.stays import ARRIVED
+from roamcast.models.tracking.tracker import ARRIVED, CONFIRMED
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.city import HOUR_S
@@ -30,7 +30,7 @@ def stays_only(frame):
     engine, now_ms = Engine(Settings(), models=[]), int(time.time() * 1000)
     batches = (table.to_events(rows, now_ms) for rows in table.batches(table.normalise(frame)))
     tracked = (engine.track(events, engine.users.admit(events.users)) for events in batches)
-    return sum(np.count_nonzero(batch.changes["flags"] & ARRIVED) for batch in tracked)
+    return sum(np.count_nonzero(batch.changes["flags"] & (ARRIVED | CONFIRMED)) for batch in tracked)
 
 
 def ours(frame):

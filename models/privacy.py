@@ -10,7 +10,7 @@ from typing import Protocol
 from roamcast.models.base import Candidate, Place, Zone
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History, PlainSpot
+from roamcast.models.history.history import History, PlainSpot, place_key
 
 ZONE_REACH = 1.5  # A zone's centre may be this many sides away from a place that may be shown.
 
@@ -98,6 +98,9 @@ def visible_places(
 
 
 def _own_row(spot: PlainSpot, audience: Audience) -> int | None:
-    """Return the row of a spot among the user's places, if both its name and position match."""
+    """Return the row of a spot among the user's places, though its position may have improved."""
     row = audience.own_rows.get(spot[0])
-    return row if row is not None and audience.own_spots[row] == spot else None
+    if row is None or (own := audience.own_spots[row]) == spot:
+        return row
+    is_a_cell = spot[0].startswith(grid.CELL_PREFIX)
+    return row if is_a_cell and place_key(*own) == place_key(*spot) else None

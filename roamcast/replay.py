@@ -10,7 +10,9 @@ import polars as pl
 
 from roamcast.models.units import SECOND_MS
 from roamcast.stream import clock
-from roamcast.stream.engine.core import Engine, ForecastSink, Output
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.announcer import ForecastSink
+from roamcast.stream.engine.output import Output
 from roamcast.stream.kafka.records import OutgoingRecord
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
@@ -37,7 +39,7 @@ def run_engine(
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
     for rows in chain.from_iterable(map(table.batches, tables)):
-        output = engine.process(table.to_events(rows, received_ms), sink)
+        output = engine.process(table.to_events(rows, received_ms), sink, is_trace=True)
         if output.model_error:
             raise output.model_error
         if rejections:

@@ -14,12 +14,12 @@ import numpy as np
 
 from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.bloom import BloomFilter
-from roamcast.models.history.history import OWN_PLACE, VISIT, History, ModelState, Step
+from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
+from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents
 from roamcast.models.history.purpose import Ieip, Moments, Stmp, moments_of, variance_from
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
-from roamcast.models.tracking.loop import BEFORE_LEAP, NOW
-from roamcast.models.tracking.stays import TRACKER
+from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state.checksum import CorruptState, add_crc
 from roamcast.state.migrations import read_value
 from roamcast.state.users import Users
@@ -43,13 +43,18 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     n_explorations: int
     stmp: tuple[bool, int, Moments, Moments]
     ieip: tuple[int, Moments]
-    expected: tuple[bool, str] | None
-    pending: list[Step]
+    expected: Expectation | None
+    presumed: Step | None
+    expected_if_presumed: Expectation | None
+    departed_ms: int
+    is_resumed: bool
+    late: tuple[bytearray, int, list[HeldEvent], Device, int, list[HeldEvent]]
+    revision: int
     model_states: dict[str, ModelState]
 
 
 _decode_history = msgspec.msgpack.Decoder(_History).decode
-_decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes, bytes]).decode
+_decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes]).decode
 _decode_crowd_place = msgspec.msgpack.Decoder(CrowdPlace).decode
 _decode_counts = msgspec.msgpack.Decoder(
     tuple[dict[int, CrowdPlace], dict[CountKey, int], dict[tuple[int, int], int]]
@@ -59,7 +64,8 @@ _decode_model_states = msgspec.msgpack.Decoder(dict[str, ModelState]).decode
 
 def encode_history(history: History) -> bytes:
     """Encode a user's history as one stored value."""
-    stmp, ieip = history.stmp, history.ieip
+    stmp, ieip, late = history.stmp, history.ieip, history.late
+    held = list(late.held.values())
     return _encode(
         _History(
             history.names,
@@ -72,7 +78,12 @@ def encode_history(history: History) -> bytes:
             (stmp.exploring, stmp.run, moments_of(stmp.explore_runs), moments_of(stmp.return_runs)),
             (ieip.explored_ms, moments_of(ieip.intervals_s)),
             history.expected,
-            history.pending,
+            history.presumed,
+            history.expected_if_presumed,
+            history.departed_ms,
+            history.is_resumed,
+            (_packed(late.gaps.rows), late.forgotten_ms, held, late.device, late.covered_ms, late.ahead),
+            history.revision,
             history.model_states,
         )
     )
@@ -83,6 +94,10 @@ def decode_history(data: bytes) -> History:
     stored = _decode_history(read_value("history", data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
+    gaps, forgotten_ms, held, *rest = stored.late
+    late = LateEvents(Table(np.frombuffer(gaps, GAP)), forgotten_ms, {}, *rest)
+    for event in held:
+        late.hold(event)
     return History(
         stored.names,
         Table(np.frombuffer(stored.places, OWN_PLACE)),
@@ -94,46 +109,36 @@ def decode_history(data: bytes) -> History:
         Stmp(exploring, run, variance_from(explore_runs), variance_from(return_runs)),
         Ieip(explored_ms, variance_from(intervals_s)),
         stored.expected,
-        stored.pending,
+        stored.presumed,
+        stored.expected_if_presumed,
+        stored.departed_ms,
+        stored.is_resumed,
+        late,
+        stored.revision,
         stored.model_states,
     )
 
 
 def encode_trackers(users: Users, slots: Array) -> bytes:
-    """Encode the trackers in `slots` as one journal entry.
-
-    For the few users whose leap in time may still be undone (it is "on probation"), the tracker
-    from before the leap is stored too.
-    """
-    trackers = users.trackers.rows
-    on_probation = slots[trackers["probation"][slots, NOW] > 0]
-    rows = trackers.view(np.uint8).reshape(len(trackers), 2, TRACKER.itemsize)
+    """Encode the trackers in `slots` as one journal entry."""
     names = list(map(users.names.__getitem__, slots.tolist()))
-    return _encode((names, rows[slots, NOW].tobytes(), rows[on_probation, BEFORE_LEAP].tobytes()))
+    return _encode((names, _tracker_bytes(users)[slots].data))
 
 
 def decode_trackers(users: Users, data: bytes) -> Array:
     """Load the trackers of a journal entry into `users`, and return their slots."""
-    names, now, before = _decode_trackers(read_value("journal entry", data))
-    return _restore(users, names, now, before)
+    return _restore(users, *_decode_trackers(read_value("journal entry", data)))
 
 
 def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
     """Encode the trackers in `slots` as one value per user, so that each can be read alone."""
-    trackers = users.trackers.rows
-    packed, size = trackers.take(slots, axis=0).tobytes(), TRACKER.itemsize
-    starts = np.arange(len(slots)) * 2 * size
-    ends = starts + size * (1 + (trackers["probation"][slots, NOW] > 0))
-    spans = zip(slots.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    return {users.names[slot]: add_crc(packed[start:end]) for slot, start, end in spans}
+    packed = _tracker_bytes(users)[slots].view(f"V{TRACKER.itemsize}").ravel().tolist()
+    return dict(zip(map(users.names.__getitem__, slots.tolist()), map(add_crc, packed), strict=True))
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
     """Load into `users` the values that `encode_each_tracker` made."""
-    values = [read_value("trackers", value) for value in stored.values()]
-    now = b"".join(data[: TRACKER.itemsize] for data in values)
-    before = b"".join(data[TRACKER.itemsize :] for data in values)
-    _restore(users, list(stored), now, before)
+    _restore(users, list(stored), b"".join(read_value("trackers", v) for v in stored.values()))
 
 
 def encode_counts(counts: CrowdCounts) -> bytes:
@@ -225,16 +230,16 @@ def _encode(value: object) -> bytes:
     return add_crc(_pack(value))
 
 
-def _restore(users: Users, names: Sequence[str], now: bytes, before: bytes) -> Array:
-    """Copy packed trackers into `users`, and return their slots.
-
-    `now` has a row for each name. `before` has one only for each user with a leap on probation.
-    """
+def _restore(users: Users, names: Sequence[str], packed: bytes) -> Array:
+    """Copy packed trackers into `users`, and return their slots."""
     slots = users.admit(names)
-    rows = np.frombuffer(now, TRACKER)
-    users.trackers.rows[slots, NOW] = rows
-    users.trackers.rows[slots[rows["probation"] > 0], BEFORE_LEAP] = np.frombuffer(before, TRACKER)
+    _tracker_bytes(users)[slots] = np.frombuffer(packed, np.uint8).reshape(-1, TRACKER.itemsize)
     return slots
+
+
+def _tracker_bytes(users: Users) -> Array:
+    """Return a view of the trackers as rows of bytes, which NumPy copies far quicker than fields."""
+    return users.trackers.rows.view(np.uint8).reshape(-1, TRACKER.itemsize)
 
 
 def _packed(rows: Array) -> Any:

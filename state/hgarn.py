@@ -24,6 +24,9 @@ class HgarnUserState:
     # For the key of each place in the window, its number in the window and the name and position
     # that it has for this user.
     spots: dict[int, tuple[int, PlainSpot]] = field(default_factory=dict)
+    revision: int = 0  # The revision of the user's history that this state is of.
+    # If the latest visit is only presumed, this is the encoded state from before it.
+    before: bytes = b""
 
     @property
     def visits(self) -> int:
@@ -33,7 +36,14 @@ class HgarnUserState:
 
 _decode = msgspec.msgpack.Decoder(
     tuple[
-        str, bytearray, bytearray, list[tuple[int, int]], set[int], dict[int, tuple[int, PlainSpot]]
+        str,
+        bytearray,
+        bytearray,
+        list[tuple[int, int]],
+        set[int],
+        dict[int, tuple[int, PlainSpot]],
+        int,
+        bytes,
     ]
 ).decode
 
@@ -41,13 +51,12 @@ _decode = msgspec.msgpack.Decoder(
 def encode_user_state(user: HgarnUserState) -> bytes:
     """Encode a user's HGARN state as one stored value."""
     arrays = user.state.astype("<f4").tobytes(), user.window.astype("<i4").tobytes()
-    return add_crc(
-        msgspec.msgpack.encode((user.model, *arrays, user.answered, user.been, user.spots))
-    )
+    rest = user.answered, user.been, user.spots, user.revision, user.before
+    return add_crc(msgspec.msgpack.encode((user.model, *arrays, *rest)))
 
 
 def decode_user_state(data: bytes) -> HgarnUserState:
     """Decode a stored HGARN user state, migrating it first if it is in an older format."""
-    model, state, window, answered, been, spots = _decode(read_value("hgarn user state", data))
+    model, state, window, *rest = _decode(read_value("hgarn user state", data))
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
-    return HgarnUserState(model, *arrays, answered, been, spots)
+    return HgarnUserState(model, *arrays, *rest)

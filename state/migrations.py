@@ -14,9 +14,10 @@ import numpy as np
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import OWN_PLACE, VISIT
+from roamcast.models.history.late import HeldEvent
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array
-from roamcast.models.tracking.stays import TRACKER
+from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state.checksum import verify_crc
 from roamcast.state.formats import FORMAT, v1
 
@@ -72,19 +73,40 @@ def _copy_fields(source: Array, target: Array) -> None:
 
 
 def _history_1_to_2(data: bytes) -> bytes:
-    """Format 2 ends a history with what each model keeps about the user."""
+    """Format 2 adds presumed stays, late events, and what each model keeps about the user.
+
+    Format 1 held back the visits that followed a leap in time. They become late events, which the
+    user's next change enters. It recorded no gaps, so late fixes cannot amend its visits.
+    """
     history = v1.decode_history(data)
+    visits, held = history.visits.copy(), list[HeldEvent]()
+    for _, left_ms, since_ms, until_ms, lat, lon, *labels in history.pending:
+        if left_ms and held:
+            held[-1] = held[-1]._replace(until_ms=held[-1].until_ms or left_ms)
+        elif left_ms and len(visits) and visits["stay_s"][-1] < 0:
+            visits["stay_s"][-1] = (left_ms - visits["since_ms"][-1]) // 1000
+        if since_ms:
+            held.append(HeldEvent(since_ms, lat, lon, True, 0.0, until_ms, *labels))
     history = history._replace(
         places=_packed_as(OWN_PLACE, history.places),
         chain=_packed_as(TRANSITION, history.chain),
-        visits=_packed_as(VISIT, history.visits),
+        visits=_packed_as(VISIT, visits),
     )
-    return _pack((*history, {}))
+    late = b"", int(visits["since_ms"].max(initial=0)), held, (0.0, 0.0, 0.0), 0, ()
+    return _pack((*history[:-1], None, None, 0, False, late, 0, {}))
+
+
+def _trackers_1_to_2(trackers: Array) -> bytes:
+    """Format 2 keeps the cadence with what else is known of the device."""
+    converted = np.frombuffer(_packed_as(TRACKER, trackers), TRACKER).copy()
+    converted["device"]["cadence_ms"] = trackers["cadence_ms"]
+    return converted.tobytes()
 
 
 def _journal_entry_1_to_2(data: bytes) -> bytes:
-    names, now, before = v1.decode_journal_entry(data)
-    return _pack((names, _packed_as(TRACKER, now), _packed_as(TRACKER, before)))
+    """Format 2 keeps no copy of a tracker from before a leap in time."""
+    names, now, _ = v1.decode_journal_entry(data)
+    return _pack((names, _trackers_1_to_2(now)))
 
 
 def _model_states_1_to_2(data: bytes) -> bytes:
@@ -97,12 +119,12 @@ def _model_states_1_to_2(data: bytes) -> bytes:
 MIGRATIONS: list[Migration] = [
     {
         "history": _history_1_to_2,
-        "trackers": lambda data: _packed_as(TRACKER, v1.decode_trackers(data)),
+        "trackers": lambda data: _trackers_1_to_2(v1.decode_trackers(data)[:1]),
         "journal entry": _journal_entry_1_to_2,
         "model states": _model_states_1_to_2,
         "crowd place": lambda data: _pack(v1.decode_crowd_place(data)),
         "crowd counts": lambda data: _pack(v1.decode_crowd_counts(data)),
         "outbox": lambda data: _pack(v1.decode_outbox(data)),
-        "hgarn user state": lambda data: _pack(v1.decode_hgarn_user_state(data)),
+        "hgarn user state": lambda data: _pack((*v1.decode_hgarn_user_state(data), 0, b"")),
     },
 ]

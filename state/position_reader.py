@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.tables import Array
-from roamcast.models.tracking.loop import NOW
 from roamcast.state import codec
 from roamcast.state.store import Store
 from roamcast.state.users import Users
@@ -42,7 +41,7 @@ class PositionReader:
         for data in self._stored.journal(self._entries_read):
             codec.decode_trackers(self._users, data)
             self._entries_read += 1
-        trackers = self._users.trackers.rows[:, NOW]
+        trackers = self._users.trackers.rows
         placed = np.flatnonzero(trackers["time_ms"])
         slots = np.sort(placed[np.argsort(trackers["heard_s"][placed], kind="stable")[-most:]])
         return UserPositions([self._users.names[slot] for slot in slots.tolist()], trackers[slots])

@@ -14,8 +14,8 @@ SCAN = 5000  # How many entries a scan reads at a time.
 class Commit:
     """The changes that a store writes all at once or not at all.
 
-    Changed trackers come either in `packed_trackers`, to be appended to the journal, or in
-    `checkpoint`, which replaces the journal. A field that is empty leaves its part unchanged,
+    A `checkpoint` of trackers empties the journal, and `packed_trackers` are then appended to it.
+    A field that is empty leaves its part unchanged,
     except for `outbox`.
     """
 

@@ -2,7 +2,8 @@
 
 With many users, nearly every fix in a batch belongs to a different user. So a batch's trackers are
 appended to a journal as one value. Only now and then does a checkpoint replace the journal with one
-value per user.
+value per user. The trackers that have a timer running stay in the journal and in memory, so that
+whoever takes the store over has every timer without scanning its users.
 """
 
 from collections.abc import Sequence
@@ -10,7 +11,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from roamcast.models.tables import Array, distinct
-from roamcast.models.tracking.loop import NOW
 from roamcast.state import codec
 from roamcast.state.store import Commit, Store, UserStore
 from roamcast.state.users import UNKNOWN, Users
@@ -34,6 +34,7 @@ class TrackerCache:
         journal = stored.journal()
         self._journal_bytes = sum(map(len, journal))
         self._journaled = [codec.decode_trackers(users, data) for data in journal]
+        self.n_kept = 0  # How many trackers were kept for their timers when the cache was emptied.
         # What `load` has found, which saves `slots_of` from looking for the same users again.
         self._absent: set[str] = set()
         self._loaded: tuple[Sequence[str], Array] | None = None
@@ -56,7 +57,7 @@ class TrackerCache:
     def add_to(self, commit: Commit, slots: Array, max_cached: int) -> None:
         """Put changed trackers into a commit, and empty the cache if it is over `max_cached`."""
         self._journaled.append(slots)
-        is_full = len(self._users.names) > max_cached
+        is_full = len(self._users.names) > max_cached + self.n_kept
         if is_full or self._journal_bytes >= JOURNAL_BYTES * self._journal_scale:
             self.checkpoint(commit)
         else:
@@ -64,12 +65,17 @@ class TrackerCache:
             self._journal_bytes += len(commit.packed_trackers)
         if is_full:  # The checkpoint above lets each dropped tracker be read back on its own.
             self._users.drop_trackers()
+            self.n_kept = len(self._users.names)
+            self._journaled = [np.arange(self.n_kept)]
 
     def checkpoint(self, commit: Commit) -> None:
         """Put every tracker of the journal into the commit's checkpoint, to replace the journal."""
         slots = np.concatenate([np.empty(0, int), *self._journaled])
         commit.checkpoint = codec.encode_each_tracker(self._users, distinct(slots))
-        self._journal_bytes, self._journaled = 0, []
+        timed = self._users.with_timers()
+        timed = timed[~np.isin(timed, self._users.find(commit.erased))]
+        commit.packed_trackers = codec.encode_trackers(self._users, timed) if len(timed) else b""
+        self._journal_bytes, self._journaled = 0, [timed]
 
     def _load(self, names: Sequence[str], slots: Array) -> list[str]:
         unknown = (slots == UNKNOWN).nonzero()[0].tolist()
@@ -93,4 +99,4 @@ def idle_users(stored: Store, since_s: float = np.inf) -> list[str]:
 
 
 def _idle_since(users: Users, time_s: float) -> list[str]:
-    return [users.names[i] for i in np.flatnonzero(users.trackers.rows["heard_s"][:, NOW] < time_s)]
+    return [users.names[i] for i in np.flatnonzero(users.trackers.rows["heard_s"] < time_s)]

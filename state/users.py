@@ -7,7 +7,7 @@ import numpy as np
 
 from roamcast.models.history.history import History
 from roamcast.models.tables import Array, Table
-from roamcast.models.tracking.stays import TRACKER
+from roamcast.models.tracking.tracker import TRACKER
 
 # `Users.find` gives this slot for a user who has no tracker in memory.
 UNKNOWN = -1
@@ -22,14 +22,20 @@ class Users:
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        # Each row holds two trackers: the current one, and the one from before a leap in time.
-        self.trackers = Table(np.empty((0, 2), TRACKER))
+        self.trackers = Table(np.empty(0, TRACKER))
         self.histories: dict[str, History] = {}
         self._slots: dict[str, int] = {}
 
     def drop_trackers(self) -> None:
-        """Remove every tracker from memory, which invalidates all slots. Histories are kept."""
-        self.names, self._slots, self.trackers = [], {}, Table(self.trackers.rows[:0].copy())
+        """Remove the trackers that have no timer running, which invalidates all slots."""
+        kept = self.with_timers()
+        self.names = [self.names[slot] for slot in kept.tolist()]
+        self._slots, self.trackers = dict(zip(self.names, count())), Table(self.trackers.rows[kept])
+
+    def with_timers(self) -> Array:
+        """Return the slots of the users who wait for a presumed arrival or for an amendment."""
+        trackers = self.trackers.rows
+        return np.flatnonzero(trackers["due_ms"] | trackers["amend_s"])
 
     def find(self, names: Sequence[str]) -> Array:
         """Return the slot of each user, or `UNKNOWN` for a user who has none."""

@@ -5,6 +5,8 @@ tiles. Each tile lists its most visited public places, and those that were explo
 """
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from roamcast.models.crowd.counts import (
     CountKey,
     CrowdCounts,
     CrowdPlace,
+    negated_counts,
     of_move,
 )
 from roamcast.models.geo import grid
@@ -120,6 +123,16 @@ class Crowd:
             lane = history.n_visits % LANES
             added.latest_ms[key, lane] = max(added.latest_ms.get((key, lane), 0), visit.since_ms)
             self._note_visit(key, lane, visit.since_ms)
+
+    @contextmanager
+    def recounting(self, history: History, added: CrowdCounts) -> Iterator[None]:
+        """Follow what the block takes out of a history or moves in it, here and in `added`."""
+        counts = Counter(negated_counts(history).totals)
+        yield
+        counts.subtract(negated_counts(history).totals)
+        difference = CrowdCounts(totals={count_key: n for count_key, n in counts.items() if n})
+        self.absorb(difference)
+        added.add(difference)
 
     def moves_from(self, key: int) -> Array:
         """Return a `MOVE` row for each place that anyone has gone to next from a place.
@@ -257,7 +270,7 @@ def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
     A grid cell is shown at its centre, which hides the door that its first visitor used.
     """
     if place.startswith(grid.CELL_PREFIX):
-        return grid.centre_of(grid.cell_of(lat, lon, grid.PLACE_M), grid.PLACE_M)
+        return grid.centre_of(grid.cell_of_place(place, lat, lon), grid.PLACE_M)
     return lat, lon
 
 

@@ -5,6 +5,7 @@ around it, so no cell straddles the antimeridian and none is a sliver.
 """
 
 import math
+import re
 
 from roamcast.models.jit import jit_inline
 
@@ -12,6 +13,8 @@ EARTH_RADIUS_M = 6_371_000.0
 M_PER_DEGREE = math.radians(EARTH_RADIUS_M)
 PLACE_M = 200  # The side of the cell that serves as a place where a stay has no named one.
 CELL_PREFIX = "cell-"
+_CELL_NAME = re.compile(CELL_PREFIX + r"(\d{1,6})-(\d{1,6})", re.ASCII)
+_MAX_DRIFT_M = 5000.0  # A place further than this from a cell only happens to bear its name.
 _COLUMN_BITS = 20  # A cell's id holds its column in this many low bits, and its row above them.
 _DIAMETER_DEGREES = math.degrees(2.0)  # A circle's diameter, in degrees of its own arc.
 
@@ -69,6 +72,18 @@ def centre_of(cell: int, side_m: int) -> tuple[float, float]:
     row, column = divmod(cell, 1 << _COLUMN_BITS)
     lon = (column + 0.5) / _columns(row, side_m) * 360.0 - 180.0
     return round(_row_lat(row, side_m), 6), round(lon, 6)
+
+
+def cell_of_place(name: str, lat: float, lon: float) -> int:
+    """Return the 200 m cell that a place belongs to.
+
+    A place that is named after a cell keeps that cell when its position improves.
+    """
+    if found := _CELL_NAME.fullmatch(name):
+        cell = int(found[1]) << _COLUMN_BITS | int(found[2])
+        if distance_m(lat, lon, *centre_of(cell, PLACE_M), shrink_at(lat)) < _MAX_DRIFT_M:
+            return cell
+    return cell_of(lat, lon, PLACE_M)
 
 
 def name_of(cell: int) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from zlib import crc32
 
 import numpy as np
 import shapely
 
 from roamcast.models.geo import grid
+from roamcast.models.tables import Array
 
 
 class NamedPlace(NamedTuple):
@@ -43,14 +45,30 @@ class NamedPlaces:
         by_size = sorted(areas, key=lambda area: area.shape.area)
         self.file, self.names = file, frozenset(by_name)
         self._places = [by_name[area.name] for area in by_size]
+        self._keys = np.array([crc32(area.name.encode()) >> 1 or 1 for area in by_size], np.int32)
         self._tree = shapely.STRtree([area.shape for area in by_size])
+        # An area may reach across the antimeridian, and a point then has two longitudes.
+        west, _, east, _ = shapely.total_bounds(self._tree.geometries)
+        self._turns = np.array([0, *[-360] * int(west < -180), *[360] * int(east > 180)])
 
     def at(self, lat: float, lon: float) -> NamedPlace | None:
         """Return the place of the smallest area that holds a point, or None if no area does."""
-        # An area may reach across the antimeridian.
-        points = shapely.points([lon, lon - 360, lon + 360], lat)
-        _, found = self._tree.query(points, "intersects")
+        _, found = self._tree.query(shapely.points(lon + self._turns, lat), "intersects")
         return self._places[found.min()] if len(found) else None
+
+    def near(self, lat: float, lon: float, radius_m: float) -> list[NamedPlace]:
+        """Return the places whose areas come within a distance of a point, the smallest first."""
+        circles = [circle(lat, turned, radius_m) for turned in lon + self._turns]
+        _, found = self._tree.query(circles, "intersects")
+        return [self._places[area] for area in np.sort(found).tolist()]
+
+    def keys_at(self, lats: Array, lons: Array) -> Array:
+        """Return for each point a number for the place that `at` would give, or 0 for none."""
+        smallest = np.full(len(lats), len(self._keys))
+        for turn in self._turns:
+            points, areas = self._tree.query(shapely.points(lons + turn, lats), "intersects")
+            np.minimum.at(smallest, points, areas)
+        return np.append(self._keys, np.int32(0))[smallest]
 
 
 def circle(lat: float, lon: float, radius_m: float) -> Any:

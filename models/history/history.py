@@ -3,24 +3,21 @@
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2b
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
 from roamcast.models.geo import grid, localtime
-from roamcast.models.geo.grid import PLACE_M
 from roamcast.models.history.bloom import BloomFilter
+from roamcast.models.history.late import LateEvents
 from roamcast.models.history.purpose import Ieip, Stmp
 from roamcast.models.history.transitions import TRANSITION, recount
 from roamcast.models.jit import jit
 from roamcast.models.settings import ZONE_SIDES_M
 from roamcast.models.tables import Array, Table
 from roamcast.models.units import SECOND_MS
-
-if TYPE_CHECKING:
-    from roamcast.models.geo.places import NamedPlaces
 
 KEPT_VISITS = 512  # The number of latest visits that a history always keeps.
 SPARE_VISITS = 32  # Old visits are dropped this many at a time, so that the table is seldom copied.
@@ -32,15 +29,18 @@ KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transi
 # A place's id, latitude and longitude. A named tuple would take several times as long to make.
 PlainSpot: TypeAlias = tuple[str, float, float]
 ModelState: TypeAlias = tuple[int, bytes]  # A model's `state_version`, and the bytes it wrote.
+# Whether a forecast expected an exploration, and the id of its likeliest place.
+Expectation: TypeAlias = tuple[bool, str]
 
 OWN_PLACE = np.dtype(
     [
         ("key", "i8"),  # The `place_key`, which identifies the place across users.
-        ("lat", "f8"),  # The position of the user's first visit to the place.
+        ("lat", "f8"),  # The position of the place. That of a grid cell improves with its stays.
         ("lon", "f8"),
-        ("category", "i4"),  # The `category_key` of that first visit.
+        ("category", "i4"),  # The `category_key` of the first visit.
         ("visits", "u4"),  # How many visits the user has made to the place.
         ("last", "u4"),  # The number of the latest of them. A user's visits are numbered from 1.
+        ("error_m", "u2"),  # How far off the position may be.
     ]
 )
 VISIT = np.dtype(
@@ -53,23 +53,21 @@ VISIT = np.dtype(
         ("place", "i2"),  # The row of its place, or -1 once that has been dropped.
         ("utc_offset_min", "i2"),  # The offset of local time when the visit began.
         ("explored", "?"),  # Whether the place was new to the user.
+        ("found_late", "?"),  # Whether late events showed the visit, and it was never announced.
     ]
 )
 
 
 class Step(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """Describes what one event does to a history.
+    """Describes a visit as the tracker found it, or as an event gave it."""
 
-    An event may end the current visit, begin a new one, and end the new one too.
-    """
-
-    time_ms: int  # The time of the event.
-    left_ms: int  # When the current visit ended, or 0 if the event ends none.
-    since_ms: int  # When the new visit began, or 0 if the event begins none.
-    until_ms: int  # When the new visit ended, or 0 if that is not known yet.
-    lat: float  # This field and the rest describe the new visit.
+    time_ms: int  # When the visit became known.
+    since_ms: int
+    until_ms: int  # When the visit ended, or 0 if that is not known yet.
+    lat: float
     lon: float
-    place: str | None
+    error_m: float  # How far off the position may be, or 0 unless it was found in fixes.
+    place: str | None  # The id of the place, or None until the visit has been located.
     category: str | None
     utc_offset_min: int | None
 
@@ -105,7 +103,7 @@ def place_key(name: str, lat: float, lon: float) -> int:
     Two users share a place only if both its name and its 200 m cell agree, so each can have their
     own place called `home`.
     """
-    return key_of(name) ^ grid.cell_of(lat, lon, PLACE_M)
+    return key_of(name) ^ grid.cell_of_place(name, lat, lon)
 
 
 def category_key(name: str | None) -> int:
@@ -127,10 +125,14 @@ class History:
     n_explorations: int = 0
     stmp: Stmp = field(default_factory=Stmp)
     ieip: Ieip = field(default_factory=Ieip)
-    # Whether the last forecast expected an exploration, and the id of its likeliest place.
-    expected: tuple[bool, str] | None = None
-    # The steps since a leap in the user's clock, which are held back until the leap is believed.
-    pending: list[Step] = field(default_factory=list)
+    expected: Expectation | None = None
+    # A presumed stay. It joins the tables once it is certain, so that nothing has to be unlearned.
+    presumed: Step | None = None
+    expected_if_presumed: Expectation | None = None
+    departed_ms: int = 0  # When the end of the current visit was announced, or 0 if it was not.
+    is_resumed: bool = False  # Whether the current visit went on after its end was announced.
+    late: LateEvents = field(default_factory=LateEvents)
+    revision: int = 0  # How many times late events have changed the visits.
     # The state that each model keeps for this user, by the model's name.
     model_states: dict[str, ModelState] = field(default_factory=dict)
 
@@ -142,16 +144,17 @@ class History:
     since_ms: int = field(init=False, default=0)  # When the current visit began.
     known_ms: int = field(init=False, default=0)  # When the current visit became certain.
     left_ms: int = field(init=False, default=0)  # When it ended, or 0 if that has not been seen.
+    utc_offset_min: int = field(init=False, default=0)  # Its offset of local time.
     _name_bytes: int = field(init=False)
 
     def __post_init__(self) -> None:
         self._index_names()
-        if self.n_visits:
-            self.key, self.since_ms, unknown_s, stay_s, _, self.here, _, _ = self.visits.rows.item(
-                -1
-            )
-            self.known_ms = self.since_ms + unknown_s * SECOND_MS
-            self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
+        self._read_latest_visit()
+
+    @property
+    def is_staying(self) -> bool:
+        """Whether the current visit is a stay that was found in fixes, and has not ended."""
+        return not self.left_ms and self.known_ms > self.since_ms
 
     @property
     def exploration_ratio(self) -> float:
@@ -169,40 +172,35 @@ class History:
             dropped=BloomFilter(self.dropped.bits),
             stmp=self.stmp.copy(),
             ieip=self.ieip.copy(),
-            pending=self.pending.copy(),
+            late=self.late.copy(),
             model_states=self.model_states.copy(),
         )
+
+    def with_presumed(self) -> "History":
+        """Return a copy in which the presumed stay has begun."""
+        copy, step = self.copy(), self.presumed
+        if step and (arrival := self.recognise(step)):
+            copy.arrive(arrival, step.error_m)
+        copy.presumed, copy.expected = None, self.expected_if_presumed
+        return copy
 
     def has_place_near(self, lat: float, lon: float, radius_m: float) -> bool:
         """Tell whether one of the user's places lies within a distance of a point."""
         _, here_lat, here_lon = self.spots[self.here]
         if (abs(lat - here_lat) + abs(lon - here_lon)) * grid.M_PER_DEGREE < radius_m:
             return True  # The current place is the usual one, and saves a scan of the others.
-        return _nearest(self.places.rows, lat, lon, radius_m) >= 0
+        return _has_near(self.places.rows, lat, lon, radius_m)
 
-    def recognise(
-        self, step: Step, radius_m: float, named: "NamedPlaces | None" = None
-    ) -> Arrival | None:
-        """Return the visit that a step begins, or None if it exactly repeats a known visit.
+    def recognise(self, step: Step) -> Arrival | None:
+        """Return the visit that a located step begins, or None if it repeats the current one.
 
-        If the step names no place, the visit is at the named place that holds it. Failing that, it
-        is at the nearest other place of the user's within `radius_m`, or else at its grid cell. The
-        history does not change.
+        The history does not change.
         """
-        name, category = step.place, step.category
-        if name not in self.rows:  # A known place has its position already.
-            lat, lon = round(step.lat, 6), round(step.lon, 6)
-        if name is None and named and (place := named.at(lat, lon)):
-            name, category, lat, lon = place.name, place.category or category, place.lat, place.lon
-        if name is None:
-            known = self.places.rows
-            if named:  # A stay outside a named place's bounds is not at that place, however near.
-                known = known.copy()
-                known["lat"][[name in named.names for name in self.names]] = np.nan
-            row = _nearest(known, lat, lon, radius_m)
-            name = self.names[row] if row >= 0 else grid.name_of(grid.cell_of(lat, lon, PLACE_M))
+        name = step.place or ""
         if is_known := name in self.rows:
             _, lat, lon = self.spots[self.rows[name]]
+        else:
+            lat, lon = round(step.lat, 6), round(step.lon, 6)
         key = place_key(name, lat, lon)
         if step.since_ms == self.since_ms:
             visits = self.visits.rows
@@ -213,7 +211,7 @@ class History:
             offset_min = localtime.utc_offset_min(lat, lon, step.since_ms)
         explored = not is_known and name not in self.dropped
         return Arrival(
-            name, lat, lon, category, step.since_ms, step.time_ms, offset_min, explored, key
+            name, lat, lon, step.category, step.since_ms, step.time_ms, offset_min, explored, key
         )
 
     def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
@@ -230,13 +228,16 @@ class History:
         zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
         return name in self.dropped and any(zone in self.dropped for zone in zones)
 
-    def arrive(self, visit: Arrival) -> None:
-        """Record the beginning of a visit, and drop old rows from any table that is full."""
+    def arrive(self, visit: Arrival, error_m: float = 0.0) -> None:
+        """Record the beginning of a visit, and drop old rows from any table that is full.
+
+        `error_m` is how far off the position may be, if the place is a new one.
+        """
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = astuple(visit)
         category = category_key(visit.category)
         row = self.rows.get(name)
         if row is None:
-            row = self._add_place(name, (key, lat, lon, category, 0, 0))
+            row = self._add_place(name, (key, lat, lon, category, 0, 0, int(error_m)))
         self.n_visits += 1
         self.n_explorations += explored
         if _count_visit(self.places.rows, self.chain.rows, self.here, row, self.n_visits):
@@ -246,18 +247,68 @@ class History:
         if len(self.visits.rows) == KEPT_VISITS + SPARE_VISITS:
             self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
         unknown_s = _seconds(time_ms - since_ms)
-        self.visits.append((key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored))
+        visit_row = key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored, False
+        self.visits.append(visit_row)
         self.stmp.learn(explored)
         self.ieip.learn(explored, since_ms)
         self.here, self.key, self.since_ms = row, key, since_ms
         self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
+        self.departed_ms, self.is_resumed, self.utc_offset_min = 0, False, utc_offset_min
 
     def depart(self, left_ms: int) -> None:
         """Record when the current visit ended, rounded down to whole seconds from its start."""
         stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
         self.left_ms = self.since_ms + stay_s * SECOND_MS
 
-    def _add_place(self, name: str, place: tuple[int, float, float, int, int, int]) -> int:
+    def resume(self) -> None:
+        """Take back the end of the current visit."""
+        self.visits.rows["stay_s"][-1], self.left_ms = -1, 0
+        self.is_resumed, self.departed_ms = self.is_resumed or bool(self.departed_ms), 0
+
+    def describe(self, category: int, found_late: bool) -> None:
+        """Give the current visit what an `Arrival` cannot say, when it is entered afterwards."""
+        visit, place = self.visits.rows[-1], self.places.rows[self.here]
+        visit["category"], visit["found_late"] = category, found_late
+        if place["visits"] == 1:
+            place["category"] = category
+
+    def note_announced(self, time_ms: int) -> None:
+        """Record when the current visit was announced, if late events had shown it before."""
+        visit = self.visits.rows[-1]
+        visit["unknown_s"], visit["found_late"] = _seconds(time_ms - self.since_ms), False
+        self._read_latest_visit()
+
+    def move_place(self, row: int, lat: float, lon: float, error_m: float) -> None:
+        """Give a place a better position."""
+        place = self.places.rows[row]
+        place["lat"], place["lon"], place["error_m"] = lat, lon, int(error_m)
+        self.spots[row] = self.names[row], lat, lon
+
+    def keep_visits(self, n_rows: int) -> None:
+        """Take back all but the first rows of `visits`, and the places that only they went to.
+
+        The statistics of Amichi et al. are then counted afresh, from the visits that are left.
+        """
+        visits, places, chain = self.visits.rows, self.places.rows, self.chain.rows
+        self.n_visits -= len(visits) - n_rows
+        self.n_explorations -= int(visits["explored"][n_rows:].sum())
+        _uncount_visits(places, chain, visits, n_rows, self.n_visits)
+        self.visits, self.chain = Table(visits[:n_rows].copy()), Table(chain[chain["count"] > 0])
+        self._keep_places(places["visits"] > 0)
+        self._read_latest_visit()
+        self.stmp, self.ieip = Stmp(), Ieip()
+        for explored, since_ms in self.visits.rows[["explored", "since_ms"]].tolist():
+            self.stmp.learn(explored)
+            self.ieip.learn(explored, since_ms)
+
+    def _read_latest_visit(self) -> None:
+        """Set the fields that describe the current visit."""
+        latest = self.visits.rows.item(-1) if self.n_visits else (0, 0, 0, -1, 0, -1, 0)
+        self.key, self.since_ms, unknown_s, stay_s, _, self.here, self.utc_offset_min, *_ = latest
+        self.known_ms = self.since_ms + unknown_s * SECOND_MS
+        self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
+
+    def _add_place(self, name: str, place: tuple[int, float, float, int, int, int, int]) -> int:
         if len(self.names) == MAX_PLACES or self._name_bytes > MAX_NAME_BYTES:
             self._drop_places()
         self.rows[name] = len(self.names)
@@ -279,13 +330,17 @@ class History:
         return keep
 
     def _drop_places(self) -> None:
-        """Move the least used places into the Bloom filter, and renumber the rest everywhere."""
+        """Move the least used places into the Bloom filter."""
         keep = self._worth_keeping(self.places, "visits")
         for row in np.flatnonzero(~keep):
             name, lat, lon = self.spots[row]
             self.dropped.add(name)
             for side_m in ZONE_SIDES_M:
                 self.dropped.add(_zone_name(side_m, grid.cell_of(lat, lon, side_m)))
+        self._keep_places(keep)
+
+    def _keep_places(self, keep: Array) -> None:
+        """Remove the places that a mask leaves out, and renumber the rest everywhere."""
         # The extra last entry keeps a row of -1, a place that was dropped before, at -1.
         moved_to = np.append(np.where(keep, np.cumsum(keep) - 1, -1), -1)
         chain = self.chain.rows
@@ -306,7 +361,7 @@ class History:
 
 
 def _seconds(duration_ms: int) -> int:
-    return min(duration_ms // SECOND_MS, 2**31 - 1)
+    return min(max(duration_ms // SECOND_MS, 0), 2**31 - 1)
 
 
 def _zone_name(side_m: int, cell: int) -> str:
@@ -322,15 +377,31 @@ def _count_visit(places: Array, chain: Array, origin: int, row: int, visit: int)
 
 
 @jit
-def _nearest(places: Array, lat: float, lon: float, radius_m: float) -> int:
-    """Return the row of the nearest place within `radius_m` of a point, or -1 if there is none."""
+def _uncount_visits(places: Array, chain: Array, visits: Array, kept: int, n_visits: int) -> None:
+    """Undo `_count_visit` for all but the first `kept` visits, of which the last is `n_visits`."""
+    # The kept visits come last, so that they have the last word on when a row was last used.
+    for turn in range(len(visits)):
+        i = (kept + turn) % len(visits)
+        number, row = n_visits - kept + 1 + i, visits[i].place
+        if row < 0:
+            continue
+        origin, place = visits[i - 1].place if i else -1, places[row]
+        if i >= kept:
+            place.visits = max(place.visits - 1, 0)
+        for move in chain:
+            if move.origin == origin and move.target == row:
+                move.count = max(move.count - (i >= kept), 0)
+                move.last = number if i < kept else min(move.last, n_visits - kept)
+        place.last = number if i < kept else min(place.last, n_visits - kept)
+
+
+@jit
+def _has_near(places: Array, lat: float, lon: float, radius_m: float) -> bool:
     shrink = grid.shrink_at(lat)
-    nearest = -1
-    for row in range(len(places)):
-        distance_m = grid.distance_m(places[row].lat, places[row].lon, lat, lon, shrink)
-        if distance_m < radius_m:
-            nearest, radius_m = row, distance_m
-    return nearest
+    for place in places:
+        if grid.distance_m(place.lat, place.lon, lat, lon, shrink) < radius_m:
+            return True
+    return False
 
 
 @jit

@@ -3,120 +3,124 @@
 A tracker follows two clusters of fixes. `here` is where the user is taken to be, and becomes a
 stay once it has lasted the dwell time. `away` gathers the fixes that fall outside it. One fix back
 inside discards `away`, so jitter changes nothing. If none comes, `away` takes over as `here`.
+
+A silence is spent where it began, apart from the time that the way to the next fix needs. While it
+lasts, a timer presumes a stay, which the next fixes confirm or retract.
 """
-
-from typing import NamedTuple
-
-import numpy as np
 
 from roamcast.models.geo.grid import PLACE_M, cell_of, centre_of, distance_m, shrink_at, wrap
 from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Row
-from roamcast.models.units import MINUTE_MS
+from roamcast.models.tracking import device
+from roamcast.models.tracking.tracker import (
+    ARRIVED,
+    CONFIRMED,
+    DEPARTED,
+    LOST,
+    PRESUMED,
+    RETRACTED,
+    SHARED,
+    Fix,
+    Rules,
+)
+from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 
 LEAVE_MS = 2 * MINUTE_MS  # Fixes outside for this long are a departure, not a burst of noise.
-WAKE_M = 500.0  # After a silence, a device can travel this far before it gets its first fix.
-SILENT_CADENCES = 3  # A silence is a gap of at least the dwell and this many usual gaps.
-SLOWEST_CADENCE_MS = 30 * MINUTE_MS  # A longer gap counts as this long towards the usual gap.
+CLEARLY_AWAY = 2.0  # A fix that is this many times the reach from a stay is not jitter.
+# A timer allows this much beyond the dwell time for the way to the next fix.
+GRACE_MS = 2 * MINUTE_MS
+MAX_SILENCE_MS = 7 * DAY_MS  # Nothing is inferred from a longer silence.
+STRAY_M = 1000.0  # A fix that is further than this from `here` has strayed.
+STRAY_MS = 2 * HOUR_MS  # Strays to one spot count as a series if they come within this time.
+SHARED_STRAYS = 5  # A series this long suggests a second device.
 # A fix that is more accurate than this, or gives no accuracy, is weighted as if it had this one.
 BEST_ACCURACY_M = 20.0
 SLOT_MS = 15 * MINUTE_MS  # The sampling period of Amichi et al. (2021), for `--visits cells`.
 
-CLUSTER = np.dtype(
-    [
-        ("lat", "f8"),  # The weighted centre of the cluster's fixes.
-        ("lon", "f8"),
-        ("since_ms", "i8"),  # The time of its first fix.
-        ("weight", "f4"),  # The sum of its fixes' weights, which is 0 if there is no cluster.
-        ("shrink", "f4"),  # `shrink_at` its first fix, kept so that later fixes need no cosine.
-    ]
-)
-TRACKER = np.dtype(
-    [
-        ("time_ms", "i8"),  # The time of the last accepted event, or 0 before the first.
-        ("lat", "f8"),  # The position of that event.
-        ("lon", "f8"),
-        ("here", CLUSTER),
-        ("away", CLUSTER),
-        ("inside_ms", "i8"),  # When the user was last known to be in `here`.
-        ("outside_ms", "i8"),  # When the current run of fixes outside `here` began.
-        ("heard_s", "u4"),  # When the last event was received, whether or not it was accepted.
-        ("events", "u4"),  # The number of events that have been accepted.
-        ("cadence_ms", "i4"),  # The usual gap between fixes, as a moving average.
-        ("outside", "u1"),  # The length of the run of fixes outside: 0, 1, or 2 for two or more.
-        ("staying", "?"),  # Whether `here` has become a stay.
-        ("doubts", "u1"),  # The number of fixes in a row that were rejected as too fast or a leap.
-        ("probation", "u1"),  # The number of events still needed before a leap in time is believed.
-    ]
-)
-
-# These flags say what an event did to its user, and take effect in this order:
-# - RESTARTED: the user's first events were misdated, so their history starts afresh.
-# - UNDONE: a leap in time proved false, so the visits since it are discarded.
-# - CONFIRMED: a leap is believed, so the visits since it become part of the history.
-# - PROVISIONAL: this event follows a leap that is not believed yet.
-# - DEPARTED and ARRIVED: the current visit ended, and a new one began.
-RESTARTED, UNDONE, CONFIRMED, PROVISIONAL, DEPARTED, ARRIVED = 1, 2, 4, 8, 16, 32
-CHANGE = np.dtype(
-    [
-        ("event", "i8"),  # The index of the event in its batch.
-        ("flags", "i8"),  # A combination of the flags above.
-        ("left_ms", "i8"),  # When the visit ended, if DEPARTED is set.
-        ("since_ms", "i8"),  # When the new visit began, if ARRIVED is set.
-        ("lat", "f8"),  # The position of the new visit.
-        ("lon", "f8"),
-    ]
-)
-
-
-class Rules(NamedTuple):
-    """Holds the settings that decide what counts as a visit."""
-
-    cells: bool  # Whether a visit is each change of grid cell, instead of a stay.
-    radius_m: float
-    dwell_ms: int
-
-
-class Fix(NamedTuple):
-    """One position of a user at one time."""
-
-    time_ms: int
-    lat: float
-    lon: float
-    accuracy_m: float  # The fix's accuracy, or 0 if it is unknown.
-
 
 @jit_inline
-def follow_stays(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
-    """Update a tracker with a fix, and note in `change` any stay that the fix ends or begins."""
+def follow_stays(tracker: Row, fix: Fix, step_m: float, rules: Rules, change: Row) -> None:
+    """Update a tracker with a fix, and note in `change` any stay that the fix ends or begins.
+
+    `step_m` is the distance from the user's latest event.
+    """
     here, away = tracker.here, tracker.away
     if not here.weight:
-        _start(here, fix)
-        tracker.inside_ms = fix.time_ms
+        start_here(tracker, fix)
         return
 
-    gap_ms = fix.time_ms - tracker.time_ms
-    if gap_ms >= rules.dwell_ms and gap_ms >= SILENT_CADENCES * tracker.cadence_ms:
-        _wake(tracker, fix, rules, change)
-    drift_ms = min(gap_ms, SLOWEST_CADENCE_MS) - tracker.cadence_ms
-    tracker.cadence_ms += drift_ms // 4 if tracker.cadence_ms else drift_ms
-
-    if _holds(here, fix, rules):
+    gap_ms, from_here_m = fix.time_ms - tracker.time_ms, metres_to(here, fix)
+    reach_m = device.reach_m(tracker.device, fix, rules)
+    device.learn_step(tracker.device, gap_ms, step_m, step_m <= reach_m)
+    if from_here_m <= reach_m:
+        if tracker.staying:
+            device.learn_noise(tracker.device, from_here_m, step_m)
         _absorb(here, fix)
+        tracker.inside_ms, tracker.outside = fix.time_ms, 0
+    elif fix.area and fix.area == here.area:
         tracker.inside_ms, tracker.outside = fix.time_ms, 0
     else:
         if not tracker.outside:
             tracker.outside_ms = fix.time_ms
-        if tracker.outside and _holds(away, fix, rules):
+            if from_here_m > STRAY_M:
+                note_stray(tracker, fix, change)
+        if tracker.outside and _holds(tracker, away, fix, rules):
             _absorb(away, fix)
         else:
             _start(away, fix)
         tracker.outside = min(tracker.outside + 1, 2)
-        if fix.time_ms - tracker.outside_ms >= LEAVE_MS:
+        # Where fixes are far apart, waiting for a second one outside would take too long.
+        has_left = (
+            gap_ms >= LEAVE_MS
+            and _is_at_a_stay(tracker)
+            and from_here_m > CLEARLY_AWAY * reach_m
+            and not (from_here_m > STRAY_M and tracker.strays > 1)
+        )
+        if has_left or fix.time_ms - tracker.outside_ms >= LEAVE_MS:
             _move_on(tracker, fix.time_ms, change)
+    _arrive_if_dwelt(tracker, rules, change)
 
-    if not tracker.staying and tracker.inside_ms - here.since_ms >= rules.dwell_ms:
-        _arrive(tracker, change)
+
+@jit_inline
+def end_silence(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
+    """Credit the silence that a fix ends to the cluster in which it was spent."""
+    here = tracker.here
+    if fix.time_ms - tracker.time_ms > MAX_SILENCE_MS:
+        end_stay(tracker, change)
+        if change.flags & DEPARTED:
+            change.flags ^= DEPARTED | LOST
+        return
+    is_here = _holds(tracker, here, fix, rules)
+    if tracker.outside and not is_here and _holds(tracker, tracker.away, fix, rules):
+        _move_on(tracker, tracker.time_ms, change)
+    if not (is_here and _is_at_a_stay(tracker)):
+        _settle(tracker, rules, change)
+    tracker.outside = 0
+    way_m = 0.0 if _holds(tracker, here, fix, rules) else metres_to(here, fix)
+    tracker.inside_ms = max(tracker.inside_ms, fix.time_ms - device.journey_ms(way_m))
+    _arrive_if_dwelt(tracker, rules, change)
+
+
+@jit_inline
+def due_ms(tracker: Row, rules: Rules) -> int:
+    """Return when a stay is to be presumed if no fix has come, or 0 if there is none to presume."""
+    if _is_at_a_stay(tracker) and (not tracker.outside or _is_jitter(tracker, rules)):
+        return 0
+    return int(tracker.time_ms + wait_ms(tracker, rules)) if tracker.here.weight else 0
+
+
+@jit_inline
+def wait_ms(tracker: Row, rules: Rules) -> int:
+    """Return how long a timer waits for the user's next fix."""
+    return max(rules.dwell_ms + GRACE_MS, device.silence_ms(tracker.device, rules))
+
+
+@jit_inline
+def presume(tracker: Row, rules: Rules, change: Row) -> None:
+    """Presume that the user has stopped where they fell silent."""
+    _settle(tracker, rules, change)
+    tracker.presumed = True
+    _announce_here(tracker, PRESUMED, change)
 
 
 @jit_inline
@@ -137,44 +141,42 @@ def follow_cells(tracker: Row, fix: Fix, change: Row) -> None:
 
 @jit_inline
 def end_stay(tracker: Row, change: Row) -> None:
-    """Discard the cluster `here`, and note a departure in `change` if it was a stay."""
-    if tracker.staying:
-        change.flags |= DEPARTED
+    """Discard the cluster `here`, and note in `change` if it was a stay or was presumed one."""
+    if _is_at_a_stay(tracker):
+        change.flags |= DEPARTED if tracker.staying else RETRACTED
         change.left_ms = tracker.inside_ms
-    tracker.here.weight, tracker.outside, tracker.staying = 0.0, 0, False
+    tracker.here.weight, tracker.outside = 0.0, 0
+    tracker.staying = tracker.presumed = False
 
 
 @jit_inline
-def hold_stay(tracker: Row, fix: Fix) -> None:
-    """Begin a stay that an event has declared, so that fixes inside it do not find it again."""
+def start_here(tracker: Row, fix: Fix) -> None:
+    """Make `here` a cluster of this one fix."""
     _start(tracker.here, fix)
-    tracker.inside_ms, tracker.staying = fix.time_ms, True
+    tracker.inside_ms = fix.time_ms
 
 
 @jit_inline
-def set_aside(tracker: Row, fix: Fix) -> None:
-    """Keep a second fix that contradicts the first, until a third shows which was right."""
-    _start(tracker.away, fix)
-
-
-@jit_inline
-def start_from_aside(tracker: Row) -> None:
-    """Replace the user's first fix with the one that `set_aside` kept."""
-    away = tracker.away
-    _take_up_away(tracker, away.since_ms)
-    tracker.time_ms, tracker.lat, tracker.lon = away.since_ms, away.lat, away.lon
+def note_stray(tracker: Row, fix: Fix, change: Row) -> None:
+    """Keep the first fix of a run far from `here`, and count how often such runs go there."""
+    stray = tracker.stray
+    is_again = fix.time_ms - stray.time_ms < STRAY_MS and metres_between(stray, fix) < STRAY_M / 2
+    tracker.strays = min(tracker.strays + 1, SHARED_STRAYS + 1) if is_again else 1
+    stray.time_ms, stray.lat, stray.lon = fix.time_ms, fix.lat, fix.lon
+    if tracker.strays == SHARED_STRAYS:
+        change.flags |= SHARED
 
 
 @jit_inline
 def announce(change: Row, since_ms: int, lat: float, lon: float) -> None:
-    """Note in `change` that a visit began at this time and position."""
+    """Note in `change` that an event is itself a visit, at this time and position."""
     change.flags |= ARRIVED
     change.since_ms, change.lat, change.lon = since_ms, lat, lon
 
 
 @jit_inline
-def step_m(tracker: Row, fix: Fix) -> float:
-    """Return the distance from the user's last accepted event to a fix."""
+def metres_from_latest(tracker: Row, fix: Fix) -> float:
+    """Return the distance from the user's latest event to a fix."""
     shrink = tracker.here.shrink if tracker.here.weight else shrink_at(fix.lat)
     return distance_m(tracker.lat, tracker.lon, fix.lat, fix.lon, shrink)
 
@@ -186,62 +188,72 @@ def metres_to(cluster: Row, fix: Fix) -> float:
 
 
 @jit_inline
-def _wake(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
-    """Handle the first fix after a silence, which was a stay if it ends near where it began."""
+def metres_between(one: Row, other: Row) -> float:
+    """Return the distance between any two things that have a `lat` and a `lon`."""
+    return distance_m(one.lat, one.lon, other.lat, other.lon, shrink_at(one.lat))
+
+
+@jit_inline
+def _is_at_a_stay(tracker: Row) -> bool:
+    return bool(tracker.staying or tracker.presumed)
+
+
+@jit_inline
+def _is_jitter(tracker: Row, rules: Rules) -> bool:
+    """Tell whether the user is still in `here`, if the fixes outside it are the last to come."""
+    here, away, is_lone = tracker.here, tracker.away, tracker.outside == 1
+    apart_m = distance_m(here.lat, here.lon, away.lat, away.lon, here.shrink)
+    if _is_at_a_stay(tracker):
+        return bool(is_lone or apart_m <= CLEARLY_AWAY * rules.radius_m)
+    # The user had stopped, and one fix then jumped further than this device goes between two.
+    has_stopped = tracker.inside_ms - here.since_ms >= LEAVE_MS
+    has_jumped = apart_m > rules.radius_m + 3 * tracker.device.spacing_m
+    return bool(is_lone and has_stopped and has_jumped)
+
+
+@jit_inline
+def _settle(tracker: Row, rules: Rules, change: Row) -> None:
+    """Make `here` the spot at which the user fell silent."""
     here = tracker.here
-    from_last_m = step_m(tracker, fix)
-    if tracker.outside and _began_with_jitter(tracker, metres_to(here, fix), from_last_m, rules):
-        tracker.outside = 0
-    elif from_last_m > WAKE_M:
-        return
-    elif tracker.outside:
+    if tracker.outside and not _is_jitter(tracker, rules):
         _move_on(tracker, tracker.time_ms, change)
-    if not tracker.staying:
-        if tracker.inside_ms == tracker.time_ms < here.since_ms + LEAVE_MS:
-            # Such a young cluster is strung along the approach, so the user is at its last fix.
-            here.lat, here.lon = tracker.lat, tracker.lon
-        _arrive(tracker, change)
-    tracker.inside_ms = fix.time_ms
+    is_young = tracker.inside_ms == tracker.time_ms < here.since_ms + rules.dwell_ms // 2
+    if is_young and not _is_at_a_stay(tracker):
+        # Such a cluster is strung along the approach, so the user is at its last fix.
+        here.lat, here.lon = tracker.lat, tracker.lon
 
 
 @jit_inline
-def _began_with_jitter(tracker: Row, from_here_m: float, from_last_m: float, rules: Rules) -> bool:
-    """Tell whether a silence was spent in `here`, although the fixes before it were outside."""
-    lone = tracker.outside == 1
-    if from_here_m <= rules.radius_m:
-        return bool(lone or tracker.staying)
-    if from_here_m > WAKE_M or from_last_m <= rules.radius_m:
-        return False
-    return bool(lone and (tracker.staying or from_last_m > WAKE_M))
+def _arrive_if_dwelt(tracker: Row, rules: Rules, change: Row) -> None:
+    """Make the cluster `here` a stay if it has lasted the dwell time, and note that in `change`."""
+    if not tracker.staying and tracker.inside_ms - tracker.here.since_ms >= rules.dwell_ms:
+        _announce_here(tracker, CONFIRMED if tracker.presumed else ARRIVED, change)
+        tracker.staying, tracker.presumed = True, False
 
 
 @jit_inline
-def _arrive(tracker: Row, change: Row) -> None:
-    """Make the cluster `here` a stay, and note the arrival in `change`."""
-    tracker.staying = True
-    announce(change, tracker.here.since_ms, tracker.here.lat, tracker.here.lon)
+def _announce_here(tracker: Row, flag: int, change: Row) -> None:
+    here = tracker.here
+    change.flags |= flag
+    change.since_ms, change.lat, change.lon = here.since_ms, here.lat, here.lon
+    change.error_m = device.error_m(tracker.device)
 
 
 @jit_inline
 def _move_on(tracker: Row, time_ms: int, change: Row) -> None:
-    """End any stay in `here`, and make `away` the cluster that the user is in."""
+    """End any stay in `here`, and make `away` the cluster that the user was in at `time_ms`."""
     end_stay(tracker, change)
-    _take_up_away(tracker, time_ms)
-
-
-@jit_inline
-def _take_up_away(tracker: Row, time_ms: int) -> None:
-    """Copy `away` into `here`, where the user was last known to be at `time_ms`."""
     here, away = tracker.here, tracker.away
     here.lat, here.lon, here.since_ms = away.lat, away.lon, away.since_ms
-    here.weight, here.shrink = away.weight, away.shrink
+    here.weight, here.shrink, here.area = away.weight, away.shrink, away.area
     tracker.inside_ms = time_ms
 
 
 @jit_inline
-def _holds(cluster: Row, fix: Fix, rules: Rules) -> bool:
-    """Tell whether a fix is within the radius of a cluster, allowing for the fix's accuracy."""
-    return metres_to(cluster, fix) <= rules.radius_m + fix.accuracy_m
+def _holds(tracker: Row, cluster: Row, fix: Fix, rules: Rules) -> bool:
+    """Tell whether a fix is within reach of a cluster's centre, or in the same named area."""
+    is_near = metres_to(cluster, fix) <= device.reach_m(tracker.device, fix, rules)
+    return is_near or bool(fix.area and fix.area == cluster.area)
 
 
 @jit_inline
@@ -253,7 +265,7 @@ def _weight(fix: Fix) -> float:
 def _start(cluster: Row, fix: Fix) -> None:
     """Reset a cluster so that it holds only this fix."""
     cluster.lat, cluster.lon, cluster.since_ms = fix.lat, fix.lon, fix.time_ms
-    cluster.weight, cluster.shrink = _weight(fix), shrink_at(fix.lat)
+    cluster.weight, cluster.shrink, cluster.area = _weight(fix), shrink_at(fix.lat), fix.area
 
 
 @jit_inline
@@ -263,3 +275,5 @@ def _absorb(cluster: Row, fix: Fix) -> None:
     share = _weight(fix) / cluster.weight
     cluster.lat += share * (fix.lat - cluster.lat)
     cluster.lon = wrap(cluster.lon + share * wrap(fix.lon - cluster.lon))
+    if fix.area != cluster.area:
+        cluster.area = 0

@@ -101,6 +101,7 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
         return (rows[name].fill_null(0) if name == "until" else rows[name]).to_numpy()
 
     users, user = factorise(rows["user"])
+    names_place = rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", False)
     columns = Columns(
         user,
         time_ms=rows["time"].to_numpy(),
@@ -109,11 +110,11 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
         accuracy_m=column("accuracy_m", 0.0),
         received_ms=_filled(received_ms)[: len(rows)],
         until_ms=column("until", 0),
-        named=rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", False),
+        kind=names_place.view(np.uint8),
+        utc_offset_min=column("utc_offset_min", np.nan),
     )
-    offset_min = column("utc_offset_min", np.nan)
     place, category = column("place", None), column("category", None)
-    return Events(users.to_list(), columns, offset_min, place, category)
+    return Events(users.to_list(), columns, place, category)
 
 
 @lru_cache(maxsize=8, typed=True)

@@ -13,7 +13,7 @@ import orjson
 from aiohttp import web
 
 from roamcast.models.history.purpose import profile
-from roamcast.models.tracking.stays import TRACKER
+from roamcast.models.tracking.tracker import TRACKER
 from roamcast.models.units import SECOND_MS
 from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
@@ -84,13 +84,14 @@ class LiveMap:
         positions, summary = await self._service.positions(), self._service.monitor.summary
         trackers = np.concatenate([np.empty(0, TRACKER), *(some.trackers for some in positions)])
         models = self._service.broadcast.scores.models
+        is_at_a_stay = trackers["staying"] | trackers["presumed"]
         everyone = {
             "users": list(chain.from_iterable(some.names for some in positions)),
             "lat": trackers["lat"].round(5),
             "lon": trackers["lon"].round(5),
             # A user whose last event was a check-in has no cluster of fixes, so its weight is 0.
             # They are shown as staying.
-            "staying": (trackers["staying"] | (trackers["here"]["weight"] == 0)).astype(np.uint8),
+            "staying": (is_at_a_stay | (trackers["here"]["weight"] == 0)).astype(np.uint8),
             "latest_ms": int(trackers["time_ms"].max(initial=0)),
             "clock_ms": int(time.monotonic() * SECOND_MS),
             "events": summary.events,

@@ -7,7 +7,6 @@ from msgspec.structs import asdict
 
 from roamcast.models.history.history import History
 from roamcast.models.tables import Array
-from roamcast.models.tracking.loop import NOW
 from roamcast.state import codec
 from roamcast.state.hgarn import decode_user_state
 from roamcast.state.redis.namespace import RedisNamespace, digest
@@ -61,7 +60,7 @@ def of(user: str, held: dict[str, Any], forecast: bytes | None = None) -> dict[s
 
 
 def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
-    """Return the user's current tracker, then the one from before a leap that may be undone."""
+    """Return a list of the user's tracker, which is empty if they have none."""
     users = Users()
     codec.decode_each_tracker(users, stored.trackers([user]))
     for data in reversed(stored.journal()):
@@ -72,8 +71,7 @@ def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
                 break
     if user not in users.names:
         return []
-    both = users.trackers.rows[users.find([user])[0]]
-    return _rows(both if both[NOW]["probation"] else both[:1])
+    return _rows(users.trackers.rows[users.find([user])])
 
 
 def _history(history: History) -> dict[str, Any]:
@@ -81,7 +79,7 @@ def _history(history: History) -> dict[str, Any]:
         names = [*history.names, None]  # A dropped place has the index -1, which picks the None.
         return [row | {field: names[row[field]] for field in fields} for row in _rows(rows)]
 
-    stmp, ieip = history.stmp, history.ieip
+    stmp, ieip, late = history.stmp, history.ieip, history.late
     spreads = {
         "explore_runs": stmp.explore_runs,
         "return_runs": stmp.return_runs,
@@ -104,7 +102,14 @@ def _history(history: History) -> dict[str, Any]:
         "explored_ms": ieip.explored_ms,
         **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
         "last_forecast": history.expected,
-        "pending": [asdict(step) for step in history.pending],
+        "pending": [asdict(history.presumed)] if history.presumed else [],
+        "pending_forecast": history.expected_if_presumed,
+        "departed_ms": history.departed_ms,
+        "resumed": history.is_resumed,
+        "revision": history.revision,
+        # JSON has no NaN, which stands for the position where a gap has no fix.
+        "gaps": [{k: None if v != v else v for k, v in gap.items()} for gap in _rows(late.gaps.rows)],
+        "late_events": [event._asdict() for event in (*late.held.values(), *late.ahead)],
         **({"model_states": model_states} if model_states else {}),
     }
 
@@ -118,6 +123,7 @@ def _hgarn_state(data: bytes) -> dict[str, Any]:
         "locations_visited": sorted(held.been),
         "window": held.window.tolist(),
         "state": held.state.tolist(),
+        **({"before_presumed_visit": _hgarn_state(held.before)} if held.before else {}),
     }
 
 

@@ -8,12 +8,15 @@ from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.state.sqlite import SqliteStore
+from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
-from roamcast.stream.engine.core import BatchModel, Engine, Output
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.announcer import BatchModel
+from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.messages.schema import Forecast, Stay
 
 
 class EmbeddedEngine:
@@ -40,7 +43,12 @@ class EmbeddedEngine:
         self._stateful = StatefulEngine(self.store, engine)
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
 
-    def process(self, events: Events, lines: list[bytes] | None = None) -> Output:
+    @property
+    def users(self) -> Users:
+        """The users who are in memory, among whom are all that have a timer running."""
+        return self._stateful.engine.users
+
+    def process(self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False) -> Output:
         """Learn from a batch. What it changes is not stored until `commit`.
 
         If `lines` is given, the forecasts are appended to it as JSON, and left out of the output.
@@ -58,7 +66,7 @@ class EmbeddedEngine:
             else:
                 lines.append(json)
 
-        output = self._stateful.process(events, keep)
+        output = self._stateful.process(events, keep, is_trace=is_trace)
         output.forecasts = forecasts
         self._latest.update(dict.fromkeys(output.stale, b""))
         return output
@@ -69,8 +77,14 @@ class EmbeddedEngine:
         self._latest = {}
 
     def history(self, user: str) -> History | None:
-        """Return a user's history, if they have one."""
-        return self._stateful.histories([user]).get(user)
+        """Return a user's history with their presumed stay and late events, if they have one."""
+        history = self._stored_history(user)
+        return history and self._stateful.engine.as_known(history)
+
+    def stays(self, user: str) -> list[Stay]:
+        """Return the visits that a user's history remembers, oldest first."""
+        history = self._stored_history(user)
+        return self._stateful.engine.stays(user, history) if history else []
 
     def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Return the user's latest forecast as JSON, or None if they have made no visit.
@@ -79,7 +93,7 @@ class EmbeddedEngine:
         """
         if not at_ms and (latest := self._published(user)):
             return latest
-        history = self.history(user)
+        history = self._stored_history(user)
         forecast = self._stateful.engine.answer(user, history, at_ms) if history else None
         return encode(forecast) if forecast else None
 
@@ -99,6 +113,9 @@ class EmbeddedEngine:
                 self.resume()
         self.store.scrub()
         return known
+
+    def _stored_history(self, user: str) -> History | None:
+        return self._stateful.histories([user]).get(user)
 
     def _published(self, user: str) -> bytes | None:
         return (self._latest if user in self._latest else self.store.forecasts([user])).get(user)

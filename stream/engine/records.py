@@ -7,51 +7,69 @@ import msgspec
 
 from roamcast.models.base import Activity, Candidate, Place, Prediction, Zone
 from roamcast.models.geo import grid
-from roamcast.models.history.history import Arrival, History
+from roamcast.models.history.amend import ONGOING, Difference
+from roamcast.models.history.history import History
 from roamcast.models.history.purpose import Profile, profile
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
 from roamcast.stream.messages.encoding import to_datetime
-from roamcast.stream.messages.schema import At, Forecast, Leave, Trigger, Visit
+from roamcast.stream.messages.schema import At, Correction, Forecast, Leave, MoveKind, Trigger, Visit
 
 MAX_ZONE_M = 100_000
 
 
 class Departure(msgspec.Struct, frozen=True, gc=False):
-    """The end of a user's visit with this number."""
+    """The end of the visit with this id."""
 
-    user: str
-    visit: int
+    visit_id: str
     left_ms: int
 
 
 class CurrentVisit(msgspec.Struct, gc=False):
-    """What every record says of the visit that the user is on."""
+    """What every record says of the visit that the user is on.
+
+    `departure` stands for its `departed` trigger in an id. If the visit has resumed, it includes
+    the time, since a subscriber would otherwise drop the second departure as a repeat.
+    """
 
     id: str
     user: str
     number: int
     profile: Profile
     at: At
+    departure: str = "departed"
 
     @classmethod
-    def in_history(cls, user: str, history: History) -> "CurrentVisit":
+    def in_history(cls, user: str, history: History, presumed: bool = False) -> "CurrentVisit":
         """Describe the latest visit in a user's history."""
         place, lat, lon = history.spots[history.here]
-        since = to_datetime(history.since_ms)
-        at = At(place, lat, lon, since, "explore" if history.stmp.exploring else "return")
-        visit_id = f"{_escaped(user)}/{history.since_ms}/{_escaped(place)}"
-        return cls(visit_id, user, history.n_visits, profile(history.exploration_ratio), at)
+        move: MoveKind = "explore" if history.stmp.exploring else "return"
+        at = At(place, lat, lon, to_datetime(history.since_ms), move, presumed)
+        return cls(
+            visit_id(user, history.since_ms, place),
+            user,
+            history.n_visits,
+            profile(history.exploration_ratio),
+            at,
+            f"departed/{history.departed_ms}" if history.is_resumed else "departed",
+        )
 
     @classmethod
     def of(cls, visit: Visit) -> "CurrentVisit":
         """Describe the visit that a record announces."""
-        at = At(visit.place, visit.lat, visit.lon, visit.since, visit.move)
+        at = At(visit.place, visit.lat, visit.lon, visit.since, visit.move, visit.presumed)
         return cls(visit.id, visit.user, visit.visit, visit.profile, at)
 
 
-def visit_record(current: CurrentVisit, time: datetime, arrival: Arrival) -> Visit:
-    """Return the record that announces a visit, which became certain at `time`."""
+def visit_id(user: str, since_ms: int, place: str) -> str:
+    """Return the id of a visit."""
+    return f"{_escaped(user)}/{since_ms}/{_escaped(place)}"
+
+
+def visit_record(
+    current: CurrentVisit, time: datetime, history: History, category: str | None
+) -> Visit:
+    """Return the record that announces the latest visit in a history."""
     at = current.at
     return Visit(
         current.id,
@@ -64,8 +82,29 @@ def visit_record(current: CurrentVisit, time: datetime, arrival: Arrival) -> Vis
         at.lon,
         at.since,
         at.move,
-        arrival.utc_offset_min,
-        arrival.category,
+        history.utc_offset_min,
+        category,
+        at.presumed,
+        history.revision,
+    )
+
+
+def correction_record(user: str, difference: Difference, time_ms: int, cause_ms: int) -> Correction:
+    """Return the record of a correction. `cause_ms` is the time of the event that led to it."""
+    kind, was, now = difference
+    known_as = visit_id(user, was.since_ms, was.place)
+    return Correction(
+        f"{known_as}/{kind}/{cause_ms}",
+        user,
+        kind,
+        to_datetime(time_ms),
+        known_as,
+        now.place,
+        now.lat,
+        now.lon,
+        to_datetime(now.since_ms),
+        to_datetime(now.until_ms) if 0 < now.until_ms < ONGOING else None,
+        "explore" if now.explored else "return",
     )
 
 
@@ -87,7 +126,7 @@ def forecast_record(
             raise TypeError(f"expected a Prediction, not {type(prediction).__name__}")
         ranked, explore, p_explore, zone, leave_ms, activity = msgspec.structs.astuple(prediction)
         return Forecast(
-            f"{current.id}/{trigger}/{model}",
+            f"{current.id}/{current.departure if trigger == 'departed' else trigger}/{model}",
             current.user,
             current.number,
             trigger,

@@ -11,7 +11,9 @@ from roamcast.models.tables import Array, distinct
 from roamcast.state import codec
 from roamcast.state.store import Commit, UserStore
 from roamcast.state.tracker_cache import TrackerCache
-from roamcast.stream.engine.core import Engine, ForecastSink, Output
+from roamcast.stream.engine.announcer import ForecastSink
+from roamcast.stream.engine.output import Output
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.events import Events
 
 # These limits are for a whole process.
@@ -53,11 +55,12 @@ class StatefulEngine:
     def is_full(self) -> bool:
         """Whether so much waits to be committed that the caches are over their limits."""
         waiting = max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
-        return waiting > CACHED_HISTORIES or len(self.engine.users.names) > self._cached_users
+        n_trackers = len(self.engine.users.names) - self.trackers.n_kept
+        return waiting > CACHED_HISTORIES or n_trackers > self._cached_users
 
-    def process(self, events: Events, sink: ForecastSink | None = None) -> Output:
+    def process(self, events: Events, sink: ForecastSink | None = None, *, is_trace: bool = False) -> Output:
         """Read the trackers and histories that are not cached, and run the engine on a batch."""
-        tracked = self.engine.track(events, self.trackers.slots_of(events.users))
+        tracked = self.engine.track(events, self.trackers.slots_of(events.users), is_trace)
         movers = dict.fromkeys(tracked.movers)
         if movers:
             self.histories(list(movers))

@@ -6,7 +6,7 @@ a `BatchModel`, since the network is only fast when it scores many users at once
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from roamcast.models.hgarn.model import NOTHING, PLACE, UNKNOWN, slot_and_weekda
 from roamcast.models.hgarn.scorer import Scorer
 from roamcast.models.history.history import History, PlainSpot, category_key, place_key
 from roamcast.models.settings import Settings
-from roamcast.state.hgarn import HgarnUserState
+from roamcast.state.hgarn import HgarnUserState, decode_user_state, encode_user_state
 from roamcast.stream.engine.core import HistoryLookup
 from roamcast.stream.engine.records import CurrentVisit, forecast_record
 from roamcast.stream.messages.encoding import to_epoch_ms
@@ -29,8 +29,7 @@ from roamcast.stream.messages.schema import Forecast, Visit
 
 # By default, one pass of the network takes at most this many users.
 BATCH = 256
-# A resent visit is recognised among this many of a user's latest visits, which is more than undoing
-# a leap in time can take back.
+# A resent visit is recognised among this many of a user's latest visits, or by being older.
 KNOWN_VISITS = 16
 # A place that is further away than this is not forecast for a user who has never been there.
 REACH_M = 100_000
@@ -45,6 +44,8 @@ class _Step(NamedTuple):
     since_ms: int
     utc_offset_min: int
     answer_for: int | None = None  # The visit's index in the batch, if it is to get a forecast.
+    is_presumed: bool = False
+    replaces: bool = False  # Whether the visit before it was presumed, and has been retracted.
 
 
 class _Queue(NamedTuple):
@@ -135,14 +136,16 @@ class HgarnEngine:
         for i, visit in enumerate(visits):
             user, number, since_ms = visit.user, visit.visit, to_epoch_ms(visit.since)
             user_state = user_states.get(user)
-            if user_state and _is_resend(user_state.answered, (since_ms, number)):
+            if user_state and _is_resend(user_state, visit.revision, (since_ms, number)):
                 continue
-            follows = (
-                user_state is not None
-                and user_state.model == self.id
-                and user_state.visits == number - 1
-            )
-            answered = user_state.answered if user_state else []
+            follows = replaces = False
+            answered = []
+            if user_state and user_state.revision == visit.revision:
+                answered = user_state.answered
+                queue = current.get(user)
+                was_presumed = queue.steps[-1].is_presumed if queue else bool(user_state.before)
+                replaces = user_state.model == self.id and user_state.visits == number and was_presumed
+                follows = replaces or (user_state.model == self.id and user_state.visits == number - 1)
             if user_state is None or not follows:
                 user_state = user_states[user] = self._blank()
             if not follows or user not in current:
@@ -151,6 +154,7 @@ class HgarnEngine:
             if not follows and number > 1:
                 rebuilds.append((visit, current[user]))
             user_state.answered = [*answered, (since_ms, number)][-KNOWN_VISITS:]
+            user_state.revision = visit.revision
             spot = visit.place, visit.lat, visit.lon
             current[user].steps.append(
                 _Step(
@@ -160,6 +164,8 @@ class HgarnEngine:
                     since_ms,
                     visit.utc_offset_min,
                     i if n_places(visit) else None,
+                    visit.presumed,
+                    replaces,
                 )
             )
         known = histories([visit.user for visit, _ in rebuilds]) if rebuilds else {}
@@ -201,6 +207,7 @@ class HgarnEngine:
         """Read step `turn` of each queue in one pass, and yield the forecasts that are wanted."""
         scorer = self._scorer
         for queue in queues:
+            _allow_for_retraction(queue.user_state, queue.steps[turn])
             self._remember(queue.user_state, queue.steps[turn])
         users = scorer.send(torch.tensor([queue.user for queue in queues]))
         window = scorer.send(
@@ -234,6 +241,8 @@ class HgarnEngine:
             user_state.spots = {key: s for key, s in user_state.spots.items() if s[0] in taken}
             user_state.spots[step.key] = place, step.spot
         place = user_state.spots[step.key][0] if step.key in user_state.spots else location
+        if step.spot:  # The place's position may have improved.
+            user_state.spots[step.key] = place, step.spot
         activity = self._activities.get(step.category) or self._vocabulary.activity_of[location]
         when = slot_and_weekday(step.since_ms, step.utc_offset_min, self._scorer.config)
         window[-1] = place, activity, *when
@@ -288,9 +297,23 @@ class HgarnEngine:
         )
 
 
-def _is_resend(answered: list[tuple[int, int]], visit: tuple[int, int]) -> bool:
+def _allow_for_retraction(user_state: HgarnUserState, step: _Step) -> None:
+    """Unlearn a retracted visit before a step, and keep the state if the step is only presumed."""
+    if step.replaces:
+        before = decode_user_state(user_state.before)
+        user_state.state, user_state.window = before.state, before.window
+        user_state.been, user_state.spots = before.been, before.spots
+    user_state.before = b""
+    if step.is_presumed:
+        user_state.before = encode_user_state(replace(user_state, answered=[]))
+
+
+def _is_resend(user_state: HgarnUserState, revision: int, visit: tuple[int, int]) -> bool:
     """Return whether a visit, given by its start time and number, has been seen before.
 
-    The number alone would not tell, since it is used again after a leap in time is undone.
+    The number alone would not tell, since it is used again after a visit is retracted.
     """
+    answered = user_state.answered
+    if revision != user_state.revision:
+        return revision < user_state.revision
     return visit in answered or (len(answered) == KNOWN_VISITS and visit < min(answered))

@@ -276,6 +276,7 @@ def _in_columns(found: list[_Event], received_ms: Array) -> Events:
     place, until_ms = texts("place"), np.zeros(len(found), np.int64)
     if any(map(attrgetter("until"), found)):
         until_ms[:] = [parse_time(e.until)[0] if e.until else 0 for e in found]
+    offset_min = np.where(np.isnan(zone_offset_min), floats("utc_offset_min"), zone_offset_min)
     columns = Columns(
         user=np.arange(len(found)),
         time_ms=np.fromiter(map(itemgetter(0), times), np.int64, len(found)),
@@ -284,13 +285,7 @@ def _in_columns(found: list[_Event], received_ms: Array) -> Events:
         accuracy_m=floats("accuracy_m"),
         received_ms=received_ms,
         until_ms=until_ms,
-        named=place.astype(bool),
+        kind=place.astype(bool).view(np.uint8),
+        utc_offset_min=offset_min,
     )
-    offset_min = np.where(np.isnan(zone_offset_min), floats("utc_offset_min"), zone_offset_min)
-    return Events(
-        list(map(str, map(attrgetter("user"), found))),
-        columns,
-        offset_min,
-        place,
-        texts("category"),
-    )
+    return Events(list(map(str, map(attrgetter("user"), found))), columns, place, texts("category"))

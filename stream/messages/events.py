@@ -10,7 +10,7 @@ import numpy as np
 
 from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Array
-from roamcast.models.tracking.loop import Columns
+from roamcast.models.tracking.loop import TICK, Columns
 from roamcast.models.units import SECOND_MS
 
 MAX_ID_LENGTH = 128
@@ -34,7 +34,6 @@ class Events:
 
     users: Sequence[str]  # `columns.user` indexes these names, which may repeat.
     columns: Columns
-    utc_offset_min: Array  # The offset is NaN where it is unknown.
     place: Array  # `place` and `category` are object arrays, with None where there is no value.
     category: Array
 
@@ -47,10 +46,18 @@ class Events:
         return Events(
             list(map(self.users.__getitem__, user.tolist())),
             Columns(np.arange(len(user)), *others),
-            self.utc_offset_min[rows],
             self.place[rows],
             self.category[rows],
         )
+
+
+def ticks(users: Sequence[str], times_ms: Array) -> Events:
+    """Return a tick for each user, which says that they have sent nothing before its time."""
+    n = len(users)
+    zeros, nothing, none = np.zeros(n, np.int64), np.full(n, np.nan), np.full(n, None)
+    kinds = np.full(n, TICK, np.uint8)
+    columns = Columns(np.arange(n), times_ms, nothing, nothing, nothing, zeros, zeros, kinds, nothing)
+    return Events(users, columns, none, none)
 
 
 @lru_cache(maxsize=4096)  # In a live stream, most events share their second with others.

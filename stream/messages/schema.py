@@ -14,6 +14,7 @@ from roamcast.models.history.purpose import Profile
 
 MoveKind: TypeAlias = Literal["explore", "return"]
 Trigger: TypeAlias = Literal["arrived", "departed", "asked"]
+CorrectionKind: TypeAlias = Literal["retracted", "resumed", "found", "revised"]
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,13 +32,17 @@ class Event(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class At(msgspec.Struct, frozen=True, gc=False):
-    """The user's current visit: where it is, when it began, and whether the place was new."""
+    """The user's current visit: where it is, when it began, and whether the place was new.
+
+    It is `presumed` if the user has only fallen silent there, in which case it may be retracted.
+    """
 
     place: str
     lat: Lat
     lon: Lon
     since: datetime
     move: MoveKind
+    presumed: bool = False
 
 
 class Leave(msgspec.Struct, frozen=True, gc=False):
@@ -72,7 +77,11 @@ class Forecast(msgspec.Struct, frozen=True, gc=False):
 
 
 class Visit(msgspec.Struct, frozen=True, gc=False):
-    """A visit that a user has begun. It began at `since`, and that became certain at `time`."""
+    """A visit that a user has begun. It began at `since`, and that became known at `time`.
+
+    A `presumed` visit may be retracted. `revision` counts how often late events have changed the
+    user's earlier visits, and with them the numbers.
+    """
 
     id: str
     user: str
@@ -86,3 +95,45 @@ class Visit(msgspec.Struct, frozen=True, gc=False):
     move: MoveKind
     utc_offset_min: Annotated[int, msgspec.Meta(ge=-18 * 60, le=18 * 60)]
     category: str | None
+    presumed: bool = False
+    revision: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+
+
+class Correction(msgspec.Struct, frozen=True, gc=False):
+    """A change to what was known of a visit, which became known at `time`.
+
+    The visit with the id `visit_id` was `retracted`, since it never took place; or `resumed`, since
+    the user came back from a short excursion; or `found` in late events; or `revised` by them.
+    The remaining fields describe the visit as it is now known, or as it was if it is retracted.
+    """
+
+    id: str
+    user: str
+    kind: CorrectionKind
+    time: datetime
+    visit_id: str
+    place: str
+    lat: Lat
+    lon: Lon
+    since: datetime
+    until: datetime | None
+    move: MoveKind
+
+
+class Stay(msgspec.Struct, gc=False):
+    """A visit as it is finally known.
+
+    `until` is null while the visit lasts, and for a check-in. `announced` is the time of its
+    `arrived` forecast, or null if it was found afterwards. `label` is the name that the place was
+    given, if any. The place and its position are null if the user's history has dropped the place.
+    """
+
+    user: str
+    place: str | None
+    label: str | None
+    lat: Lat | None
+    lon: Lon | None
+    since: datetime
+    until: datetime | None
+    move: MoveKind
+    announced: datetime | None

@@ -94,7 +94,7 @@ def table_of(events):
             pl.Series("lat", columns.lat),
             pl.Series("lon", columns.lon),
             pl.Series("accuracy_m", columns.accuracy_m).fill_nan(None).replace(0.0, None),
-            pl.Series("utc_offset_min", events.utc_offset_min).fill_nan(None),
+            pl.Series("utc_offset_min", columns.utc_offset_min).fill_nan(None),
             pl.Series("place", events.place.tolist(), pl.String),
             pl.Series("category", events.category.tolist(), pl.String),
             pl.Series("until", columns.until_ms).replace(0, None),

@@ -1,0 +1,94 @@
+"""Keeps each user's clock, which is the time of their latest event.
+
+An event that is dated before it is usually late, and amends the past. This module finds the two
+exceptions: a GPS receiver whose count of weeks has rolled over, and a clock that had run ahead.
+"""
+
+from roamcast.models.jit import jit_inline
+from roamcast.models.tables import Row
+from roamcast.models.tracking import device, stays
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
+from roamcast.models.tracking.tracker import REWOUND, Fix, Rules
+from roamcast.models.units import DAY_MS, MINUTE_MS
+
+CLOCK_SKEW_MS = 10 * MINUTE_MS  # How far apart two clocks may be that are both right.
+# How far back a GPS receiver's clock goes when its count of weeks overflows.
+ROLLOVER_MS = 1024 * 7 * DAY_MS
+# A date has rolled over if correcting it brings it this near before or after the user's clock.
+ROLLOVER_BEFORE_MS, ROLLOVER_AFTER_MS = 7 * DAY_MS, 90 * DAY_MS
+LEAD = 2  # A leap is undone once the late events in a row outnumber those since it by this many.
+# A leap is believed for good after this many events, and the date of a user's first after this many.
+LEAP_EVENTS, FIRST_EVENTS = 1000, 5
+
+
+@jit_inline
+def corrected_ms(tracker: Row, time_ms: int) -> int:
+    """Return an event's time, with a week rollover put right."""
+    ahead_ms = time_ms + ROLLOVER_MS - tracker.time_ms
+    return time_ms + ROLLOVER_MS if -ROLLOVER_BEFORE_MS < ahead_ms < ROLLOVER_AFTER_MS else time_ms
+
+
+@jit_inline
+def advance(tracker: Row, fix: Fix, received_ms: int) -> None:
+    """Make a fix the user's latest event."""
+    if fix.time_ms - tracker.time_ms > MAX_SILENCE_MS:
+        tracker.leap_ms, tracker.since_leap = tracker.time_ms, 0
+    tracker.since_leap, tracker.behind = min(tracker.since_leap + 1, LEAP_EVENTS), 0
+    tracker.time_ms, tracker.lat, tracker.lon = fix.time_ms, fix.lat, fix.lon
+    tracker.is_prompt = received_ms - fix.time_ms <= CLOCK_SKEW_MS
+    tracker.events, tracker.doubted = tracker.events + 1, False
+
+
+@jit_inline
+def rewind_if_wrong(tracker: Row, fix: Fix, received_ms: int, rules: Rules, change: Row) -> bool:
+    """Set the clock back to a late event if it shows the clock to be wrong, and tell if it did."""
+    if tracker.is_prompt and received_ms >= tracker.time_ms - CLOCK_SKEW_MS:
+        return False  # The time of receipt vouches for the clock.
+    if _takes_over_from_a_leap(tracker, fix):
+        change.from_ms = tracker.leap_ms
+    elif _follows_a_misdated_fix(tracker, fix, rules):
+        change.from_ms = tracker.before_gap.time_ms
+    else:
+        return False
+    change.flags, change.left_ms = change.flags | REWOUND, tracker.time_ms
+    tracker.here.weight, tracker.outside = 0.0, 0
+    tracker.staying = tracker.presumed = False
+    tracker.time_ms, tracker.covered_ms = fix.time_ms, fix.time_ms
+    tracker.before_gap.time_ms = tracker.stray.time_ms = tracker.due_ms = 0
+    tracker.leap_ms, tracker.since_leap = 0, LEAP_EVENTS
+    return True
+
+
+@jit_inline
+def _takes_over_from_a_leap(tracker: Row, fix: Fix) -> bool:
+    """Count a late event, and tell whether such events keep coming from before a long leap.
+
+    They must come in order, and outnumber the events since the leap.
+    """
+    is_in_leap = tracker.leap_ms < fix.time_ms < tracker.time_ms - MAX_SILENCE_MS
+    is_believed = tracker.since_leap >= LEAP_EVENTS or (
+        not tracker.leap_ms and tracker.events > FIRST_EVENTS
+    )
+    if is_believed or not is_in_leap:
+        return False
+    if not tracker.behind or fix.time_ms < tracker.late_ms:
+        tracker.behind = 1
+    elif fix.time_ms > tracker.late_ms:
+        tracker.behind += 1
+    tracker.late_ms = fix.time_ms
+    return bool(tracker.behind >= tracker.since_leap + LEAD)
+
+
+@jit_inline
+def _follows_a_misdated_fix(tracker: Row, fix: Fix, rules: Rules) -> bool:
+    """Tell whether the latest fix alone was dated ahead, and belongs just before this late one.
+
+    Such a fix lies on the way from the one before it. A fix that overtook a backlog seldom does.
+    """
+    before = tracker.before_gap
+    if not before.time_ms or tracker.covered_ms != tracker.time_ms or not tracker.here.weight:
+        return False
+    if not 0 < fix.time_ms - before.time_ms < tracker.time_ms - fix.time_ms:
+        return False
+    detour_m = max(stays.metres_between(tracker, before), stays.metres_between(tracker, fix))
+    return detour_m <= stays.metres_between(before, fix) + device.reach_m(tracker.device, fix, rules)

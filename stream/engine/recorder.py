@@ -1,0 +1,238 @@
+"""Applying each change that a tracker found to its user's history."""
+
+import math
+from typing import NamedTuple
+
+from roamcast.models.history import amend, locate
+from roamcast.models.history.amend import Amendment
+from roamcast.models.history.history import History, Step
+from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
+from roamcast.models.settings import Settings
+from roamcast.models.tracking.loop import Reason
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
+from roamcast.models.tracking.tracker import (
+    ARRIVED,
+    CONFIRMED,
+    DEPARTED,
+    GAP,
+    LATE,
+    LOST,
+    PRESUMED,
+    RETRACTED,
+    REWOUND,
+    SHARED,
+    Rules,
+)
+from roamcast.models.units import HOUR_MS
+from roamcast.stream.engine.announcer import Announcer
+from roamcast.stream.engine.learner import Learner
+from roamcast.stream.engine.records import CurrentVisit, Departure, correction_record
+from roamcast.stream.messages.schema import CorrectionKind
+
+SPARSE_MS = HOUR_MS  # Stays cannot be told from journeys if most fixes are further apart than this.
+
+
+class Change(NamedTuple):
+    """A row of `tracker.CHANGE`, followed by the fields of its event."""
+
+    event: int
+    slot: int
+    flags: int
+    time_ms: int
+    left_ms: int
+    since_ms: int
+    lat: float
+    lon: float
+    error_m: float
+    utc_offset_min: float
+    from_ms: int
+    from_lat: float
+    from_lon: float
+    device: Device
+    event_lat: float
+    event_lon: float
+    accuracy_m: float
+    until_ms: int
+    event_offset_min: float
+    place: str | None
+    category: str | None
+
+    @property
+    def is_visit(self) -> bool:
+        """Whether the event is a check-in or a known stay, and not a fix."""
+        return bool(self.place or self.until_ms)
+
+    def step(self) -> Step:
+        """Return the visit that begins."""
+        offset_min = None if math.isnan(self.utc_offset_min) else int(self.utc_offset_min)
+        until_ms, place, category = self.until_ms, self.place, self.category
+        if self.error_m and (self.is_visit or self.flags & (PRESUMED | GAP)):
+            until_ms, place, category = 0, None, None  # The stay was over before this event.
+        times_ms = self.time_ms, self.since_ms, until_ms
+        return Step(*times_ms, self.lat, self.lon, self.error_m, place, category, offset_min)
+
+    def held_event(self) -> HeldEvent:
+        """Return the event, as a history holds it."""
+        offset_min = None if math.isnan(self.event_offset_min) else int(self.event_offset_min)
+        fix = self.time_ms, self.event_lat, self.event_lon, self.is_visit
+        accuracy_m = self.accuracy_m if self.accuracy_m > 0 else 0.0
+        return HeldEvent(*fix, accuracy_m, self.until_ms, self.place, self.category, offset_min)
+
+
+class Recorder:
+    """Takes one batch's changes into the users' histories, and announces what comes of them."""
+
+    def __init__(
+        self, settings: Settings, rules: Rules, learner: Learner, announcer: Announcer
+    ) -> None:
+        self._settings, self._rules = settings, rules
+        self._learner, self._announcer, self._output = learner, announcer, announcer.output
+
+    def apply(self, user: str, history: History, change: Change) -> Reason:
+        """Apply a change, and return the reason if only the history shows its event to be unusable."""
+        flags = change.flags
+        if flags & LATE:
+            return self._hold(user, history, change)
+        if flags & REWOUND:
+            self._rewind(user, history, change)
+        elif history.late.held:
+            self.amend(user, history, change.time_ms)
+        if flags & ~ARRIVED:
+            self._end(user, history, change)
+        if history.late.ahead and change.time_ms >= history.late.ahead[0].time_ms:
+            self._catch_up(user, history, change.time_ms)
+        if flags & (PRESUMED | ARRIVED):
+            step = locate.located(history, change.step(), self._settings)
+            if locate.resumes(history, step):
+                self._resume(user, history, step)
+            elif flags & PRESUMED:
+                self._presume(user, history, step)
+            elif not self._arrive(user, history, step) and not step.error_m and change.is_visit:
+                return Reason.DUPLICATE
+        return Reason.NONE
+
+    def amend(self, user: str, history: History, now_ms: int) -> None:
+        """Amend a history with the late events that it holds. `now_ms` is the user's clock."""
+        self._carry_out(user, history, amend.amendment(history, self._settings, self._rules), now_ms)
+
+    def _end(self, user: str, history: History, change: Change) -> None:
+        """Apply all of a change that comes before the beginning of a visit."""
+        flags, summary = change.flags, self._output.summary
+        if flags & SHARED:
+            summary.note_shared(user)
+        if flags & GAP:
+            before = change.from_ms, change.from_lat, change.from_lon
+            history.late.add_gap((*before, change.time_ms, change.event_lat, change.event_lon))
+            summary.sparse_fixes += change.time_ms - before[0] > SPARSE_MS and not change.is_visit
+        if flags & RETRACTED and history.presumed:
+            self._retract(user, history, change.time_ms)
+        # A presumed stay that only resumed a visit is taken back by ending that visit again.
+        elif flags & (RETRACTED | DEPARTED | LOST) and history.n_visits and not history.left_ms:
+            self._depart(user, history, change.left_ms, 0 if flags & LOST else change.time_ms)
+        if flags & CONFIRMED and (step := history.presumed):
+            history.presumed = None
+            self._arrive(user, history, step, is_news=False)
+            history.expected, history.expected_if_presumed = history.expected_if_presumed, None
+
+    def _arrive(self, user: str, history: History, step: Step, is_news: bool = True) -> bool:
+        """Begin a visit that is certain, unless it repeats the current one, and tell if it did."""
+        better = locate.better_position(history, step, self._settings.places)
+        arrival = history.recognise(step)
+        if arrival is None:
+            return False
+        if history.expected:
+            explore, place = history.expected
+            self._output.summary.score(place == arrival.place, explore == arrival.explored)
+        self._learner.enter(history, arrival, step.error_m)
+        if is_news:
+            self._announcer.arrival(user, history, step.time_ms, step.category, False)
+        if better:
+            self._learner.move_place(history, history.here, *better)
+        if step.until_ms:
+            self._depart(user, history, step.until_ms, step.until_ms)
+        return True
+
+    def _presume(self, user: str, history: History, step: Step) -> None:
+        """Announce a presumed stay from a copy of the history, and keep it until it is certain."""
+        history.presumed = step
+        copy = history.with_presumed()
+        self._announcer.arrival(user, copy, step.time_ms, step.category, True)
+        history.expected_if_presumed = copy.expected
+
+    def _retract(self, user: str, history: History, time_ms: int) -> None:
+        self._correct("retracted", user, history.with_presumed(), time_ms)
+        history.presumed = history.expected_if_presumed = None
+
+    def _resume(self, user: str, history: History, step: Step) -> None:
+        """Go on with the current visit, and announce it if only late events had shown it."""
+        history.resume()
+        self._correct("resumed", user, history, step.time_ms)
+        if history.visits.rows["found_late"][-1] or not history.is_staying:
+            history.note_announced(step.time_ms)
+            self._announcer.arrival(user, history, step.time_ms, step.category, False)
+
+    def _depart(self, user: str, history: History, left_ms: int, time_ms: int) -> None:
+        """End the current visit, and announce that at `time_ms` unless it is 0."""
+        history.depart(left_ms)
+        history.departed_ms = time_ms
+        current = CurrentVisit.in_history(user, history)
+        self._output.news.append(Departure(current.id, history.left_ms))
+        if time_ms:
+            self._announcer.departure(history, current)
+        else:
+            self._output.stale.add(user)
+
+    def _correct(self, kind: CorrectionKind, user: str, history: History, time_ms: int) -> None:
+        """Publish a correction of the latest visit in a history."""
+        (span,) = amend.spans(history, len(history.visits) - 1)
+        self._publish(user, amend.Difference(kind, span, span), time_ms, time_ms)
+
+    def _publish(self, user: str, difference: amend.Difference, time_ms: int, cause_ms: int) -> None:
+        self._output.news.append(correction_record(user, difference, time_ms, cause_ms))
+        self._output.summary.corrections[difference.kind] += 1
+        self._output.stale.add(user)
+
+    def _hold(self, user: str, history: History, change: Change) -> Reason:
+        """Keep a late event until such events pause, or return why it cannot be used."""
+        late, event = history.late, change.held_event()
+        late.device, late.covered_ms = change.device, change.from_ms
+        if reason := amend.refusal(history, event):
+            return reason
+        if not late.hold(event):
+            return Reason.DUPLICATE
+        if len(late.held) >= MAX_HELD:
+            self.amend(user, history, change.left_ms)
+        return Reason.NONE
+
+    def _rewind(self, user: str, history: History, change: Change) -> None:
+        """Take back what a wrong clock has dated ahead, and use the late events that showed it."""
+        if history.presumed:
+            self._retract(user, history, change.time_ms)
+        history.late.device, fix = change.device, change.held_event()
+        amendment = amend.rewinding(history, change.from_ms, fix, self._settings, self._rules)
+        history.late.ahead = [
+            span.as_event(change.left_ms)
+            for kind, span, _ in amendment.differences
+            if kind == "retracted" and span.since_ms > change.time_ms
+        ]
+        self._carry_out(user, history, amendment, change.time_ms)
+
+    def _catch_up(self, user: str, history: History, time_ms: int) -> None:
+        """Deal with the visits that a rewinding took back, now that the clock has reached them.
+
+        If it has leapt there again, it was right the first time, and they are put back.
+        """
+        ahead, history.late.ahead = history.late.ahead, []
+        if time_ms - max(history.since_ms, history.left_ms) > MAX_SILENCE_MS:
+            for event in ahead:
+                if max(event.time_ms, event.until_ms) < time_ms:
+                    history.late.hold(event)
+            self.amend(user, history, time_ms)
+
+    def _carry_out(self, user: str, history: History, amendment: Amendment, now_ms: int) -> None:
+        cause_ms = next(reversed(history.late.held), (now_ms,))[0]
+        self._learner.amend(history, amendment)
+        if amendment.too_fast:
+            self._output.summary.rejections["too_fast"] += amendment.too_fast
+        for difference in amendment.differences:
+            self._publish(user, difference, now_ms, cause_ms)

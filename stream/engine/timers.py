@@ -1,0 +1,66 @@
+"""Finding the timers that are due, and making the ticks that fire them.
+
+A timer runs in its user's own event time. A tick says that the user has sent nothing before a
+time, so one that their next event has overtaken does no harm.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from roamcast.models.tables import Array
+from roamcast.models.tracking.loop import Columns, Reason
+from roamcast.models.tracking.tracker import TIMED
+from roamcast.models.units import SECOND_MS
+from roamcast.state.users import Users
+from roamcast.stream.messages.events import Events, ticks
+
+CHECK_S = 2.0  # A live service looks for timers that are due this often.
+
+
+def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
+    """Return a tick for each timer that is due before an event time, and the slots of their users."""
+    due_ms = users.trackers.rows["due_ms"]
+    slots = np.flatnonzero((due_ms > 0) & (due_ms < time_ms))
+    slots = slots[due_ms[slots].argsort(kind="stable")]
+    return ticks([users.names[slot] for slot in slots.tolist()], due_ms[slots] + 1), slots
+
+
+def expired(users: Users, now_ms: int) -> Events:
+    """Return a tick for each user whose wait is over by the time of day.
+
+    The wait is counted from when their last event was received, so old traces set off no timer.
+    """
+    slots, now_s = users.with_timers(), now_ms // SECOND_MS
+    due_ms, wake_s, amend_s, time_ms = (
+        users.trackers.rows[name][slots] for name in ("due_ms", "wake_s", "amend_s", "time_ms")
+    )
+    is_silent = (due_ms > 0) & (wake_s <= now_s)
+    is_due = is_silent | ((amend_s > 0) & (amend_s <= now_s))
+    names = [users.names[slot] for slot in slots[is_due].tolist()]
+    return ticks(names, np.where(is_silent, due_ms + 1, time_ms)[is_due])
+
+
+def end_ms(events: Columns, reasons: Array) -> int:
+    """Return the time that a batch in time order has reached, leaving out what it cannot date."""
+    end = len(reasons)
+    while end and reasons[end - 1] in (Reason.FUTURE, Reason.BAD_TIME):
+        end -= 1
+    return int(events.time_ms[end - 1]) if end else 0
+
+
+def positions(changes: Array, times_ms: Array) -> Array:
+    """Return for each change the index of the event that it belongs to, or for a timer precedes."""
+    after = np.minimum(times_ms.searchsorted(changes["time_ms"], "right"), changes["event"])
+    return np.where(changes["flags"] & TIMED, after, changes["event"])
+
+
+def in_time_order(changes: Array, times_ms: Array, names: Sequence[str]) -> Array:
+    """Return a trace's changes with each timer's between the events that it falls between."""
+    is_timed = changes["flags"] & TIMED > 0
+    # Timers of one time go by their users' names, which do not depend on where batches are cut.
+    timed_names = [names[slot] for slot in changes["slot"][is_timed].tolist()]
+    rank = np.zeros(len(changes), np.int64)
+    rank[is_timed] = np.unique(np.array(timed_names, object), return_inverse=True)[1]
+    keys = rank, changes["time_ms"] * is_timed, ~is_timed, positions(changes, times_ms)
+    return changes[np.lexsort(keys)]
