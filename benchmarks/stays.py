@@ -30,7 +30,9 @@ def stays_only(frame):
     engine, now_ms = Engine(Settings(), models=[]), int(time.time() * 1000)
     batches = (table.to_events(rows, now_ms) for rows in table.batches(table.normalise(frame)))
     tracked = (engine.track(events, engine.users.admit(events.users)) for events in batches)
-    return sum(np.count_nonzero(batch.changes["flags"] & (ARRIVED | CONFIRMED)) for batch in tracked)
+    return sum(
+        np.count_nonzero(batch.changes["flags"] & (ARRIVED | CONFIRMED)) for batch in tracked
+    )
 
 
 def ours(frame):

@@ -1,7 +1,8 @@
 """Learning old traces in one process, and storing the result in Redis for workers to carry on."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 import polars as pl
@@ -11,12 +12,14 @@ from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
+from roamcast.state import codec
 from roamcast.state.redis.namespace import RedisNamespace, digest
 from roamcast.state.redis.partition import Fenced, PartitionStore
 from roamcast.state.store import Commit
 from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
-from roamcast.stream.engine.core import BatchModel, Engine
+from roamcast.stream.engine.announcer import BatchModel
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.traces.rejections import RejectionLog
@@ -47,9 +50,16 @@ class Backfill:
         # Users are committed in groups, each with its partition and what it adds to the crowd.
         self._groups: list[tuple[int, list[str], CrowdCounts]] = []
         self._counts: dict[str, CrowdCounts] = {}
+        # The users of each partition who have a timer running. They are kept from the engine, whose
+        # trace says nothing of how long they have been silent.
+        self._waiting = [Users() for _ in numbers]
         crowd = Crowd()
-        for store in self._stores:
-            crowd.absorb(store.share()[0])
+        with self._claimed():
+            for store, waiting in zip(self._stores, self._waiting, strict=True):
+                crowd.absorb(store.share()[0])
+                TrackerCache(store, waiting).checkpoint(commit := Commit())
+                waiting.drop_trackers()
+                _commit(store, commit)
         engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
         self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)
 
@@ -78,16 +88,32 @@ class Backfill:
     def finish(self) -> None:
         """Store everything. A partition that has a state for the model keeps its own."""
         learned = self.engine.learned()
-        try:
+        with self._claimed():
             for store in self._stores:
                 # Before any user is given an owner, this also finds out whether it is still ours.
-                commit = Commit(model_states=learned | store.model_states())
-                TrackerCache(store, Users()).checkpoint(commit)
-                _commit(store, commit)
+                _commit(store, Commit(model_states=learned | store.model_states()))
             for number, users, added in self._groups:
                 self._namespace.adopt(users, number)
                 commit = replace(self.engine.changes_of(users), crowd_counts=added)
                 _commit(self._stores[number], commit)
+            for number in {number for number, _, _ in self._groups}:
+                self._journal_timers(number)
+
+    def _journal_timers(self, number: int) -> None:
+        """Put the trackers that have a timer running into a partition's emptied journal."""
+        ours = self.engine.engine.users
+        for users, owner in (ours, number), (self._waiting[number], None):
+            timed = users.with_timers()
+            slots = timed[[self._owners.get(users.names[slot]) == owner for slot in timed]]
+            if len(slots):
+                packed = codec.encode_trackers(users, slots)
+                _commit(self._stores[number], Commit(packed_trackers=packed))
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        """Explain the failure if a worker takes a partition back during the block."""
+        try:
+            yield
         except Fenced:
             raise RoamcastError(
                 f"a worker took namespace {self._namespace.namespace} during the backfill: "
@@ -102,7 +128,7 @@ class _AllPartitions:
         self._stores, self._owners = stores, owners
 
     def journal(self, start: int = 0, end: int = -1) -> list[bytes]:
-        return [entry for store in self._stores for entry in store.journal(start, end)]
+        return []  # The backfill has put every tracker into a checkpoint.
 
     def trackers(self, users: Sequence[str]) -> dict[str, bytes]:
         return self._read(PartitionStore.trackers, users)

@@ -18,11 +18,12 @@ from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings, VisitRule, inherited_options
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream import clock
-from roamcast.stream.engine.core import Output
+from roamcast.stream.engine import timers
 from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.encoding import decode_forecast
+from roamcast.stream.messages.encoding import decode_forecast, encode_lines
 from roamcast.stream.messages.events import Events, parse_time
 from roamcast.stream.messages.schema import Forecast
 from roamcast.traces import output_schemas, table
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 Frame = TypeVar("Frame")  # A data frame of pandas or of Polars.
 File: TypeAlias = str | PathLike[str]
+Time: TypeAlias = date | str | float  # A datetime, ISO 8601, or epoch seconds or milliseconds.
 
 
 class Forecaster:
@@ -98,7 +100,7 @@ class Forecaster:
         """Learn one event, and return the forecasts that it causes. Most fixes cause none.
 
         Raises `RoamcastError` if the event is malformed. An event that is only rejected, such as
-        a late one, is counted in `summary`. If the model fails, the event is learned all the
+        a duplicate, is counted in `summary`. If the model fails, the event is learned all the
         same, and `ModelError` is raised.
 
         >>> fix = {"user": "van-7", "lat": 45.76, "lon": 4.84}
@@ -108,10 +110,22 @@ class Forecaster:
         >>> [forecast.trigger for forecast in forecaster.learn_one(fix | {"time": 1714551000})]
         ['arrived']
         """
-        output = self._process(decode_objects([event]).events)
-        if output.model_error:
-            raise output.model_error
-        return output.forecasts
+        return self._forecasts_from(decode_objects([event]).events)
+
+    def advance_to(self, time: Time) -> list[Forecast]:
+        """Say that nobody has sent anything else before a time, and return the forecasts now due.
+
+        A user who has been silent for long enough is presumed to have arrived. A `Forecaster`
+        reads no clock for that, so a live program calls this now and then.
+
+        >>> forecaster = Forecaster("markov")
+        >>> forecaster.learn_one({"user": "van-7", "time": "2024-05-01T08Z", "lat": 45, "lon": 4})
+        []
+        >>> [forecast] = forecaster.advance_to("2024-05-01T08:30Z")
+        >>> forecast.trigger, forecast.at.presumed
+        ('arrived', True)
+        """
+        return self._forecasts_from(timers.passed(self._embedded.users, _time_ms(time))[0])
 
     def learn_many(
         self,
@@ -152,23 +166,29 @@ class Forecaster:
         lines: list[bytes] = []
         now_ms, error = clock.now_ms(), None
         for batch in table.batches(rows):
-            output = self._process(table.to_events(batch, now_ms), lines)
+            output = self._process(table.to_events(batch, now_ms), lines, is_trace=True)
             error = error or output.model_error
         if error:
             raise error
         forecasts = output_schemas.FORECASTS.scan(b"\n".join(lines)).collect()
         return cast(Frame, forecasts if is_polars else frames.to_pandas(forecasts))
 
-    def predict_one(self, user: str, at: date | str | float | None = None) -> Forecast | None:
+    def predict_one(self, user: str, at: Time | None = None) -> Forecast | None:
         """Return the user's latest forecast, or None if they have made no visit. Nothing changes.
 
         With `at`, forecast instead where they would go if they moved at that time.
         """
-        at_ms = 0 if at is None else parse_time(at.isoformat() if isinstance(at, date) else at)[0]
-        if at_ms < 0:
-            raise RoamcastError(f"cannot read the time {at!r}")
-        json = self._embedded.forecast(str(user), at_ms)
+        json = self._embedded.forecast(str(user), 0 if at is None else _time_ms(at))
         return decode_forecast(json) if json else None
+
+    def stays(self, user: str | None = None) -> pl.DataFrame:
+        """Return a Polars frame of one user's stays as they are now known, or of everyone's.
+
+        It has the columns of `replay --stays-out`, and each user's latest 512 stays at least.
+        """
+        users = self._embedded.everyone() if user is None else [str(user)]
+        lines = b"".join(encode_lines(self._embedded.stays(each)) for each in users)
+        return output_schemas.STAYS.scan(lines).sort("since", maintain_order=True).collect()
 
     def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is held about a user as plain data, or None if nothing is."""
@@ -219,10 +239,25 @@ class Forecaster:
     def _open(self, store: SqliteStore) -> None:
         self._embedded = EmbeddedEngine(store, self._settings, [self._model], self._hgarn)
 
-    def _process(self, events: Events, lines: list[bytes] | None = None) -> Output:
-        output = self._embedded.process(events, lines)
+    def _forecasts_from(self, events: Events) -> list[Forecast]:
+        output = self._process(events)
+        if output.model_error:
+            raise output.model_error
+        return output.forecasts
+
+    def _process(
+        self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False
+    ) -> Output:
+        output = self._embedded.process(events, lines, is_trace=is_trace)
         self.summary.add(output.summary)
         return output
+
+
+def _time_ms(time: Time) -> int:
+    time_ms, _ = parse_time(time.isoformat() if isinstance(time, date) else time)
+    if time_ms < 0:
+        raise RoamcastError(f"cannot read the time {time!r}")
+    return time_ms
 
 
 def _places(path: File | None) -> "NamedPlaces | None":

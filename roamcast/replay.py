@@ -6,14 +6,20 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING
 
+import numpy as np
 import polars as pl
 
+from roamcast.models.settings import Settings
+from roamcast.models.tables import Array
+from roamcast.models.tracking.tracker import TIMED
 from roamcast.models.units import SECOND_MS
 from roamcast.stream import clock
-from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine import timers
 from roamcast.stream.engine.announcer import ForecastSink
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
-from roamcast.stream.kafka.records import OutgoingRecord
+from roamcast.stream.kafka.records import NO_EVENTS, OutgoingRecord
+from roamcast.stream.kafka.ticks import tick_record
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
 
@@ -60,17 +66,36 @@ def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:
     ]
 
 
-async def send_to_kafka(
-    sender: "Sender", tables: Iterable[pl.DataFrame], speed: float | None
-) -> AsyncIterator[int]:
-    """Send event tables to the locations topic, yielding the number of events in each send.
+def with_ticks(rows: pl.DataFrame, engine: Engine) -> tuple[Array, list[OutgoingRecord]]:
+    """Return the records of a trace's next rows with ticks between them, and each one's time.
 
-    `speed` is a multiple of real time, and None sends as fast as possible. The tables must be in
-    time order for `speed` to pace them.
+    The ticks make workers fire each timer where `run_engine` would, before the later events of
+    other users. `engine` has to have tracked the earlier rows.
     """
-    started_s, first_ms = time.monotonic(), 0
+    events = table.to_events(rows, clock.now_ms())
+    changes = engine.track(events, engine.users.admit(events.users), is_trace=True).changes
+    fired, times_ms = changes[changes["flags"] & TIMED > 0], events.columns.time_ms
+    records, at = as_records(rows), timers.positions(fired, times_ms)
+    if not len(fired):
+        return times_ms, records
+    records += [
+        tick_record(engine.users.names[slot], due_ms + 1)
+        for slot, due_ms in fired[["slot", "time_ms"]].tolist()
+    ]
+    order = np.insert(np.arange(len(rows)), at, np.arange(len(rows), len(records)))
+    return np.insert(times_ms, at, fired["time_ms"]), [records[i] for i in order.tolist()]
+
+
+async def send_to_kafka(
+    sender: "Sender", tables: Iterable[pl.DataFrame], settings: Settings, speed: float | None
+) -> AsyncIterator[int]:
+    """Send event tables in time order to the locations topic, yielding how many each send had.
+
+    `speed` is a multiple of real time, and None sends as fast as possible.
+    """
+    started_s, first_ms, engine = time.monotonic(), 0, Engine(settings, models=[])
     parts = (part for rows in tables for part in rows.iter_slices(SEND_ROWS))
-    for times_ms, records in ahead((part["time"].to_numpy(), as_records(part)) for part in parts):
+    for times_ms, records in ahead(with_ticks(part, engine) for part in parts):
         start, first_ms = 0, first_ms or times_ms[0]
         while start < len(records):
             end = len(records)
@@ -80,5 +105,5 @@ async def send_to_kafka(
                 now_ms = first_ms + int((time.monotonic() - started_s) * speed * SECOND_MS)
                 end = max(start + 1, int(times_ms.searchsorted(now_ms, "right")))
             await sender.send(records[start:end])
-            yield end - start
+            yield sum(record.value is not NO_EVENTS for record in records[start:end])
             start = end

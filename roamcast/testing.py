@@ -18,7 +18,8 @@ from roamcast.models.settings import Settings
 from roamcast.models.units import HOUR_MS
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
-from roamcast.stream.engine.core import Engine, QueryPlan
+from roamcast.stream.engine.announcer import QueryPlan
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.schema import Forecast, Trigger
 from roamcast.traces import table
 

@@ -82,7 +82,14 @@ def encode_history(history: History) -> bytes:
             history.expected_if_presumed,
             history.departed_ms,
             history.is_resumed,
-            (_packed(late.gaps.rows), late.forgotten_ms, held, late.device, late.covered_ms, late.ahead),
+            (
+                _packed(late.gaps.rows),
+                late.forgotten_ms,
+                held,
+                late.device,
+                late.covered_ms,
+                late.ahead,
+            ),
             history.revision,
             history.model_states,
         )
@@ -94,8 +101,8 @@ def decode_history(data: bytes) -> History:
     stored = _decode_history(read_value("history", data))
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
-    gaps, forgotten_ms, held, *rest = stored.late
-    late = LateEvents(Table(np.frombuffer(gaps, GAP)), forgotten_ms, {}, *rest)
+    gaps, forgotten_ms, held = stored.late[:3]
+    late = LateEvents(Table(np.frombuffer(gaps, GAP)), forgotten_ms, {}, *stored.late[3:])
     for event in held:
         late.hold(event)
     return History(
@@ -133,7 +140,9 @@ def decode_trackers(users: Users, data: bytes) -> Array:
 def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
     """Encode the trackers in `slots` as one value per user, so that each can be read alone."""
     packed = _tracker_bytes(users)[slots].view(f"V{TRACKER.itemsize}").ravel().tolist()
-    return dict(zip(map(users.names.__getitem__, slots.tolist()), map(add_crc, packed), strict=True))
+    return dict(
+        zip(map(users.names.__getitem__, slots.tolist()), map(add_crc, packed), strict=True)
+    )
 
 
 def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
@@ -238,7 +247,7 @@ def _restore(users: Users, names: Sequence[str], packed: bytes) -> Array:
 
 
 def _tracker_bytes(users: Users) -> Array:
-    """Return a view of the trackers as rows of bytes, which NumPy copies far quicker than fields."""
+    """Return the trackers viewed as rows of bytes, which NumPy copies far quicker than fields."""
     return users.trackers.rows.view(np.uint8).reshape(-1, TRACKER.itemsize)
 
 

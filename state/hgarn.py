@@ -57,6 +57,7 @@ def encode_user_state(user: HgarnUserState) -> bytes:
 
 def decode_user_state(data: bytes) -> HgarnUserState:
     """Decode a stored HGARN user state, migrating it first if it is in an older format."""
-    model, state, window, *rest = _decode(read_value("hgarn user state", data))
+    stored = _decode(read_value("hgarn user state", data))
+    model, state, window, answered, been, spots, revision, before = stored
     arrays = np.frombuffer(state, "<f4").reshape(4, -1), np.frombuffer(window, "<i4").reshape(-1, 4)
-    return HgarnUserState(model, *arrays, *rest)
+    return HgarnUserState(model, *arrays, answered, been, spots, revision, before)

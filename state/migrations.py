@@ -80,13 +80,13 @@ def _history_1_to_2(data: bytes) -> bytes:
     """
     history = v1.decode_history(data)
     visits, held = history.visits.copy(), list[HeldEvent]()
-    for _, left_ms, since_ms, until_ms, lat, lon, *labels in history.pending:
+    for _, left_ms, since_ms, until_ms, lat, lon, place, category, offset in history.pending:
         if left_ms and held:
             held[-1] = held[-1]._replace(until_ms=held[-1].until_ms or left_ms)
         elif left_ms and len(visits) and visits["stay_s"][-1] < 0:
             visits["stay_s"][-1] = (left_ms - visits["since_ms"][-1]) // 1000
         if since_ms:
-            held.append(HeldEvent(since_ms, lat, lon, True, 0.0, until_ms, *labels))
+            held.append(HeldEvent(since_ms, lat, lon, True, 0.0, until_ms, place, category, offset))
     history = history._replace(
         places=_packed_as(OWN_PLACE, history.places),
         chain=_packed_as(TRANSITION, history.chain),

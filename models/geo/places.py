@@ -68,7 +68,7 @@ class NamedPlaces:
         for turn in self._turns:
             points, areas = self._tree.query(shapely.points(lons + turn, lats), "intersects")
             np.minimum.at(smallest, points, areas)
-        return np.append(self._keys, np.int32(0))[smallest]
+        return np.append(self._keys, np.int32(0)).take(smallest)
 
 
 def circle(lat: float, lon: float, radius_m: float) -> Any:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History, Step, category_key
+from roamcast.models.history.history import History, PlainSpot, Step, category_key
 from roamcast.models.history.late import GAP, Device, Gap, HeldEvent
 from roamcast.models.history.locate import EXCURSION_MS, located
 from roamcast.models.settings import Settings
@@ -121,8 +121,9 @@ def spans(history: History, first: int) -> list[Span]:
     for visit in history.visits.rows[first:].tolist():
         _, since_ms, unknown_s, stay_s, category, row, offset_min, explored, found_late = visit
         times_ms = since_ms, since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
+        spot: PlainSpot = history.spots[row]
         rest = unknown_s * SECOND_MS, errors_m[row], category, offset_min, found_late
-        found.append(Span(*history.spots[row], *times_ms, *rest, True, explored))
+        found.append(Span(*spot, *times_ms, *rest, is_whole=True, explored=explored))
     if found and history.is_staying:
         found[-1].until_ms = ONGOING
     return found
@@ -235,7 +236,7 @@ def _differences(old: list[Span], new: list[Span]) -> list[Difference]:
 
 
 def _outside(span: Span, cuts: list[tuple[int, int]]) -> Iterator[Span]:
-    """Yield the pieces of a visit that lie outside some periods, which are sorted by their start."""
+    """Yield the pieces of a visit that lie outside some periods, given in order of their start."""
     for from_ms, to_ms in cuts if span.until_ms else ():
         if from_ms < span.until_ms and to_ms > span.since_ms:
             if from_ms >= span.since_ms:
@@ -296,7 +297,8 @@ class _Finder:
 
     def span_of(self, visit: HeldEvent) -> Span:
         """Return the span of a check-in or of a known stay."""
-        time_ms, lat, lon, _, _, until_ms, *labels = visit
+        time_ms, lat, lon, _, _, until_ms, place, category, offset_min = visit
+        labels = place, category, offset_min
         return self._located(Step(time_ms, time_ms, until_ms, lat, lon, 0.0, *labels))
 
     def stays_in(self, filled: dict[Gap, list[HeldEvent]]) -> list[Span]:
@@ -311,14 +313,18 @@ class _Finder:
         return [span for run in runs for span in self._stays(run)]
 
     def _track(self, run: list[HeldEvent]) -> tuple[Array, Array, Array]:
-        """Run fixes through a new tracker, and return their reasons, the changes and the tracker."""
+        """Run fixes through a new tracker, and return their reasons, the changes and its row."""
         times_ms, lats, lons, _, accuracies_m, *_, offsets_min = zip(*run, strict=True)
         zeros, rows = np.zeros(len(run), np.int64), np.zeros(1, TRACKER)
         times, lat, lon = np.array(times_ms), np.array(lats), np.array(lons)
         offset_min, kinds = np.array(offsets_min, float), zeros.astype(np.uint8)
-        events = Columns(zeros, times, lat, lon, np.array(accuracies_m), times, zeros, kinds, offset_min)
+        events = Columns(
+            zeros, times, lat, lon, np.array(accuracies_m), times, zeros, kinds, offset_min
+        )
         rows["device"], named = self.device, self._settings.places
-        reasons, changes = track(events, zeros, rows, self._rules, named and named.keys_at(lat, lon))
+        reasons, changes = track(
+            events, zeros, rows, self._rules, named.keys_at(lat, lon) if named else None
+        )
         self.device = rows["device"].item(0)
         return reasons, changes, rows[0]
 

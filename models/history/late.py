@@ -45,8 +45,10 @@ class LateEvents:
 
     gaps: Table = field(default_factory=lambda: Table(np.empty(0, GAP)))
     forgotten_ms: int = 0  # The end of the latest gap that has been dropped from the table.
-    held: dict[tuple[int, str | None], HeldEvent] = field(default_factory=dict)  # By time and place.
-    # When the last of them came, the device reported like this, and fixes covered all since this time.
+    held: dict[tuple[int, str | None], HeldEvent] = field(
+        default_factory=dict
+    )  # By time and place.
+    # How the device reported when the last of them came, and since when its fixes had had no gap.
     device: Device = (0.0, 0.0, 0.0)
     covered_ms: int = 0
     # The visits that were taken back with a wrong clock, in case that clock proves right after all.

@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 # A stay goes on if the user is back at its place this soon after they were first seen away.
 EXCURSION_MS = 30 * MINUTE_MS
-EDGE_M = 25.0  # A stay this near the edge of a named place, beyond its error, may be on either side.
+EDGE_M = (
+    25.0  # A stay this near the edge of a named place, beyond its error, may be on either side.
+)
 SNAP_ERRORS = 1.3  # A stay may be at a place that is this many times their errors away.
 
 
@@ -106,7 +108,9 @@ def _named_place(
             return place
     # A device whose fixes are far apart may have fallen silent well before the gate.
     beyond_m = step.error_m - 2 * EDGE_M
-    return next(iter(named.near(step.lat, step.lon, beyond_m)), None) if beyond_m > 0 > row else None
+    return (
+        next(iter(named.near(step.lat, step.lon, beyond_m)), None) if beyond_m > 0 > row else None
+    )
 
 
 @jit

@@ -17,7 +17,7 @@ ROLLOVER_MS = 1024 * 7 * DAY_MS
 # A date has rolled over if correcting it brings it this near before or after the user's clock.
 ROLLOVER_BEFORE_MS, ROLLOVER_AFTER_MS = 7 * DAY_MS, 90 * DAY_MS
 LEAD = 2  # A leap is undone once the late events in a row outnumber those since it by this many.
-# A leap is believed for good after this many events, and the date of a user's first after this many.
+# A leap is believed for good after this many events, and a user's first date after this many.
 LEAP_EVENTS, FIRST_EVENTS = 1000, 5
 
 
@@ -90,5 +90,9 @@ def _follows_a_misdated_fix(tracker: Row, fix: Fix, rules: Rules) -> bool:
         return False
     if not 0 < fix.time_ms - before.time_ms < tracker.time_ms - fix.time_ms:
         return False
-    detour_m = max(stays.metres_between(tracker, before), stays.metres_between(tracker, fix))
-    return detour_m <= stays.metres_between(before, fix) + device.reach_m(tracker.device, fix, rules)
+    detour_m = max(
+        stays.metres_from_latest(tracker, before), stays.metres_from_latest(tracker, fix)
+    )
+    return detour_m <= stays.metres_between(before, fix) + device.reach_m(
+        tracker.device, fix, rules
+    )

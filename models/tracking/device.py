@@ -54,7 +54,7 @@ def reach_m(device: Row, fix: Fix, rules: Rules) -> float:
 @jit_inline
 def error_m(device: Row) -> float:
     """Return how far a stay may be from where the device's fixes put it."""
-    return min(max(device.spacing_m, MIN_ERROR_M), MAX_ERROR_M)  # type: ignore[no-any-return]
+    return min(max(device.spacing_m, MIN_ERROR_M), MAX_ERROR_M)
 
 
 @jit_inline

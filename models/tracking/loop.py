@@ -73,7 +73,7 @@ def track(
 
 
 def screen(events: Columns) -> Array:
-    """Return the `Reason` that can be told from each event alone, which is `NONE` if it is sound."""
+    """Return the `Reason` that each event alone shows, which is `NONE` if it is sound."""
     return _screen_all(_read_only(events))
 
 
@@ -111,7 +111,7 @@ def _track(
         slot, received_ms = slots[users[i]], receipts_ms[i]
         tracker = trackers[slot]  # This is a view, not a copy.
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
-        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, np.int64(areas[i]))
+        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i] + 0))
         if kinds[i] == TICK:
             n += _pass_time(tracker, fix.time_ms, rules, changes[n], i, slot)
             continue
@@ -179,7 +179,9 @@ def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
 
 
 @jit_inline
-def _pass_time(tracker: Row, time_ms: int, rules: Rules, change: Row, event: int, slot: int) -> bool:
+def _pass_time(
+    tracker: Row, time_ms: int, rules: Rules, change: Row, event: int, slot: int
+) -> bool:
     """Do what is due once time has reached `time_ms`, and tell whether that made a change."""
     is_due = 0 < tracker.due_ms < time_ms
     if not (is_due or tracker.amend_s):

@@ -175,7 +175,7 @@ def announce(change: Row, since_ms: int, lat: float, lon: float) -> None:
 
 
 @jit_inline
-def metres_from_latest(tracker: Row, fix: Fix) -> float:
+def metres_from_latest(tracker: Row, fix: Fix | Row) -> float:
     """Return the distance from the user's latest event to a fix."""
     shrink = tracker.here.shrink if tracker.here.weight else shrink_at(fix.lat)
     return distance_m(tracker.lat, tracker.lon, fix.lat, fix.lon, shrink)

@@ -70,10 +70,10 @@ def subscribe(
         str | None, typer.Option(help="Print only the messages about the user with this id.")
     ] = None,
     topic: Annotated[
-        Literal["predictions", "visits", "rejected"],
+        Literal["predictions", "visits", "corrections", "rejected"],
         typer.Option(
-            help="The topic to read: forecasts (`predictions`), the visits that were found, or "
-            "rejected events."
+            help="The topic to read: forecasts (`predictions`), the visits that were found, "
+            "corrections to them, or rejected events."
         ),
     ] = "predictions",
     idle_s: Annotated[

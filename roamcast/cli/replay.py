@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
@@ -20,12 +20,22 @@ from roamcast.training.loading import load_engine
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from roamcast.stream.engine.core import ForecastSink, Output
+    from roamcast.stream.engine.announcer import ForecastSink
+    from roamcast.stream.engine.output import Output
     from roamcast.stream.engine.summary import Summary
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.traces.external_sort import Trace
     from roamcast.traces.rejections import RejectionLog
     from roamcast.traces.write import Files
+
+
+class _Paths(NamedTuple):
+    """The files to write, if any."""
+
+    forecasts: Path | None
+    visits: Path | None
+    stays: Path | None
+    corrections: Path | None
 
 
 def replay(
@@ -41,8 +51,22 @@ def replay(
     visits_out: Annotated[
         Path | None,
         typer.Option(
-            help="Also write the visits that were found to this .jsonl, .csv, .parquet or .geojson "
-            "file."
+            help="Also write each visit as it was announced to this .jsonl, .csv, .parquet or "
+            ".geojson file. A presumed visit is there even if it was retracted afterwards."
+        ),
+    ] = None,
+    stays_out: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write the stays as they are finally known, each with its start and end, to "
+            "this .jsonl, .csv, .parquet or .geojson file."
+        ),
+    ] = None,
+    corrections_out: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write the corrections to announced visits, such as retractions, to this "
+            ".jsonl, .csv, .parquet or .geojson file."
         ),
     ] = None,
     # Neither --kafka nor --state is read from the environment, because a trial replay must never
@@ -86,10 +110,11 @@ def replay(
     Events are replayed in time order. Forecasts go to standard output as JSON
     lines unless you pass --out, and a summary goes to standard error.
     """
-    if kafka and (out or visits_out or hgarn):
+    paths = _Paths(out, visits_out, stays_out, corrections_out)
+    if kafka and (any(paths) or hgarn):
         raise RoamcastError(
-            "with --kafka the workers make the forecasts: drop --out, --visits-out and "
-            "--hgarn, and read the results with `roamcast subscribe`"
+            "with --kafka the workers make the forecasts: drop --hgarn and the output files, "
+            "and read the results with `roamcast subscribe`"
         )
     if kafka and state:
         raise RoamcastError(
@@ -120,7 +145,7 @@ def replay(
             backfill = Backfill(settings, store, partitions, batch_model)
         engine = backfill.engine if backfill else Engine(settings, batch_model=batch_model)
         with (
-            _writing(traces.outputs(settings), out, visits_out) as (keep, write),
+            _writing(traces.outputs(settings), paths, settings) as (keep, write),
             traces.read(settings) as (trace, rejections),
         ):
             tables = (backfill.admit(rows, rejections) for rows in trace) if backfill else trace
@@ -162,26 +187,36 @@ def _add_unread(summary: "Summary", rejections: "RejectionLog") -> None:
 
 @contextmanager
 def _writing(
-    files: "Files", out: Path | None, visits_out: Path | None
+    files: "Files", paths: _Paths, settings: Settings
 ) -> Iterator[tuple["ForecastSink", "Callable[[Output], None]"]]:
     """Open the output files, and yield a sink for forecasts and a function that writes a batch."""
+    from roamcast.stream.engine.stays import Ledger
     from roamcast.stream.messages.encoding import encode, encode_lines
-    from roamcast.traces.output_schemas import FORECASTS, VISITS
+    from roamcast.traces.output_schemas import CORRECTIONS, FORECASTS, STAYS, VISITS
 
     lines: list[bytes] = []
+    ledger = Ledger(settings)
 
     def write(output: "Output") -> None:
         forecasts.write(b"\n".join([*lines, b""]))
         lines.clear()
         if visits:
             visits.write(encode_lines(output.visits))
+        if corrections:
+            corrections.write(encode_lines(output.corrections))
+        if stays:
+            ledger.follow(output.news)
 
     with ExitStack() as stack:
-        enter = stack.enter_context
-        forecasts = enter(files.lines(out, FORECASTS)) if out else sys.stdout.buffer
-        visits = enter(files.lines(visits_out, VISITS)) if visits_out else None
+        out, visits, stays, corrections = (
+            stack.enter_context(files.lines(path, layout)) if path else None
+            for path, layout in zip(paths, (FORECASTS, VISITS, STAYS, CORRECTIONS), strict=True)
+        )
+        forecasts = out or sys.stdout.buffer
         yield lambda forecast: lines.append(encode(forecast)), write
         forecasts.flush()
+        if stays:
+            stays.write(encode_lines(ledger.final()))
 
 
 def _to_kafka(
@@ -191,14 +226,16 @@ def _to_kafka(
     from roamcast.stream.engine.summary import Summary
 
     with traces.read(settings) as (trace, rejections):
-        run(_send(trace, cluster, speed, append))
+        run(_send(trace, settings, cluster, speed, append))
     say(f"{len(trace):,} events sent to {cluster.topic('locations')}")
     if rejections.unread:
         _add_unread(summary := Summary(), rejections)
         say(summary.rejected())
 
 
-async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append: bool) -> None:
+async def _send(
+    trace: "Trace", settings: Settings, cluster: "Cluster", speed: float | None, append: bool
+) -> None:
     from roamcast.replay import send_to_kafka
     from roamcast.stream.kafka.clients import holds_events
     from roamcast.stream.kafka.sending import sender
@@ -210,5 +247,5 @@ async def _send(trace: "Trace", cluster: "Cluster", speed: float | None, append:
         )
     async with sender(cluster) as sending:
         with progress("sending", len(trace)) as advance:
-            async for sent in send_to_kafka(sending, trace, speed):
+            async for sent in send_to_kafka(sending, trace, settings, speed):
                 advance(sent)

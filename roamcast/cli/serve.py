@@ -148,10 +148,10 @@ def until_stopped(
             asyncio.TaskGroup() as tasks,
         ):
             say(f"The map is at {url}, and events go to {url}/locations. Ctrl-C stops it.")
-            work = tasks.create_task(beside()) if beside else None
+            work = [tasks.create_task(start()) for start in (service.keep_time, beside) if start]
             await stopping.wait()
-            if work:
-                work.cancel()
+            for task in work:
+                task.cancel()
 
     gc.freeze()
     uvloop.run(run())

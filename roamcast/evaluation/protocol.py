@@ -4,6 +4,7 @@ Its decision is a `Trial`. This module holds what all protocols share, and the `
 """
 
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Literal, TypeAlias
 
 import polars as pl
@@ -13,6 +14,7 @@ from roamcast.models.history.history import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.stays import Ledger
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Visit
@@ -31,6 +33,7 @@ _VISITS = {
     "utc_offset_min": pl.Int64,
     "explored": pl.Boolean,
     "key": pl.Int64,
+    "left": pl.Int64,
 }
 
 
@@ -65,23 +68,19 @@ class Trial:
 
 
 def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
-    """Return each visit in the order in which the engine finds them, and the engine's summary.
+    """Return each visit that stood, in the order of announcing, and the engine's summary.
 
     A visit's `time` is its start, and `left` is its end if a departure was seen.
     """
-    found: list[tuple[object, ...]] = []
-    departures, summary = [], Summary()
+    ledger, summary = Ledger(settings), Summary()
     for output in run_engine(Engine(settings, models=[]), events):
         summary.add(output.summary)
-        departures += output.departures
-        found += map(_row, output.visits)
-    schema = {"user": pl.String, "visit": pl.Int64, "left": pl.Int64}
-    left = pl.DataFrame([(d.user, d.visit, d.left_ms) for d in departures], schema, orient="row")
-    visits = pl.DataFrame(found, _VISITS, orient="row").with_columns(activity="category")
-    return visits.join(left, ["user", "visit"], "left", maintain_order="left"), summary
+        ledger.follow(output.news)
+    rows = [_row(visit, ledger.stays[visit.id].until) for visit in ledger.visits.values()]
+    return pl.DataFrame(rows, _VISITS, orient="row").with_columns(activity="category"), summary
 
 
-def _row(v: Visit) -> tuple[object, ...]:
+def _row(v: Visit, until: datetime | None) -> tuple[object, ...]:
     """Return a visit as a row of `_VISITS`."""
     spot, since_ms = (v.place, v.lat, v.lon), to_epoch_ms(v.since)
     explored = v.move == "explore"
@@ -94,6 +93,7 @@ def _row(v: Visit) -> tuple[object, ...]:
         v.utc_offset_min,
         explored,
         place_key(*spot),
+        until and to_epoch_ms(until),
     )
 
 
@@ -119,5 +119,6 @@ def stream_trial(events: pl.DataFrame, settings: Settings, early: bool = False) 
         **{f"rejected as {reason}": n for reason, n in summary.rejections.most_common()},
         "users": visits["user"].n_unique(),
         "visits": len(visits),
+        **{f"visits {kind}": n for kind, n in summary.corrections.most_common()},
     }
     return Trial(events, settings, with_a_third_scored(visits, early), counts, repeats_apart=True)

@@ -1,11 +1,11 @@
-"""This module defines the columns of forecasts and visits that are written as flat tables."""
+"""This module defines the columns of the records that are written as flat tables."""
 
 from typing import Any
 
 import polars as pl
 from msgspec import inspect
 
-from roamcast.stream.messages.schema import Forecast, Visit
+from roamcast.stream.messages.schema import Correction, Forecast, Stay, Visit
 from roamcast.traces.write import Layout
 
 _SCALARS = {
@@ -49,3 +49,5 @@ def _answer(coordinate: str) -> pl.Expr:
 
 FORECASTS = Layout(_schema(Forecast), _flat_forecasts, (_answer("lat"), _answer("lon")))
 VISITS = Layout(_schema(Visit))
+STAYS = Layout(_schema(Stay))
+CORRECTIONS = Layout(_schema(Correction))

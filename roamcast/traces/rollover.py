@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 import polars as pl
 
-from roamcast.models.tracking.loop import CLOCK_SKEW_MS, ROLLOVER_MS
+from roamcast.models.tracking.clock import CLOCK_SKEW_MS, ROLLOVER_MS
 from roamcast.models.units import DAY_MS
 from roamcast.stream import clock
 

@@ -101,7 +101,9 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
         return (rows[name].fill_null(0) if name == "until" else rows[name]).to_numpy()
 
     users, user = factorise(rows["user"])
-    names_place = rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", False)
+    names_place = (
+        rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", False)
+    )
     columns = Columns(
         user,
         time_ms=rows["time"].to_numpy(),

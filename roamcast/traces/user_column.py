@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.geo.grid import M_PER_DEGREE
-from roamcast.models.tracking.loop import SPIKE_M, TOP_SPEED_M_PER_MS
+from roamcast.models.tracking.jumps import SPIKE_M, TOP_SPEED_M_PER_MS
 from roamcast.traces import columns
 
 JUMPS = 0.05  # A larger fraction of impossibly fast steps suggests more than one user.

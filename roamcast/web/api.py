@@ -8,16 +8,17 @@ import orjson
 from aiohttp import web
 
 from roamcast.models.errors import BadRequest
-from roamcast.stream.messages.encoding import encode
+from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
 from roamcast.web.access import Access
 from roamcast.web.auth import Refusal, may_read
-from roamcast.web.broadcast import Listener
+from roamcast.web.broadcast import Listener, Stream
 from roamcast.web.ingest import Post, with_plus
 from roamcast.web.service import Service
 
-MAX_LISTENERS = 200  # The most clients that may stream forecasts at once.
+MAX_LISTENERS = 200  # The most clients that may listen to the streams at once.
 HEARTBEAT_S = 15  # How long a stream may be quiet before a keep-alive comment is sent.
+PAGE, MAX_PAGE = 100, 1000  # The usual and the largest number of items on a page of a list.
 UNKNOWN = "nothing is held about this user"
 
 
@@ -51,7 +52,7 @@ class Api:
 
     async def forecast(self, request: web.Request) -> web.Response:
         """Reply with the user's latest forecast, or with one for a move at the time `?at=`."""
-        at_ms = _time_ms(request.query["at"]) if "at" in request.query else 0
+        at_ms = _time_ms(request, "at")
         try:
             forecast = await self._service.forecast(request.match_info["user"], at_ms)
         except BadRequest as error:
@@ -59,6 +60,16 @@ class Api:
         if forecast is None:
             raise Refusal(404, "no visit of this user is known")
         return json_reply(forecast)
+
+    async def stays(self, request: web.Request) -> web.Response:
+        """Reply with a page of the user's stays that began `?after=` a time, oldest first."""
+        after_ms, limit = _time_ms(request, "after"), _limit(request)
+        stays = await self._service.stays(request.match_info["user"])
+        rest = [stay for stay in stays if to_epoch_ms(stay.since) > after_ms]
+        # The next page starts after a time, so the check-ins of one instant stay together.
+        last = rest[limit - 1].since if len(rest) > limit else None
+        page = [stay for stay in rest if not last or stay.since <= last]
+        return json_reply(encode({"stays": page, "next": last if len(page) < len(rest) else None}))
 
     async def export(self, request: web.Request) -> web.Response:
         """Reply with all that is stored about the user, or with 404 if nothing is."""
@@ -70,15 +81,15 @@ class Api:
         """Erase the user, and reply with whether they were known."""
         return json_reply({"known": await self._service.forget(request.match_info["user"])})
 
-    async def predictions(self, request: web.Request) -> web.StreamResponse:
-        """Stream new forecasts as server-sent events, for everyone or only for `?user=`."""
+    async def listen(self, stream: Stream, request: web.Request) -> web.StreamResponse:
+        """Send a stream's new records as server-sent events, for everyone or only for `?user=`."""
         broadcast = self._service.broadcast
         if len(broadcast.listeners) >= MAX_LISTENERS:
             raise Refusal(503, f"there are {MAX_LISTENERS} listeners already")
-        await self._service.watch()
+        await self._service.watch(stream)
         if request.transport is None:
             raise ConnectionResetError
-        listener = Listener(request.query.get("user"), request.transport.abort)
+        listener = Listener(stream, request.query.get("user"), request.transport.abort)
         headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
         response, data = web.StreamResponse(headers=headers), b": listening\n\n"
         with broadcast.listening(listener), suppress(ConnectionError):
@@ -88,12 +99,22 @@ class Api:
                 data = b":\n\n"  # An empty comment keeps proxies from closing a quiet stream.
                 with suppress(TimeoutError):
                     data = await asyncio.wait_for(listener.take(), HEARTBEAT_S)
-                await self._service.watch(wait=False)
+                await self._service.watch(stream, wait=False)
         return response
 
 
-def _time_ms(text: str) -> int:
-    time_ms, _ = parse_time(with_plus(text))
+def _time_ms(request: web.Request, name: str) -> int:
+    """Return the time in a query parameter, or 0 if the request has none."""
+    if name not in request.query:
+        return 0
+    time_ms, _ = parse_time(with_plus(request.query[name]))
     if not 0 < time_ms < END_OF_TIME_MS:
-        raise Refusal(400, "`at` must be ISO 8601, or epoch seconds or milliseconds")
+        raise Refusal(400, f"`{name}` must be ISO 8601, or epoch seconds or milliseconds")
     return time_ms
+
+
+def _limit(request: web.Request) -> int:
+    with suppress(ValueError):
+        if 1 <= (limit := int(request.query.get("limit", PAGE))) <= MAX_PAGE:
+            return limit
+    raise Refusal(400, f"`limit` must be a whole number from 1 to {MAX_PAGE:,}")

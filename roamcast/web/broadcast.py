@@ -1,13 +1,16 @@
-"""Delivery of new forecasts to streaming clients, and their recent outcomes for the map."""
+"""Delivery of forecasts and corrections to streaming clients, and of verdicts to the map."""
 
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal, TypeAlias
 
 from roamcast.stream.messages.encoding import encode
-from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.messages.schema import Correction, Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
+
+Stream: TypeAlias = Literal["predictions", "corrections"]
 
 # How many verdicts are kept for each user, and for how many users.
 VERDICTS, USERS = 12, 20_000
@@ -17,12 +20,12 @@ BACKLOG_BYTES = 16 << 20  # A listener with more unsent bytes than this is disco
 class Listener:
     """The queue of server-sent events for one client.
 
-    `user` is the only user whose forecasts the client wants, or None for everyone. `cut_off` closes
-    the client's connection.
+    `user` is the only user whose records on the `stream` the client wants, or None for everyone.
+    `cut_off` closes the client's connection.
     """
 
-    def __init__(self, user: str | None, cut_off: Callable[[], object]) -> None:
-        self.user, self.cut_off = user, cut_off
+    def __init__(self, stream: Stream, user: str | None, cut_off: Callable[[], object]) -> None:
+        self.stream, self.user, self.cut_off = stream, user, cut_off
         # The queued bytes are shared with other listeners, not copied for each.
         self._waiting: asyncio.Queue[bytes] = asyncio.Queue()
         self._waiting_bytes = 0
@@ -43,7 +46,7 @@ class Listener:
 
 
 class Broadcast:
-    """Sends forecasts to listeners, and keeps each user's latest verdicts for the map.
+    """Sends records to listeners, and keeps each user's latest verdicts for the map.
 
     A verdict compares one move with the last forecast before it.
     """
@@ -53,16 +56,21 @@ class Broadcast:
         self.listeners: set[Listener] = set()
         self.verdicts: OrderedDict[str, deque[Verdict]] = OrderedDict()
 
-    def show(self, forecasts: Sequence[Forecast], verdicts: Sequence[Verdict]) -> None:
-        """Queue each forecast for the listeners that want it, and record the verdicts."""
+    def send(self, stream: Stream, records: Sequence[Forecast | Correction]) -> None:
+        """Queue each record for the listeners to its stream who want it."""
+        listeners = [listener for listener in self.listeners if listener.stream == stream]
         events = {
             wanted: b"".join(
-                b"data: %b\n\n" % encode(f) for f in forecasts if wanted in (None, f.user)
+                b"data: %b\n\n" % encode(r) for r in records if wanted in (None, r.user)
             )
-            for wanted in {listener.user for listener in self.listeners}
+            for wanted in {listener.user for listener in listeners}
         }
-        for listener in self.listeners:
+        for listener in listeners:
             listener.offer(events[listener.user])
+
+    def show(self, forecasts: Sequence[Forecast], verdicts: Sequence[Verdict]) -> None:
+        """Send forecasts to their listeners, and record the verdicts."""
+        self.send("predictions", forecasts)
         for verdict in verdicts:
             theirs = self.verdicts.pop(verdict.user, None) or deque(maxlen=VERDICTS)
             theirs.append(verdict)
@@ -77,7 +85,7 @@ class Broadcast:
 
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
-        """Send forecasts to a listener for the duration of the block."""
+        """Send records to a listener for the duration of the block."""
         self.listeners.add(listener)
         try:
             yield

@@ -6,11 +6,14 @@ It runs on a thread of its own, so that it answers while the worker is busy or s
 import asyncio
 import threading
 import time
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import msgspec
 from aiokafka.errors import KafkaError
 
 from roamcast.models.crowd.crowd import Crowd
@@ -28,21 +31,31 @@ from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_forecast, encode
+from roamcast.stream.messages.schema import Correction, Stay
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import log
 from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.web.auth import Refusal
-from roamcast.web.broadcast import Broadcast
+from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import Rejection
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
 PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
-WATCHED_S = 600.0  # How long all workers' forecasts are followed after someone last watched.
+WATCHED_S = 600.0  # How long all workers' records are followed after someone last watched.
 STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
 
 Result = TypeVar("Result")
+
+
+@dataclass
+class _Watch:
+    """The following of one topic, for as long as someone watches it."""
+
+    task: asyncio.Task[None] | None = None
+    watched_at: float = 0.0
+    subscribed: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ClusterService(Service):
@@ -55,8 +68,9 @@ class ClusterService(Service):
         self._sender: sending.Sender | None = None
         self._spare_replica: CrowdReplica | None = None
         self._positions: dict[int, PositionReader] = {}
-        self._watching: asyncio.Task[None] | None = None
-        self._watched_at, self._subscribed = 0.0, asyncio.Event()
+        self._watches: defaultdict[Stream, _Watch] = defaultdict(_Watch)
+        self._forgetting_ms = 0  # The last erasure that the map's caches have been cleared for.
+        self._reader = Engine(job.settings, models=[])  # It reads histories, and learns nothing.
         self._partition = lru_cache(None)(self._store.partition)
         self._model, self._using_model = host_for(job.settings), threading.Lock()
 
@@ -95,7 +109,12 @@ class ClusterService(Service):
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
         found = await self._redis(lambda: self._stored(user))
-        return found and codec.decode_history(found[1])
+        return found and self._reader.as_known(codec.decode_history(found[1]))
+
+    async def stays(self, user: str) -> list[Stay]:
+        """Return the stays that the user's history remembers, oldest first."""
+        found = await self._redis(lambda: self._stored(user))
+        return self._reader.stays(user, codec.decode_history(found[1])) if found else []
 
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
@@ -121,56 +140,67 @@ class ClusterService(Service):
 
         return await self._redis(read)
 
-    async def watch(self, wait: bool = True) -> None:
-        """Follow all workers' forecasts for another `WATCHED_S` seconds.
+    async def watch(self, stream: Stream, wait: bool = True) -> None:
+        """Follow all workers' records on a topic for another `WATCHED_S` seconds.
 
         With `wait`, return only once the subscription has started.
         """
-        self._watched_at = time.monotonic()
-        if self._watching is None or self._watching.done():
-            self._subscribed.clear()
-            self._watching = asyncio.create_task(self._follow_forecasts())
+        watch = self._watches[stream]
+        watch.watched_at = time.monotonic()
+        if watch.task is None or watch.task.done():
+            watch.subscribed.clear()
+            watch.task = asyncio.create_task(self._follow(stream, watch))
         if wait:
             async with self._kafka():
-                await self._subscribed.wait()
+                await watch.subscribed.wait()
 
     async def recheck(self) -> None:
         """Do nothing, since the worker clears its own problems when it recovers."""
 
     async def close(self) -> None:
-        """Stop following forecasts and close the Kafka sender, waiting a second for each."""
-        if self._watching:
-            self._watching.cancel()
-            await asyncio.wait([self._watching], timeout=1)
+        """Stop following topics and close the Kafka sender, waiting a second for each."""
+        if tasks := [watch.task for watch in self._watches.values() if watch.task]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stack.aclose(), 1)
 
-    async def _follow_forecasts(self) -> None:
-        """Pass forecasts from Kafka to `broadcast`, until nobody has watched for `WATCHED_S`.
+    async def _follow(self, stream: Stream, watch: _Watch) -> None:
+        """Pass a topic's records to `broadcast`, until nobody has watched for `WATCHED_S`.
 
-        If this ran all the time, each worker would pay to decode all the others' forecasts.
+        If this ran all the time, each worker would pay to decode all the others' records.
         """
-        batches = clients.subscribe(self._cluster, started=self._subscribed.set)
-        forgetting_ms = 0
+        batches = clients.subscribe(self._cluster, stream, started=watch.subscribed.set)
         try:
             async with aclosing(batches):
                 async for batch in batches:
-                    if time.monotonic() - self._watched_at > WATCHED_S:
+                    if time.monotonic() - watch.watched_at > WATCHED_S:
                         break
-                    last_ms = await self._redis(self._store.last_forgetting_ms)
-                    if last_ms != forgetting_ms:
-                        self.broadcast.verdicts.clear()
-                        self._positions, self._spare_replica, forgetting_ms = {}, None, last_ms
-                    forecasts = list(map(decode_forecast, batch))
-                    self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
+                    if stream == "predictions":
+                        await self._show(batch)
+                    else:
+                        corrections = [msgspec.json.decode(c, type=Correction) for c in batch]
+                        self.broadcast.send(stream, corrections)
         except (KafkaError, RoamcastError, Unavailable) as failure:
-            log.warning("the map and the event stream cannot follow the forecasts: %s", failure)
-            # Disconnect the listeners, or they would miss forecasts without knowing it.
+            log.warning("the map and the event streams cannot follow the %s: %s", stream, failure)
+            # Disconnect the listeners, or they would miss records without knowing it.
             for listener in self.broadcast.listeners:
-                listener.cut_off()
+                if listener.stream == stream:
+                    listener.cut_off()
         finally:
+            if stream == "predictions":
+                self.broadcast.verdicts.clear()
+                self._positions = {}
+
+    async def _show(self, batch: list[bytes]) -> None:
+        """Broadcast forecasts, having dropped what the map may hold of a user just erased."""
+        last_ms = await self._redis(self._store.last_forgetting_ms)
+        if last_ms != self._forgetting_ms:
             self.broadcast.verdicts.clear()
-            self._positions = {}
+            self._positions, self._spare_replica, self._forgetting_ms = {}, None, last_ms
+        forecasts = list(map(decode_forecast, batch))
+        self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
 
     def _stored(self, user: str) -> tuple[int, bytes] | None:
         """Return the user's partition number and encoded history, or None if there is none."""

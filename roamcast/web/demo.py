@@ -9,7 +9,7 @@ from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from roamcast.simulation import simulate
 from roamcast.simulation.city import DAY_S
 from roamcast.stream import clock
-from roamcast.stream.engine.core import Output
+from roamcast.stream.engine.output import Output
 from roamcast.traces import table
 from roamcast.web.embedded_service import EmbeddedService
 
@@ -22,7 +22,8 @@ MORNING_MS, NIGHT_MS = 7 * HOUR_MS + 30 * MINUTE_MS, 23 * HOUR_MS
 def take(service: EmbeddedService, rows: pl.DataFrame) -> Iterator[Output]:
     """Pass an event table to the service in batches, lazily yielding each batch's output."""
     now_ms = clock.now_ms()
-    return (service.take(table.to_events(batch, now_ms)) for batch in table.batches(rows))
+    batches = (table.to_events(batch, now_ms) for batch in table.batches(rows))
+    return (service.take(events, is_trace=True) for events in batches)
 
 
 async def live_on(service: EmbeddedService, users: int, days: int, seed: int) -> None:

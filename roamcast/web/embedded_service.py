@@ -12,16 +12,20 @@ from typing import Any
 from roamcast.models.errors import BadRequest, ModelError
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import PositionReader, UserPositions
-from roamcast.stream.engine.core import Output
+from roamcast.stream import clock
+from roamcast.stream.engine import timers
 from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
+from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.web.broadcast import Broadcast
+from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import LatestRejections, Rejection
 from roamcast.web.service import MAPPED_USERS, MODEL_FAILED, Service, Unavailable
 
 log = logging.getLogger("roamcast.serve")
+TICK_S = 1.0  # How often the service looks for timers that have run out.
 
 
 @dataclass
@@ -45,11 +49,25 @@ class EmbeddedService(Service):
         self._embedded, self._positions = embedded, PositionReader(embedded.store)
         self._batch, self._rejections = _Batch(), LatestRejections()
 
-    def take(self, events: Events) -> Output:
+    def take(self, events: Events, *, is_trace: bool = False) -> Output:
         """Process and commit events that did not come over HTTP, and return the output."""
-        output, batch = self._process(events)
+        output, batch = self._process(events, is_trace)
         self._commit(batch)
         return output
+
+    def tick(self, now_ms: int) -> None:
+        """Fire the timers that have run out by a time of day."""
+        with self._state() as embedded:
+            ticks = timers.expired(embedded.users, now_ms)
+        if len(ticks):
+            self.take(ticks)
+
+    async def keep_time(self) -> None:
+        """Fire timers as they run out, until cancelled."""
+        while True:
+            await asyncio.sleep(TICK_S)
+            with suppress(Unavailable, ModelError):  # `/healthz` shows it, and the timers remain.
+                self.tick(clock.now_ms())
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
@@ -82,6 +100,11 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             return embedded.history(user)
 
+    async def stays(self, user: str) -> list[Stay]:
+        """Return the stays that the user's history remembers, oldest first."""
+        with self._state() as embedded:
+            return embedded.stays(user)
+
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
         with self._state() as embedded:
@@ -101,8 +124,8 @@ class EmbeddedService(Service):
         with self._state():
             return [self._positions.latest(MAPPED_USERS)]
 
-    async def watch(self, wait: bool = True) -> None:
-        """Do nothing, since every forecast of this process reaches `broadcast` anyway."""
+    async def watch(self, stream: Stream, wait: bool = True) -> None:
+        """Do nothing, since every record of this process reaches `broadcast` anyway."""
 
     async def recheck(self) -> None:
         """After SQLite has failed, try a small write, and clear the problem if it succeeds."""
@@ -115,11 +138,12 @@ class EmbeddedService(Service):
         """Close the SQLite file."""
         self._embedded.store.close()
 
-    def _process(self, events: Events) -> tuple[Output, _Batch]:
+    def _process(self, events: Events, is_trace: bool = False) -> tuple[Output, _Batch]:
         """Run events through the engine, and return the output and the batch that it joined."""
         started_s = time.perf_counter()
         with self._state() as embedded:
-            self._batch.outputs.append((output := embedded.process(events), started_s))
+            output = embedded.process(events, is_trace=is_trace)
+            self._batch.outputs.append((output, started_s))
         return output, self._batch
 
     def _commit(self, batch: _Batch) -> None:
@@ -137,6 +161,7 @@ class EmbeddedService(Service):
         for output, started_s in batch.outputs:
             self._report_model(output)
             verdicts = self.monitor.note(output.summary, output.forecasts)
+            self.broadcast.send("corrections", output.corrections)
             self.broadcast.show(output.forecasts, verdicts)
             if embedded.hgarn and output.visits:
                 self.monitor.hgarn_batch.observe(len(output.visits))

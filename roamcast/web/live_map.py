@@ -47,7 +47,7 @@ class LiveMap:
 
     async def everyone(self, request: web.Request) -> web.Response:
         """Reply with users' positions, the process's counters and each model's accuracy."""
-        await self._service.watch(wait=False)
+        await self._service.watch("predictions", wait=False)
         async with self._making:
             if time.monotonic() - self._made_at > FRESH_S:
                 self._everyone, self._made_at = await self._make_everyone(), time.monotonic()

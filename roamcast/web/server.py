@@ -4,7 +4,8 @@ import errno
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from typing import TypeAlias
+from functools import partial
+from typing import TypeAlias, get_args
 from urllib.parse import urlsplit
 
 import prometheus_client
@@ -17,6 +18,7 @@ from roamcast.web import auth, specs
 from roamcast.web.access import PORT, SPARE_PORTS, Access
 from roamcast.web.api import Api, json_reply
 from roamcast.web.auth import Refusal, Right
+from roamcast.web.broadcast import Stream
 from roamcast.web.ingest import is_a_fix
 from roamcast.web.live_map import LiveMap
 from roamcast.web.service import MODEL_FAILED, Service, Unavailable
@@ -70,10 +72,14 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.post("/locations", post),
             web.get("/locations", post, allow_head=False),
             web.get("/users/{user:(?s:.+)}/forecast", guarded("read", api.forecast)),
+            web.get("/users/{user:(?s:.+)}/stays", guarded("read", api.stays)),
             web.get("/users/{user:(?s:.+)}", guarded("read", api.export)),
             web.delete("/users/{user:(?s:.+)}", guarded("read", api.forget)),
             web.get("/rejections", guarded("read", api.rejections)),
-            web.get("/predictions", guarded("read", api.predictions), allow_head=False),
+            *(
+                web.get(f"/{name}", guarded("read", partial(api.listen, name)), allow_head=False)
+                for name in get_args(Stream)
+            ),
             web.get("/openapi.json", guarded("none", spec)),
             web.get("/asyncapi.json", guarded("none", spec)),
             web.get("/map/everyone", guarded("read", live_map.everyone)),

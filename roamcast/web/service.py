@@ -6,8 +6,9 @@ from typing import Any, Protocol
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
+from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.web.broadcast import Broadcast
+from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import Rejection
 
 MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
@@ -50,6 +51,9 @@ class Service(Protocol):
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
 
+    async def stays(self, user: str) -> list[Stay]:
+        """Return the stays that the user's history remembers, oldest first."""
+
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
 
@@ -59,10 +63,10 @@ class Service(Protocol):
     async def positions(self) -> list[UserPositions]:
         """Return the positions of recently active users, with one item for each partition."""
 
-    async def watch(self, wait: bool = True) -> None:
-        """Keep `broadcast` supplied with forecasts for a while, because someone is watching.
+    async def watch(self, stream: Stream, wait: bool = True) -> None:
+        """Keep `broadcast` supplied with a stream for a while, because someone is watching.
 
-        With `wait`, return only once new forecasts are sure to reach it.
+        With `wait`, return only once new records are sure to reach it.
         """
 
     async def recheck(self) -> None:

@@ -3,6 +3,7 @@
 Their schemas are generated from the message types, whose docstrings become the descriptions.
 """
 
+from datetime import datetime
 from importlib.metadata import version
 from typing import Any, Literal
 
@@ -10,7 +11,8 @@ import msgspec
 
 from roamcast.models.tracking.loop import Reason
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
-from roamcast.stream.messages.schema import Event, Forecast, Visit
+from roamcast.stream.messages.schema import Correction, Event, Forecast, Stay, Visit
+from roamcast.web.api import MAX_PAGE, PAGE
 from roamcast.web.rejections import LISTED, Rejection
 
 
@@ -27,13 +29,20 @@ class Receipt(msgspec.Struct):
     rejections: list[Rejection]
 
 
+class StayPage(msgspec.Struct):
+    """Some of a user's stays, oldest first. `next` is the next page's `after`, if there is one."""
+
+    stays: list[Stay]
+    next: datetime | None
+
+
 class Failure(msgspec.Struct):
     """The reply to a request that failed. `error` says why."""
 
     error: str
 
 
-_TYPES = Event, Forecast, Visit, Receipt, Rejection, Failure
+_TYPES = Event, Forecast, Visit, Correction, StayPage, Receipt, Rejection, Failure
 _TEXT = {"type": "string"}
 
 
@@ -143,6 +152,18 @@ def openapi() -> dict[str, Any]:
                     },
                 ),
             },
+            "/users/{user}/stays": {
+                "parameters": user,
+                "get": _operation(
+                    "Get the user's stays as they are now known, a page at a time",
+                    _ref("StayPage"),
+                    query={
+                        "after": "List only the stays that began after this time",
+                        "limit": f"The size of the page, from 1 to {MAX_PAGE:,}. The default is "
+                        f"{PAGE}",
+                    },
+                ),
+            },
             "/users/{user}": {
                 "parameters": user,
                 "get": _operation(
@@ -165,6 +186,15 @@ def openapi() -> dict[str, Any]:
                     _TEXT,
                     "text/event-stream",
                     {"user": "Send only the forecasts of the user with this id"},
+                )
+            },
+            "/corrections": {
+                "get": _operation(
+                    "Stream new corrections to visits as server-sent events, each with one "
+                    "Correction as its data",
+                    _TEXT,
+                    "text/event-stream",
+                    {"user": "Send only the corrections of the user with this id"},
                 )
             },
             "/healthz": {"get": health},
@@ -200,6 +230,7 @@ def asyncapi() -> dict[str, Any]:
         "locations": {"payload": _EVENTS},
         "predictions": {"payload": _ref("Forecast")},
         "visits": {"payload": _ref("Visit")},
+        "corrections": {"payload": _ref("Correction")},
         "rejected": {"contentType": "application/octet-stream", "headers": headers},
     }
     key = {"kafka": {"key": {**_TEXT, "description": "The user's id"}}}
@@ -226,4 +257,4 @@ def asyncapi() -> dict[str, Any]:
     }
 
 
-_HTTP_ONLY = "Receipt", "Rejection", "Failure"
+_HTTP_ONLY = "Stay", "StayPage", "Receipt", "Rejection", "Failure"

@@ -108,7 +108,9 @@ def _history(history: History) -> dict[str, Any]:
         "resumed": history.is_resumed,
         "revision": history.revision,
         # JSON has no NaN, which stands for the position where a gap has no fix.
-        "gaps": [{k: None if v != v else v for k, v in gap.items()} for gap in _rows(late.gaps.rows)],
+        "gaps": [
+            {k: None if v != v else v for k, v in gap.items()} for gap in _rows(late.gaps.rows)
+        ],
         "late_events": [event._asdict() for event in (*late.held.values(), *late.ahead)],
         **({"model_states": model_states} if model_states else {}),
     }

@@ -74,7 +74,12 @@ class Announcer:
         return self._predict(host, query, history, current, trigger, to_datetime(time_ms))
 
     def _ask(
-        self, history: History, current: CurrentVisit, trigger: Trigger, time_ms: int, time: datetime
+        self,
+        history: History,
+        current: CurrentVisit,
+        trigger: Trigger,
+        time_ms: int,
+        time: datetime,
     ) -> None:
         """Put the planned queries to the models, and add their forecasts to the output."""
         if self._plan is None:

@@ -94,7 +94,7 @@ class Engine:
         """
         trackers, columns, named = self.users.trackers.rows, events.columns, self._settings.places
         unseen = distinct(slots[trackers["events"][slots] == 0])
-        areas = named and named.keys_at(columns.lat, columns.lon)
+        areas = named.keys_at(columns.lat, columns.lon) if named else None
         reasons, changes = track(columns, slots, trackers, self._rules, areas)
         if is_trace:
             ticks, due = timers.passed(self.users, timers.end_ms(columns, reasons))
@@ -169,7 +169,8 @@ class Engine:
         """Tell whether some news holds a visit of a revision that the batch model has not seen."""
         states = self.batch_states
         return any(
-            isinstance(visit, Visit) and visit.revision != getattr(states.get(visit.user), "revision", 0)
+            isinstance(visit, Visit)
+            and visit.revision != getattr(states.get(visit.user), "revision", 0)
             for visit in news
         )
 

@@ -8,10 +8,11 @@ from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.state.sqlite import SqliteStore
+from roamcast.state.tracker_cache import idle_users
 from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
-from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.announcer import BatchModel
+from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.encoding import encode
@@ -48,7 +49,9 @@ class EmbeddedEngine:
         """The users who are in memory, among whom are all that have a timer running."""
         return self._stateful.engine.users
 
-    def process(self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False) -> Output:
+    def process(
+        self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False
+    ) -> Output:
         """Learn from a batch. What it changes is not stored until `commit`.
 
         If `lines` is given, the forecasts are appended to it as JSON, and left out of the output.
@@ -75,6 +78,11 @@ class EmbeddedEngine:
         """Store all that has been learned since the last commit."""
         self.store.commit(self._stateful.changes(), self._latest)
         self._latest = {}
+
+    def everyone(self) -> list[str]:
+        """Commit, and return the ids of all users in order."""
+        self.commit()
+        return sorted(idle_users(self.store))
 
     def history(self, user: str) -> History | None:
         """Return a user's history with their presumed stay and late events, if they have one."""

@@ -37,7 +37,9 @@ class Learner:
                 self._output.model_error = self._output.model_error or error
         self._add(history, arrival, error_m)
 
-    def move_place(self, history: History, row: int, lat: float, lon: float, error_m: float) -> None:
+    def move_place(
+        self, history: History, row: int, lat: float, lon: float, error_m: float
+    ) -> None:
         """Give one of a user's places a better position."""
         if locate.share_all_zones(lat, lon, *history.spots[row][1:]):
             history.move_place(row, lat, lon, error_m)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from roamcast.models.history import amend, locate
-from roamcast.models.history.amend import Amendment
+from roamcast.models.history.amend import Amendment, Difference
 from roamcast.models.history.history import History, Step
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
 from roamcast.models.settings import Settings
@@ -89,7 +89,7 @@ class Recorder:
         self._learner, self._announcer, self._output = learner, announcer, announcer.output
 
     def apply(self, user: str, history: History, change: Change) -> Reason:
-        """Apply a change, and return the reason if only the history shows its event to be unusable."""
+        """Apply a change, and return the reason if the history shows its event to be unusable."""
         flags = change.flags
         if flags & LATE:
             return self._hold(user, history, change)
@@ -113,7 +113,9 @@ class Recorder:
 
     def amend(self, user: str, history: History, now_ms: int) -> None:
         """Amend a history with the late events that it holds. `now_ms` is the user's clock."""
-        self._carry_out(user, history, amend.amendment(history, self._settings, self._rules), now_ms)
+        self._carry_out(
+            user, history, amend.amendment(history, self._settings, self._rules), now_ms
+        )
 
     def _end(self, user: str, history: History, change: Change) -> None:
         """Apply all of a change that comes before the beginning of a visit."""
@@ -185,9 +187,9 @@ class Recorder:
     def _correct(self, kind: CorrectionKind, user: str, history: History, time_ms: int) -> None:
         """Publish a correction of the latest visit in a history."""
         (span,) = amend.spans(history, len(history.visits) - 1)
-        self._publish(user, amend.Difference(kind, span, span), time_ms, time_ms)
+        self._publish(user, Difference(kind, span, span), time_ms, time_ms)
 
-    def _publish(self, user: str, difference: amend.Difference, time_ms: int, cause_ms: int) -> None:
+    def _publish(self, user: str, difference: Difference, time_ms: int, cause_ms: int) -> None:
         self._output.news.append(correction_record(user, difference, time_ms, cause_ms))
         self._output.summary.corrections[difference.kind] += 1
         self._output.stale.add(user)

@@ -13,7 +13,15 @@ from roamcast.models.history.purpose import Profile, profile
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
 from roamcast.stream.messages.encoding import to_datetime
-from roamcast.stream.messages.schema import At, Correction, Forecast, Leave, MoveKind, Trigger, Visit
+from roamcast.stream.messages.schema import (
+    At,
+    Correction,
+    Forecast,
+    Leave,
+    MoveKind,
+    Trigger,
+    Visit,
+)
 
 MAX_ZONE_M = 100_000
 

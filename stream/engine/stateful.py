@@ -12,8 +12,8 @@ from roamcast.state import codec
 from roamcast.state.store import Commit, UserStore
 from roamcast.state.tracker_cache import TrackerCache
 from roamcast.stream.engine.announcer import ForecastSink
-from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.events import Events
 
 # These limits are for a whole process.
@@ -58,7 +58,9 @@ class StatefulEngine:
         n_trackers = len(self.engine.users.names) - self.trackers.n_kept
         return waiting > CACHED_HISTORIES or n_trackers > self._cached_users
 
-    def process(self, events: Events, sink: ForecastSink | None = None, *, is_trace: bool = False) -> Output:
+    def process(
+        self, events: Events, sink: ForecastSink | None = None, *, is_trace: bool = False
+    ) -> Output:
         """Read the trackers and histories that are not cached, and run the engine on a batch."""
         tracked = self.engine.track(events, self.trackers.slots_of(events.users), is_trace)
         movers = dict.fromkeys(tracked.movers)

@@ -15,11 +15,9 @@ from roamcast.models.units import SECOND_MS
 from roamcast.state.users import Users
 from roamcast.stream.messages.events import Events, ticks
 
-CHECK_S = 2.0  # A live service looks for timers that are due this often.
-
 
 def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
-    """Return a tick for each timer that is due before an event time, and the slots of their users."""
+    """Return a tick for each timer that is due before an event time, and their users' slots."""
     due_ms = users.trackers.rows["due_ms"]
     slots = np.flatnonzero((due_ms > 0) & (due_ms < time_ms))
     slots = slots[due_ms[slots].argsort(kind="stable")]

@@ -2,6 +2,7 @@
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
+from roamcast.models.tracking.loop import screen
 from roamcast.models.units import DAY_MS
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.decoding import decode
@@ -11,4 +12,6 @@ def warm_up(settings: Settings) -> None:
     """Run a few made-up stays through an engine, to load Numba's code and the time zones."""
     stay = b'{"user": "%d", "time": %d, "until": %d, "lat": 45, "lon": %d}'
     records = [stay % (n // 4, n * 3600, n * 3600 + 900, n % 2) for n in range(4, 20)]
-    Engine(settings, Crowd()).process(decode(records, DAY_MS).events)
+    events = decode(records, DAY_MS).events
+    screen(events.columns)
+    Engine(settings, Crowd()).process(events)

@@ -22,7 +22,7 @@ from roamcast.models.hgarn.scorer import Scorer
 from roamcast.models.history.history import History, PlainSpot, category_key, place_key
 from roamcast.models.settings import Settings
 from roamcast.state.hgarn import HgarnUserState, decode_user_state, encode_user_state
-from roamcast.stream.engine.core import HistoryLookup
+from roamcast.stream.engine.announcer import HistoryLookup
 from roamcast.stream.engine.records import CurrentVisit, forecast_record
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Forecast, Visit
@@ -144,8 +144,12 @@ class HgarnEngine:
                 answered = user_state.answered
                 queue = current.get(user)
                 was_presumed = queue.steps[-1].is_presumed if queue else bool(user_state.before)
-                replaces = user_state.model == self.id and user_state.visits == number and was_presumed
-                follows = replaces or (user_state.model == self.id and user_state.visits == number - 1)
+                replaces = (
+                    user_state.model == self.id and user_state.visits == number and was_presumed
+                )
+                follows = replaces or (
+                    user_state.model == self.id and user_state.visits == number - 1
+                )
             if user_state is None or not follows:
                 user_state = user_states[user] = self._blank()
             if not follows or user not in current:

@@ -90,7 +90,7 @@ async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[in
 
 
 async def holds_events(cluster: Cluster) -> bool:
-    """Return whether the locations topic holds anything besides markers of forgotten users."""
+    """Return whether the locations topic holds anything besides markers and ticks."""
     async with aclosing(all_records(cluster, "locations")) as runs:
         async for _, records in runs:
             if any(record.value != NO_EVENTS for record in records):

@@ -5,7 +5,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import msgspec
 
-Topic: TypeAlias = Literal["locations", "predictions", "visits", "rejected"]
+Topic: TypeAlias = Literal["locations", "predictions", "visits", "corrections", "rejected"]
 
 # These are the headers of the records that roamcast itself puts on the locations topic.
 
@@ -14,6 +14,8 @@ FORWARDED = "roamcast-forwarded"
 # This header gives the time at which a user was forgotten. The record's key is the user's digest,
 # and its value is `NO_EVENTS`.
 FORGOTTEN = "roamcast-forgotten-ms"
+# This header gives the time of a tick; see ticks.py. The record's value is `NO_EVENTS` too.
+TICK_TIME = "roamcast-tick-ms"
 RECEIVED = "roamcast-received-ms"  # This header gives the time of receipt; see receipt.py.
 
 # This value holds no events. A null would be a tombstone, which compaction removes.

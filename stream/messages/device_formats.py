@@ -7,7 +7,7 @@ decoded.
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from roamcast.models.tracking.loop import CLOCK_SKEW_MS
+from roamcast.models.tracking.clock import CLOCK_SKEW_MS
 from roamcast.models.units import MINUTE_MS
 from roamcast.stream.messages.events import UNREADABLE, parse_time
 

@@ -56,7 +56,9 @@ def ticks(users: Sequence[str], times_ms: Array) -> Events:
     n = len(users)
     zeros, nothing, none = np.zeros(n, np.int64), np.full(n, np.nan), np.full(n, None)
     kinds = np.full(n, TICK, np.uint8)
-    columns = Columns(np.arange(n), times_ms, nothing, nothing, nothing, zeros, zeros, kinds, nothing)
+    columns = Columns(
+        np.arange(n), times_ms, nothing, nothing, nothing, zeros, zeros, kinds, nothing
+    )
     return Events(users, columns, none, none)
 
 

@@ -83,6 +83,9 @@ class _Totals(prometheus.registry.Collector):
         rejections = Count("roamcast_rejections", "Events rejected", labels=["reason"])
         for reason, n in list(summary.rejections.items()):
             rejections.add_metric([reason], n)
+        corrections = Count("roamcast_corrections", "Visits corrected", labels=["kind"])
+        for kind, n in list(summary.corrections.items()):
+            corrections.add_metric([kind], n)
         accuracy = Level(
             "roamcast_accuracy", "Accuracy over the latest moves", labels=["model", "of"]
         )
@@ -91,4 +94,4 @@ class _Totals(prometheus.registry.Collector):
             accuracy.add_metric([model, "place"], score.place.get())
             accuracy.add_metric([model, "decision"], score.decision.get())
             falling.add_metric([model], score.is_falling)
-        yield from (rejections, accuracy, falling)
+        yield from (rejections, corrections, accuracy, falling)

@@ -39,4 +39,7 @@ class Job(ABC):
 
     @abstractmethod
     def run_periodic_tasks(self) -> None:
-        """Do the job's upkeep. The worker calls this about once a second, between batches."""
+        """Do the job's upkeep. The worker calls this about once a second, between batches.
+
+        Afterwards it sends any records that the job has added to its claims' `unsent`.
+        """

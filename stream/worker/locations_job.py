@@ -1,9 +1,7 @@
-"""The main worker's job, which reads events and publishes forecasts, visits and rejections."""
+"""The main worker's job, which reads events and publishes forecasts and what they rest on."""
 
 import threading
 from collections.abc import Mapping, Sequence
-
-import numpy as np
 
 from roamcast.models.settings import Settings
 from roamcast.models.units import SECOND_MS
@@ -29,7 +27,7 @@ class LocationsJob(Job):
     """Runs an engine for each claimed partition of the locations topic, with one shared crowd."""
 
     topic = "locations"
-    writes = "locations", "predictions", "visits", "rejected"
+    writes = "locations", "predictions", "visits", "corrections", "rejected"
 
     def __init__(
         self,
@@ -85,26 +83,28 @@ class LocationsJob(Job):
             self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
     def run_periodic_tasks(self) -> None:
-        """Read what other workers have added to the crowd, and now and then expire users."""
+        """Read what other workers have added to the crowd, send ticks, and expire idle users.
+
+        A worker that is behind goes by the time of the record that it is reading, since users may
+        have sent events that it has not reached yet.
+        """
         with self.lock:
             self.replica.follow(but=self._partitions)
-        reading_ms, self._reading_ms = self._reading_ms, {}
+        now_ms, reading_ms, self._reading_ms = self.clock.now_ms(), self._reading_ms, {}
+        reached_ms = {n: min(now_ms, reading_ms.get(n, now_ms)) for n in self._partitions}
+        for number, partition in self._partitions.items():
+            partition.tick(reached_ms[number])
         if self._idle_s and self.clock.monotonic_s() - self._swept_at >= min(
             SWEEP_S, self._idle_s / 2
         ):
             self._swept_at = self.clock.monotonic_s()
-            self._expire(self._idle_s, reading_ms)
+            self._expire(self._idle_s, reached_ms)
 
-    def _expire(self, idle_s: float, reading_ms: dict[int, int]) -> None:
-        """Erase the users who have been idle for `idle_s`, and raise `ResumeRequired` if any were.
-
-        A worker that is behind measures idleness up to the record that it is reading, since users
-        may have sent events that it has not reached yet.
-        """
+    def _expire(self, idle_s: float, reached_ms: dict[int, int]) -> None:
+        """Erase the users who have been idle for `idle_s`, and then raise `ResumeRequired`."""
         expired = 0
         for number, partition in self._partitions.items():
-            now_s = min(self.clock.now_ms(), reading_ms.get(number, np.inf)) / SECOND_MS
-            if idle := idle_users(partition.stored, now_s - idle_s - 1):
+            if idle := idle_users(partition.stored, reached_ms[number] / SECOND_MS - idle_s - 1):
                 erasure.expire(self.store, partition, idle)
                 expired += len(idle)
         if expired:

@@ -75,9 +75,9 @@ class Worker:
                     oldest_ms = min(run[0].timestamp for run in records.values())
                     waited_ms = max(0, self.job.clock.now_ms() - oldest_ms)
                     self.monitor.latency_s.observe(waited_ms / SECOND_MS)
-                    self._run_periodic_tasks(source)
+                    await self._run_periodic_tasks(source)
                 self._read_to = poll.read_to
-                self._run_periodic_tasks(source)
+                await self._run_periodic_tasks(source)
         except FAILURES as failure:
             if isinstance(failure, ResumeRequired):
                 log.info("%s; resuming from Redis", failure)
@@ -109,13 +109,14 @@ class Worker:
         for part in zip_longest(*runs):
             yield {number: run for number, run in zip(polled, part, strict=True) if run}
 
-    def _run_periodic_tasks(self, source: PollSource) -> None:
+    async def _run_periodic_tasks(self, source: PollSource) -> None:
         if self.job.clock.monotonic_s() >= self._tasks_due_at:
             self._tasks_due_at = self.job.clock.monotonic_s() + PERIODIC_TASKS_S
             self.job.check(has_run=False)  # The namespace itself remembers having seen state.
             for claim in self._claims.values():
                 claim.stored.heartbeat()
             self.job.run_periodic_tasks()
+            await self._flush(source)
             self._report(source)
             self.monitor.heartbeat()
             done = {

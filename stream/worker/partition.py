@@ -1,23 +1,30 @@
 """Processing one partition of the locations topic, with one commit for each batch of records."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
+from roamcast.models.tracking.clock import CLOCK_SKEW_MS
+from roamcast.models.tracking.loop import TICK
 from roamcast.state.redis.namespace import RedisNamespace, digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.clock import SYSTEM_CLOCK, Clock
-from roamcast.stream.engine.core import Engine, Output
+from roamcast.stream.engine import timers
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord
-from roamcast.stream.messages.decoding import Decoded, decode
+from roamcast.stream.kafka.ticks import decode_with_ticks, tick_record
+from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.worker.claim import Claim
 
 # A rejected record's key is cut to this length. A key can be as large as a record, and the broker
 # would then refuse the rejection, which would block the outbox.
 MAX_KEY_BYTES = 512
+NO_OWNER = -1
 
 
 class Partition(Claim):
@@ -38,20 +45,36 @@ class Partition(Claim):
         self._store = store
         # This stays current, since a later `forget` claims the partition and so ends this claim.
         self._last_forgetting_ms = store.last_forgetting_ms()
+        self._ticked: set[str] = set()  # The users whose tick has been sent, and not yet read.
+
+    def tick(self, now_ms: int) -> None:
+        """Put a tick into `unsent` for each user whose timer has run out by a time of day.
+
+        Ticks need no commit, since the timers are stored and would run out again.
+        """
+        ticks = timers.expired(self.stateful.engine.users, now_ms)
+        for user, time_ms in zip(ticks.users, ticks.columns.time_ms.tolist(), strict=True):
+            if user not in self._ticked:
+                self._ticked.add(user)
+                self.unsent.append(tick_record(user, time_ms, self.number))
 
     def apply(self, records: Sequence[KafkaRecord]) -> Output:
         """Process records and commit the changes, leaving the records to publish in `unsent`.
 
         Raises `ModelError` and commits nothing if a model fails.
         """
-        received_ms = receipt.all_received_ms(records)
-        received_ms[received_ms < 0] = self._clock.now_ms()  # A producer may omit the timestamp.
-        decoded = decode([record.value for record in records], received_ms)
-        users, received_ms = decoded.events.users, decoded.events.columns.received_ms
-        ignored = self._store.is_ignored(users, received_ms, self._last_forgetting_ms)
-        markers = []
+        received_ms, now_ms = receipt.all_received_ms(records), self._clock.now_ms()
+        # A producer may omit the timestamp, or have a clock that is ahead.
+        received_ms[(received_ms < 0) | (received_ms > now_ms + CLOCK_SKEW_MS)] = now_ms
+        decoded = decode_with_ticks(records, received_ms)
+        users, columns = decoded.events.users, decoded.events.columns
+        is_tick = columns.kind == TICK
+        self._ticked.difference_update(users[i] for i in is_tick.nonzero()[0])
+        ignored = self._store.is_ignored(users, columns.received_ms, self._last_forgetting_ms)
+        markers, forgotten = [], []
         if ignored.any():
-            markers = self._renewed_markers(decoded.take(np.flatnonzero(ignored).tolist()), records)
+            forgotten = np.flatnonzero(ignored & ~is_tick).tolist()
+            markers = self._renewed_markers(decoded.take(forgotten), records)
             decoded = decoded.take(np.flatnonzero(~ignored).tolist())
         decoded, forwards = self._split_by_owner(decoded)
         output = self.stateful.process(decoded.events)
@@ -60,8 +83,8 @@ class Partition(Claim):
             raise output.model_error
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
-        if ignored.any():
-            output.summary.reject_unread("forgotten", int(ignored.sum()))
+        if forgotten:
+            output.summary.reject_unread("forgotten", len(forgotten))
 
         outgoing = markers + forwards + self._outgoing(output, decoded, records)
         self.commit_through(records[-1], self.stateful.changes(), outgoing)
@@ -89,27 +112,31 @@ class Partition(Claim):
         """Return this partition's own events, and records that forward the others to their owners.
 
         This also reads the trackers that are not cached, and adopts the users who have no owner.
+        A tick is neither forwarded nor a reason to adopt, or it could bring an erased user back.
         """
         users = decoded.events.users
         unseen = self.stateful.trackers.load(users)
         if not unseen:
             return decoded, []
-        owners = dict(zip(unseen, self._store.adopt(unseen, self.number), strict=True))
+        is_event = (decoded.events.columns.kind != TICK).tolist()
+        senders, owners = set(compress(users, is_event)), dict.fromkeys(unseen, NO_OWNER)
+        if new := [user for user in unseen if user in senders]:
+            owners.update(zip(new, self._store.adopt(new, self.number), strict=True))
         ours, forwards = [], []
         for i, user in enumerate(users):
             owner = owners.get(user, self.number)
             if owner == self.number:
                 ours.append(i)
-            else:
+            elif is_event[i]:
                 received_ms = int(decoded.events.columns.received_ms[i])
                 fields = user.encode(), decoded.sources[i], owner, received_ms, ((FORWARDED, b""),)
                 forwards.append(OutgoingRecord("locations", *fields))
-        return decoded.take(ours) if forwards else decoded, forwards
+        return decoded.take(ours) if len(ours) < len(users) else decoded, forwards
 
     def _outgoing(
         self, output: Output, decoded: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
-        """Return the records to publish for a batch: its forecasts, visits and rejections."""
+        """Return the records to publish for a batch: all that it found, and its rejections."""
         outgoing = [
             OutgoingRecord("predictions", forecast.user.encode(), encode(forecast))
             for forecast in output.forecasts
@@ -119,6 +146,10 @@ class Partition(Claim):
         outgoing += [
             OutgoingRecord("visits", visit.user.encode(), encode(visit), None, now_ms)
             for visit in output.visits
+        ]
+        outgoing += [
+            OutgoingRecord("corrections", correction.user.encode(), encode(correction))
+            for correction in output.corrections
         ]
         for event, reason in output.rejected:
             user, record = decoded.events.users[event], records[decoded.records[event]]
