@@ -92,7 +92,7 @@ def _history_1_to_2(data: bytes) -> bytes:
         chain=_packed_as(TRANSITION, history.chain),
         visits=_packed_as(VISIT, visits),
     )
-    late = b"", int(visits["since_ms"].max(initial=0)), held, (0.0, 0.0, 0.0), 0, ()
+    late = b"", int(visits["since_ms"].max(initial=0)), held, (0.0, 0.0, 0.0, 0.0), 0, ()
     return _pack((*history[:-1], None, None, 0, False, late, 0, {}))
 
 

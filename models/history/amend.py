@@ -115,6 +115,12 @@ def rewinding(
     return found._replace(gaps=found.gaps[found.gaps["to_ms"] <= fix.time_ms])
 
 
+def withdrawal(history: History) -> Amendment:
+    """Return the amendment that takes a history's latest visit back."""
+    last = len(history.visits) - 1
+    return Amendment(last, [], _differences(spans(history, last), []), history.late.gaps.rows, 0)
+
+
 def spans(history: History, first: int) -> list[Span]:
     """Return a history's visits from a row on, none of whose places may have been dropped."""
     errors_m, found = history.places.rows["error_m"].tolist(), []
@@ -186,7 +192,8 @@ def _refilled(
     wrong_from_ms: int = ONGOING,
 ) -> Amendment:
     """Return the amendment that fills gaps with their fixes, and puts late visits in."""
-    cuts = [(gap[0], gap[3]) for gap in filled]
+    runs = _runs(filled)
+    cuts = [(run[0].time_ms, run[-1].time_ms) for run in runs]
     cuts += [(visit.time_ms, visit.until_ms or visit.time_ms) for visit in visits]
     start_ms = min(cuts, default=(ONGOING, 0))[0]
     # One visit before those that are cut may be joined to what is found.
@@ -195,7 +202,7 @@ def _refilled(
     old = spans(history, first)
 
     finder = _Finder(history, settings, rules)
-    found = [finder.span_of(visit) for visit in visits] + finder.stays_in(filled)
+    found = [finder.span_of(visit) for visit in visits] + finder.stays_in(runs)
     if wrong_from_ms != ONGOING:
         cuts.append((wrong_from_ms, ONGOING))
     cuts.sort()
@@ -208,6 +215,16 @@ def _refilled(
     gaps = np.concatenate([gaps, np.array(finder.gaps, GAP)])
     gaps = gaps[gaps["from_ms"].argsort(kind="stable")]
     return Amendment(first, new, _differences(old, new), gaps, finder.too_fast)
+
+
+def _runs(filled: dict[Gap, list[HeldEvent]]) -> list[list[HeldEvent]]:
+    """Return the fixes in each gap, with those at its ends. Gaps that touch make one run."""
+    runs: list[list[HeldEvent]] = []
+    for (from_ms, from_lat, from_lon, to_ms, to_lat, to_lon), fixes in filled.items():
+        if not runs or runs[-1][-1].time_ms != from_ms:
+            runs.append([HeldEvent(from_ms, from_lat, from_lon)])
+        runs[-1] += [*fixes, HeldEvent(to_ms, to_lat, to_lon)]
+    return runs
 
 
 def _differences(old: list[Span], new: list[Span]) -> list[Difference]:
@@ -283,7 +300,8 @@ def _continues(last: Span, span: Span, device: Device, rules: Rules) -> bool:
     if last.place == span.place:
         return away_ms <= allowed_ms
     apart_m = grid.distance_m(last.lat, last.lon, span.lat, span.lon, grid.shrink_at(last.lat))
-    return span.since_ms <= last.until_ms and apart_m <= rules.radius_m + span.error_m
+    # Pieces that touch have a fix in common, which may have snapped to either of two places.
+    return span.since_ms <= last.until_ms and apart_m <= 2 * rules.radius_m + span.error_m
 
 
 class _Finder:
@@ -301,13 +319,8 @@ class _Finder:
         labels = place, category, offset_min
         return self._located(Step(time_ms, time_ms, until_ms, lat, lon, 0.0, *labels))
 
-    def stays_in(self, filled: dict[Gap, list[HeldEvent]]) -> list[Span]:
-        """Return the stays in some gaps, which are in order. Gaps that touch are read as one."""
-        runs: list[list[HeldEvent]] = []
-        for (from_ms, from_lat, from_lon, to_ms, to_lat, to_lon), fixes in filled.items():
-            if not runs or runs[-1][-1].time_ms != from_ms:
-                runs.append([HeldEvent(from_ms, from_lat, from_lon)])
-            runs[-1] += [*fixes, HeldEvent(to_ms, to_lat, to_lon)]
+    def stays_in(self, runs: list[list[HeldEvent]]) -> list[Span]:
+        """Return the stays in some runs of fixes, which are in order."""
         for run in runs:  # The late fixes may be another device's, so its ways are learned first.
             self._track(run)
         return [span for run in runs for span in self._stays(run)]

@@ -22,7 +22,7 @@ GAP = np.dtype(
     ]
 )
 Gap: TypeAlias = tuple[int, float, float, int, float, float]
-Device: TypeAlias = tuple[float, float, float]  # The fields of `tracker.DEVICE`.
+Device: TypeAlias = tuple[float, float, float, float]  # The fields of `tracker.DEVICE`.
 
 
 class HeldEvent(NamedTuple):
@@ -49,7 +49,7 @@ class LateEvents:
         default_factory=dict
     )  # By time and place.
     # How the device reported when the last of them came, and since when its fixes had had no gap.
-    device: Device = (0.0, 0.0, 0.0)
+    device: Device = (0.0, 0.0, 0.0, 0.0)
     covered_ms: int = 0
     # The visits that were taken back with a wrong clock, in case that clock proves right after all.
     ahead: list[HeldEvent] = field(default_factory=list)

@@ -9,13 +9,14 @@ from roamcast.models.tables import Row
 from roamcast.models.tracking import device, stays
 from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.tracking.tracker import REWOUND, Fix, Rules
-from roamcast.models.units import DAY_MS, MINUTE_MS
+from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 
 CLOCK_SKEW_MS = 10 * MINUTE_MS  # How far apart two clocks may be that are both right.
 # How far back a GPS receiver's clock goes when its count of weeks overflows.
 ROLLOVER_MS = 1024 * 7 * DAY_MS
 # A date has rolled over if correcting it brings it this near before or after the user's clock.
 ROLLOVER_BEFORE_MS, ROLLOVER_AFTER_MS = 7 * DAY_MS, 90 * DAY_MS
+BACKLOG_MS = 20 * HOUR_MS  # An event that is less late than this never sets the clock back.
 LEAD = 2  # A leap is undone once the late events in a row outnumber those since it by this many.
 # A leap is believed for good after this many events, and a user's first date after this many.
 LEAP_EVENTS, FIRST_EVENTS = 1000, 5
@@ -75,7 +76,6 @@ def _takes_over_from_a_leap(tracker: Row, fix: Fix) -> bool:
         tracker.behind = 1
     elif fix.time_ms > tracker.late_ms:
         tracker.behind += 1
-    tracker.late_ms = fix.time_ms
     return bool(tracker.behind >= tracker.since_leap + LEAD)
 
 
@@ -88,7 +88,8 @@ def _follows_a_misdated_fix(tracker: Row, fix: Fix, rules: Rules) -> bool:
     before = tracker.before_gap
     if not before.time_ms or tracker.covered_ms != tracker.time_ms or not tracker.here.weight:
         return False
-    if not 0 < fix.time_ms - before.time_ms < tracker.time_ms - fix.time_ms:
+    ahead_ms = tracker.time_ms - fix.time_ms
+    if tracker.amend_s or ahead_ms < BACKLOG_MS or not 0 < fix.time_ms - before.time_ms < ahead_ms:
         return False
     detour_m = max(
         stays.metres_from_latest(tracker, before), stays.metres_from_latest(tracker, fix)

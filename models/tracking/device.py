@@ -2,6 +2,8 @@
 
 - Its *cadence* is the usual time between its fixes while it is still. It stays 0 for a device that
   reports only while it moves.
+- Its *stride* is the usual time between two fixes that differ. A position that is repeated after
+  longer than that is a heartbeat, and not a new measurement.
 - Its *spacing* is how far it goes between two fixes when it goes slowly. A stay may be that far
   from the last fix before it.
 - Its *noise* is how far its fixes scatter during a stay.
@@ -16,8 +18,7 @@ from roamcast.models.units import MINUTE_MS
 
 SLOWEST_CADENCE_MS = 35 * MINUTE_MS  # A device that is slower than this counts as silent.
 SILENT_CADENCES = 2.5  # One missed fix is no silence, and two are.
-# A device that repeats a position sooner than this is measuring, and not sending a heartbeat.
-HEARTBEAT_MS = 10 * MINUTE_MS
+HEARTBEAT_STRIDES = 1.5  # A position that is repeated after this many strides is a heartbeat.
 NOISE_REACH = 3.3  # About one fix in a thousand lies beyond this many times the noise.
 MAX_REACH_M = 500.0
 MIN_ERROR_M, MAX_ERROR_M = 15.0, 600.0  # The bounds on how far off a stay is taken to be.
@@ -26,10 +27,13 @@ TOWN_SPEED_M_PER_MS = 0.004  # The speed of a short journey from door to door, a
 
 @jit_inline
 def learn_step(device: Row, gap_ms: int, step_m: float, is_still: bool) -> None:
-    """Learn the cadence and the spacing from the time and the distance between two fixes."""
+    """Learn the cadence, stride and spacing from the time and distance between two fixes."""
     if gap_ms < device.cadence_ms or (is_still and gap_ms <= SLOWEST_CADENCE_MS):
         device.cadence_ms += (gap_ms - device.cadence_ms) * (0.25 if device.cadence_ms else 1.0)
-    if step_m or gap_ms < HEARTBEAT_MS:
+    if step_m:
+        stride_ms = device.stride_ms or gap_ms
+        device.stride_ms = stride_ms + min(gap_ms - stride_ms, stride_ms) / 4
+    if step_m or gap_ms < HEARTBEAT_STRIDES * device.stride_ms:
         spacing_m = device.spacing_m
         if not spacing_m:
             device.spacing_m = min(max(step_m, 1.0), MAX_ERROR_M)

@@ -12,11 +12,12 @@ from roamcast.models.jit import jit, jit_inline
 from roamcast.models.tables import Array, Row
 from roamcast.models.tracking import clock, device, jumps, stays
 from roamcast.models.tracking.tracker import AMEND, CHANGE, GAP, LATE, TIMED, Fix, Rules
-from roamcast.models.units import MINUTE_MS, SECOND_MS
+from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 
 # The kinds of event. A tick has no position: it says that the user sent nothing before its time.
 FIX, VISIT, TICK = 0, 1, 2
 GAP_MS = 30 * MINUTE_MS  # Late fixes can fill this long a gap, however slow the device is.
+EXPECT_LATE_MS = 3 * DAY_MS  # For this long after a late event, more are expected.
 PAUSE_S = 60  # Late events have paused once none has been received for this long.
 _CHANGES_PER_EVENT = 3  # An event may pass a timer, end a silence, and be a departure.
 
@@ -111,7 +112,7 @@ def _track(
         slot, received_ms = slots[users[i]], receipts_ms[i]
         tracker = trackers[slot]  # This is a view, not a copy.
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
-        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i] + 0))
+        fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i]))
         if kinds[i] == TICK:
             n += _pass_time(tracker, fix.time_ms, rules, changes[n], i, slot)
             continue
@@ -201,6 +202,7 @@ def _hold(
     tracker: Row, fix: Fix, is_visit: bool, received_ms: int, rules: Rules, change: Row
 ) -> Reason:
     """Pass a late event on to the history, or return the reason why it cannot amend the past."""
+    tracker.late_ms = fix.time_ms
     if not is_visit and rules.cells:
         return Reason.LATE
     if not is_visit and 0 < tracker.covered_ms <= fix.time_ms:
@@ -220,7 +222,10 @@ def _bridge_gap(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
         return
     if gap_ms < min(rules.dwell_ms, GAP_MS):
         return
-    if gap_ms > min(stays.wait_ms(tracker, rules), GAP_MS):
+    # Each gap costs a write to the history, so short ones are kept only where late fixes do come.
+    expects_late = fix.time_ms - tracker.late_ms < EXPECT_LATE_MS
+    wait_ms = rules.dwell_ms + stays.GRACE_MS if expects_late else stays.wait_ms(tracker, rules)
+    if gap_ms > min(wait_ms, GAP_MS):
         change.flags |= GAP
         change.from_ms = before.time_ms = tracker.time_ms
         change.from_lat = before.lat = tracker.lat
@@ -253,4 +258,5 @@ def _stamp(change: Row, tracker: Row, event: int, slot: int, time_ms: int) -> No
     change.event, change.slot, change.time_ms = event, slot, time_ms
     change.utc_offset_min = tracker.utc_offset_min if tracker.has_offset else np.nan
     known, copy = tracker.device, change.device
-    copy.cadence_ms, copy.spacing_m, copy.noise_m = known.cadence_ms, known.spacing_m, known.noise_m
+    copy.cadence_ms, copy.stride_ms = known.cadence_ms, known.stride_ms
+    copy.spacing_m, copy.noise_m = known.spacing_m, known.noise_m

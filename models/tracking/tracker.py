@@ -15,8 +15,8 @@ CLUSTER = np.dtype(
     ]
 )
 POINT = np.dtype([("time_ms", "i8"), ("lat", "f8"), ("lon", "f8")])
-# What has been learned of how a user's device reports. `device.py` explains the three numbers.
-DEVICE = np.dtype([("cadence_ms", "f4"), ("spacing_m", "f4"), ("noise_m", "f4")])
+# What has been learned of how a user's device reports. `device.py` explains the four numbers.
+DEVICE = np.dtype([(name, "f4") for name in ("cadence_ms", "stride_ms", "spacing_m", "noise_m")])
 TRACKER = np.dtype(
     [
         ("time_ms", "i8"),  # The user's clock: the time of their latest event, or 0 if none.
