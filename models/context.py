@@ -95,7 +95,7 @@ class Context:
                 explored,
                 category,
             )
-            for _, since_ms, _, stay_s, category, row, utc_offset_min, explored in rows.tolist()
+            for _, since_ms, _, stay_s, category, row, utc_offset_min, explored, _ in rows.tolist()
         ]
 
     def places(self) -> dict[Spot, int]:

@@ -96,17 +96,22 @@ def _history_1_to_2(data: bytes) -> bytes:
     return _pack((*history[:-1], None, None, 0, False, late, 0, {}))
 
 
-def _trackers_1_to_2(trackers: Array) -> bytes:
-    """Format 2 keeps the cadence with what else is known of the device."""
+def _trackers_1_to_2(trackers: Array, before_leaps: Array) -> bytes:
+    """Format 2 keeps the cadence with what else is known of the device.
+
+    Of the tracker from before a leap in time that is not believed yet, it keeps only the time.
+    """
     converted = np.frombuffer(_packed_as(TRACKER, trackers), TRACKER).copy()
     converted["device"]["cadence_ms"] = trackers["cadence_ms"]
+    has_leapt = trackers["probation"] > 0
+    converted["leap_ms"][has_leapt] = before_leaps["time_ms"]
+    converted["since_leap"][has_leapt] = v1.PROBATION_EVENTS + 1 - trackers["probation"][has_leapt]
     return converted.tobytes()
 
 
 def _journal_entry_1_to_2(data: bytes) -> bytes:
-    """Format 2 keeps no copy of a tracker from before a leap in time."""
-    names, now, _ = v1.decode_journal_entry(data)
-    return _pack((names, _trackers_1_to_2(now)))
+    names, now, before_leaps = v1.decode_journal_entry(data)
+    return _pack((names, _trackers_1_to_2(now, before_leaps)))
 
 
 def _model_states_1_to_2(data: bytes) -> bytes:
@@ -119,7 +124,7 @@ def _model_states_1_to_2(data: bytes) -> bytes:
 MIGRATIONS: list[Migration] = [
     {
         "history": _history_1_to_2,
-        "trackers": lambda data: _trackers_1_to_2(v1.decode_trackers(data)[:1]),
+        "trackers": lambda data: _trackers_1_to_2(*np.split(v1.decode_trackers(data), [1])),
         "journal entry": _journal_entry_1_to_2,
         "model states": _model_states_1_to_2,
         "crowd place": lambda data: _pack(v1.decode_crowd_place(data)),

@@ -26,13 +26,20 @@ from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.hgarn import folder
 from roamcast.models.settings import Settings
-from roamcast.replay import as_records, run_engine
+from roamcast.models.units import HOUR_MS
+from roamcast.replay import as_records
 from roamcast.simulation import simulate
+from roamcast.simulation.delivery import delivered
+from roamcast.simulation.devices import reports_of
 from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.stream import clock
+from roamcast.stream.engine import timers
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.hgarn.engine import HgarnEngine
+from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
+from roamcast.stream.kafka.ticks import decode_with_ticks
 from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
 from tests.support import brokers, servers
@@ -60,7 +67,8 @@ class Harness:
         self._stack, self._model, self._hgarn = stack, model, hgarn
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._random, self._logs = random.Random(seed), 0
-        self._rows, self._sent, self._ends = _trace(days, seed), 0, [0] * PARTITIONS
+        self._sent, self._ends = 0, [0] * PARTITIONS
+        self._rows, self._silent, self._late = _load(days, seed)
         self._redis_port = servers.free_port()
         self._redis = redis.Redis(port=self._redis_port, host="127.0.0.1")
         self._state = f"redis://127.0.0.1:{self._redis_port}"
@@ -175,12 +183,14 @@ class Harness:
         settings, added = Settings(self._model), CrowdCounts()
         hgarn = HgarnEngine(folder.load(self._hgarn), settings)
         engine = Engine(settings, Crowd(), batch_model=hgarn)
-        expected = {"predictions": [], "visits": []}
-        for output in run_engine(engine, self._rows[: self._sent]):
+        expected = {"predictions": [], "visits": [], "corrections": []}
+        for output in self._replay_of_the_topic(engine):
             added.add(output.crowd_counts)
-            expected["predictions"] += [encode(message) for message in output.forecasts]
-            expected["visits"] += [encode(arrival) for arrival in output.visits]
-        servers.wait_until(lambda: self._offsets() == self._ends, "the last events")
+            expected["predictions"] += map(encode, output.forecasts)
+            expected["visits"] += map(encode, output.visits)
+            expected["corrections"] += map(encode, output.corrections)
+        kinds = Counter(orjson.loads(correction)["kind"] for correction in expected["corrections"])
+        assert kinds["retracted"] and kinds["found"], "the load lacked timers or late events"
         visits = Counter(r.partition for r in records_on(self._cluster, "visits"))
         ends = [visits[partition] for partition in range(PARTITIONS)]
         servers.wait_until(lambda: self._offsets(":hgarn") == ends, "the last visits")
@@ -196,11 +206,36 @@ class Harness:
             resends += len(values) - len(sent)
         assert_same_state(RedisNamespace(self._state, NAMESPACE), engine.users, added)
         forecasts = len(expected["predictions"])
-        return f"{self._sent:,} events, {forecasts:,} forecasts and {resends:,} resends"
+        return (
+            f"{self._sent:,} events, {forecasts:,} forecasts, {kinds.total():,} corrections "
+            f"and {resends:,} resends"
+        )
+
+    def _replay_of_the_topic(self, engine):
+        """Yield the outputs for the locations topic, once the workers have sent every tick due.
+
+        Where a tick falls among the events depends on the faults, so the trace alone would not do.
+        """
+        ends, deadline, events = [0] * PARTITIONS, time.monotonic() + 60, 0
+        while events < self._sent or len(timers.expired(engine.users, clock.now_ms())):
+            assert time.monotonic() < deadline, "a timer was lost"
+            new = [
+                r for r in records_on(self._cluster, "locations") if r.offset >= ends[r.partition]
+            ]
+            for record in new:
+                ends[record.partition] = record.offset + 1
+            output = engine.process(decode_with_ticks(new, receipt.all_received_ms(new)).events)
+            events += output.summary.events
+            yield output
+        assert events == self._sent
+        servers.wait_until(lambda: all(map(int.__ge__, self._offsets(), ends)), "the last records")
 
     def _assert_equal(self, sent, expected):
         ours, theirs = orjson.loads(sent), orjson.loads(expected)
-        if ours.get("model") == "hgarn":
+        if "model" in ours:
+            assert ours["at"]["since"] <= ours["time"]
+        # An HGARN worker that is behind reads a history that late events have amended since.
+        if ours.get("model") == "hgarn" and ours["user"] not in self._late:
             assert_alike([ours], [theirs])
         elif ours.get("model", PERSONAL[0]) in PERSONAL:
             assert sent == expected
@@ -254,22 +289,24 @@ class Harness:
 
     def _feed(self, n):
         assert self._sent + n <= len(self._rows), "the trace is used up"
-        for delivered in self._produce(self._producer, self._rows[self._sent : self._sent + n]):
-            self._ends[delivered.partition()] = delivered.offset() + 1
+        for message in self._produce(self._producer, self._rows[self._sent : self._sent + n]):
+            self._ends[message.partition()] = message.offset() + 1
         self._sent += n
 
     def _produce(self, producer, rows):
-        delivered = []
+        messages = []
         for record in as_records(rows):
             producer.produce(
                 self._cluster.topic("locations"),
                 record.value,
                 record.key,
                 partition_of(record.key, PARTITIONS),
-                on_delivery=lambda _, message: delivered.append(message),
+                on_delivery=lambda _, message: messages.append(message),
+                # These users' timers have run out already, so ticks race with their next events.
+                timestamp=clock.now_ms() - 3 * HOUR_MS * (record.key.decode() in self._silent),
             )
-        assert not producer.flush(60) and not any(message.error() for message in delivered)
-        return delivered
+        assert not producer.flush(60) and not any(message.error() for message in messages)
+        return messages
 
 
 class _Worker:
@@ -298,12 +335,21 @@ OTHERS = [
 ]
 
 
-def _trace(days, seed):
-    """Most people check in, and some carry a receiver."""
+def _load(days, seed):
+    """Return the events in their order of delivery, who falls silent, and who sends late.
+
+    Most people check in, some send a fix each half hour, and some only while they move.
+    """
     lives = list(simulate.lives(40, days, seed))
-    fixes = [simulate.fixes_of(life, 1800) for life in lives[:6]]
-    check_ins = [simulate.stays_of(life).drop("until") for life in lives[6:]]
-    return table.in_time_order(pl.concat(fixes + check_ins, how="diagonal", rechunk=True))
+    tables = [simulate.fixes_of(life, 1800) for life in lives[:4]]
+    tables += [reports_of(life, "owntracks-ios") for life in lives[4:8]]
+    tables += [simulate.stays_of(life).drop("until") for life in lives[8:]]
+    users = [rows["user"][0] for rows in tables]
+    for i in (late := (3, 4, 5, 8)):
+        tables[i] = delivered(tables[i], "shuffled", seed)
+    rows = pl.concat(tables, how="diagonal", rechunk=True)
+    rows = rows.sort(pl.col("time").cum_max().over("user"), maintain_order=True)
+    return rows, set(users[3:9]), {users[i] for i in late}
 
 
 def _by_id(values):
@@ -332,7 +378,7 @@ def main():
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         trace, hgarn = Path(scratch, "trace.parquet"), Path(scratch, "hgarn")
-        table.with_dates(_trace(14, given.seed)).write_parquet(trace)
+        table.with_dates(table.in_time_order(_load(14, given.seed)[0])).write_parquet(trace)
         roamcast("hgarn", "train", trace, "--out", hgarn, "--epochs", 1)
         run(list(islice(cycle(KILLS + OTHERS), given.faults)), given.model, hgarn, given.seed)
 

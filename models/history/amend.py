@@ -75,15 +75,15 @@ def refusal(history: History, event: HeldEvent) -> Reason:
     """Return why a late event cannot amend a history, or `Reason.NONE` if it can."""
     horizon_ms = _horizon_ms(history)
     if event.time_ms < horizon_ms:
-        return Reason.LATE
+        return Reason.TOO_OLD
     if event.is_visit:
         visits = history.visits.rows
         rows = visits["place"][visits["since_ms"] == event.time_ms].tolist()
         is_repeat = any(event.place in (None, history.names[row]) for row in rows if row >= 0)
         return Reason.DUPLICATE if is_repeat else Reason.NONE
     if gap := _gap_at(history, event.time_ms):
-        return Reason.LATE if gap[0] < horizon_ms else Reason.NONE
-    return Reason.LATE if event.time_ms < history.late.forgotten_ms else Reason.REDUNDANT
+        return Reason.TOO_OLD if gap[0] < horizon_ms else Reason.NONE
+    return Reason.TOO_OLD if event.time_ms < history.late.forgotten_ms else Reason.LATE
 
 
 def amendment(history: History, settings: Settings, rules: Rules) -> Amendment:

@@ -23,10 +23,16 @@ LEAP_EVENTS, FIRST_EVENTS = 1000, 5
 
 
 @jit_inline
-def corrected_ms(tracker: Row, time_ms: int) -> int:
-    """Return an event's time, with a week rollover put right."""
-    ahead_ms = time_ms + ROLLOVER_MS - tracker.time_ms
-    return time_ms + ROLLOVER_MS if -ROLLOVER_BEFORE_MS < ahead_ms < ROLLOVER_AFTER_MS else time_ms
+def corrected_ms(tracker: Row, time_ms: int, received_ms: int) -> int:
+    """Return an event's time, with a week rollover put right.
+
+    The corrected time has to be near the user's clock, or else the very time of receipt.
+    """
+    rolled_ms = time_ms + ROLLOVER_MS
+    is_near = -ROLLOVER_BEFORE_MS < rolled_ms - tracker.time_ms < ROLLOVER_AFTER_MS
+    is_prompt = rolled_ms >= received_ms - CLOCK_SKEW_MS
+    is_possible = rolled_ms <= received_ms + CLOCK_SKEW_MS
+    return rolled_ms if is_possible and (is_near or is_prompt) else time_ms
 
 
 @jit_inline

@@ -18,7 +18,9 @@ from roamcast.models.units import MINUTE_MS
 
 SLOWEST_CADENCE_MS = 35 * MINUTE_MS  # A device that is slower than this counts as silent.
 SILENT_CADENCES = 2.5  # One missed fix is no silence, and two are.
-HEARTBEAT_STRIDES = 1.5  # A position that is repeated after this many strides is a heartbeat.
+# A position that is repeated after this many strides is a heartbeat, or after this long if the
+# device has not moved yet.
+HEARTBEAT_STRIDES, HEARTBEAT_MS = 1.5, 10 * MINUTE_MS
 NOISE_REACH = 3.3  # About one fix in a thousand lies beyond this many times the noise.
 MAX_REACH_M = 500.0
 MIN_ERROR_M, MAX_ERROR_M = 15.0, 600.0  # The bounds on how far off a stay is taken to be.
@@ -33,7 +35,7 @@ def learn_step(device: Row, gap_ms: int, step_m: float, is_still: bool) -> None:
     if step_m:
         stride_ms = device.stride_ms or gap_ms
         device.stride_ms = stride_ms + min(gap_ms - stride_ms, stride_ms) / 4
-    if step_m or gap_ms < HEARTBEAT_STRIDES * device.stride_ms:
+    if step_m or gap_ms < (HEARTBEAT_STRIDES * device.stride_ms or HEARTBEAT_MS):
         spacing_m = device.spacing_m
         if not spacing_m:
             device.spacing_m = min(max(step_m, 1.0), MAX_ERROR_M)

@@ -14,8 +14,9 @@ SPIKE_M = 1000.0  # A jump shorter than this is accepted, however quick it is.
 # A jump longer than this is wild if nearly all of it comes from a coordinate changing its sign.
 MIRROR_M = 50_000.0
 RUN_M = 5000.0  # Fixes this near to a wild one belong to its run.
-# A run of wild fixes, or of mirrored ones, is believed once it has lasted this long.
-WILD_MS, MIRRORED_MS = 2 * HOUR_MS, DAY_MS
+# A run of wild fixes is believed once it has lasted as long as driving there would take, within
+# these bounds. A run of mirrored fixes has to last a day.
+DRIVING_M_PER_MS, MIN_WILD_MS, MAX_WILD_MS = 0.025, 30 * MINUTE_MS, 2 * HOUR_MS
 
 
 @jit_inline
@@ -23,14 +24,17 @@ def is_too_fast(tracker: Row, fix: Fix, step_m: float, change: Row) -> bool:
     """Tell whether a fix is wild, and if so note that in the tracker.
 
     `step_m` is the distance from the user's latest event. Any accepted fix ends a run of wild ones,
-    so a second device far away never takes over while the first still reports.
+    so a second device far away never takes over while the first still reports. A run that is
+    believed counts from its first fix.
     """
     if step_m <= SPIKE_M or not tracker.events:
         return False
     stray, is_mirrored = tracker.stray, _is_mirrored(tracker, fix, step_m)
-    from_stray_m = stays.metres_between(stray, fix)
-    if tracker.doubted and from_stray_m < min(RUN_M, step_m):
-        if tracker.events == 1 and not tracker.staying:  # Two fixes outvote the user's first.
+    is_in_run = tracker.doubted and stays.metres_between(stray, fix) < min(RUN_M, step_m)
+    if is_in_run:
+        wait_ms = min(max(step_m / DRIVING_M_PER_MS, MIN_WILD_MS), MAX_WILD_MS)
+        has_lasted = fix.time_ms - stray.time_ms >= (DAY_MS if is_mirrored else wait_ms)
+        if has_lasted or (tracker.events == 1 and not tracker.staying):  # Two outvote the first.
             stays.end_stay(tracker, change)
             stays.start_here(tracker, Fix(stray.time_ms, stray.lat, stray.lon, 0.0, fix.area))
             tracker.time_ms, tracker.lat, tracker.lon = stray.time_ms, stray.lat, stray.lon
@@ -40,7 +44,7 @@ def is_too_fast(tracker: Row, fix: Fix, step_m: float, change: Row) -> bool:
     elif not (tracker.doubted and is_mirrored) or tracker.events == 1:
         stays.note_stray(tracker, fix, change)
     tracker.doubted = True
-    return bool(fix.time_ms - stray.time_ms < (MIRRORED_MS if is_mirrored else WILD_MS))
+    return bool(fix.time_ms - stray.time_ms < DAY_MS)
 
 
 @jit_inline

@@ -37,7 +37,7 @@ class Reason(IntEnum):
     DUPLICATE = 9
     INACCURATE = 10
     TOO_FAST = 11
-    REDUNDANT = 12
+    TOO_OLD = 12
     TOO_DEEP = 13
     ENCRYPTED = 14
 
@@ -124,10 +124,9 @@ def _track(
             continue
         is_vague = not (is_visit or rules.cells) and accuracy_m > rules.radius_m
 
-        if fix.time_ms < tracker.time_ms:
-            time_ms = clock.corrected_ms(tracker, fix.time_ms)
-            if time_ms <= received_ms + clock.CLOCK_SKEW_MS:
-                fix = Fix(time_ms, fix.lat, fix.lon, accuracy_m, fix.area)
+        if fix.time_ms < tracker.time_ms or not tracker.events:
+            time_ms = clock.corrected_ms(tracker, fix.time_ms, received_ms)
+            fix = Fix(time_ms, fix.lat, fix.lon, accuracy_m, fix.area)
         if fix.time_ms > tracker.time_ms:
             n += _pass_time(tracker, fix.time_ms, rules, changes[n], i, slot)
 
@@ -203,10 +202,8 @@ def _hold(
 ) -> Reason:
     """Pass a late event on to the history, or return the reason why it cannot amend the past."""
     tracker.late_ms = fix.time_ms
-    if not is_visit and rules.cells:
+    if not is_visit and (rules.cells or 0 < tracker.covered_ms <= fix.time_ms):
         return Reason.LATE
-    if not is_visit and 0 < tracker.covered_ms <= fix.time_ms:
-        return Reason.REDUNDANT
     change.flags |= LATE
     change.from_ms, change.left_ms = tracker.covered_ms or tracker.time_ms, tracker.time_ms
     tracker.amend_s = received_ms // SECOND_MS + PAUSE_S

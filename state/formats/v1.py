@@ -55,6 +55,7 @@ _TRACKER = np.dtype(
         ("probation", "u1"),
     ]
 )
+PROBATION_EVENTS = 5  # A tracker's `probation` counts down from this after a leap in time.
 
 _Moments: TypeAlias = tuple[float, float, float]
 # The times of the event, the departure, the start and the end; position, place, category, offset.

@@ -66,6 +66,7 @@ class Learner:
                 span.explored = arrival.explored
                 if 0 < span.until_ms < ONGOING:
                     history.depart(span.until_ms)
+                    span.until_ms = history.left_ms
         history.revision += 1
         if (history.key, history.since_ms) == current:
             history.departed_ms, history.is_resumed = announced

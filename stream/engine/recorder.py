@@ -132,7 +132,7 @@ class Recorder:
         elif flags & (RETRACTED | DEPARTED | LOST) and history.n_visits and not history.left_ms:
             # Late events may have cut the stay so short that what is left of it is none.
             is_remnant = change.left_ms - history.since_ms < self._rules.dwell_ms
-            if is_remnant and history.visits.rows["found_late"][-1]:
+            if is_remnant and history.is_staying:
                 self._carry_out(user, history, amend.withdrawal(history), change.time_ms)
             else:
                 self._depart(user, history, change.left_ms, 0 if flags & LOST else change.time_ms)

@@ -175,7 +175,7 @@ class HgarnEngine:
         known = histories([visit.user for visit, _ in rebuilds]) if rebuilds else {}
         for visit, queue in rebuilds:
             if visit.user in known:
-                self._rebuild(queue, known[visit.user], visit.visit)
+                self._rebuild(queue, known[visit.user], visit)
         return queues
 
     def _blank(self) -> HgarnUserState:
@@ -185,13 +185,15 @@ class HgarnEngine:
         window[:, PLACE] = NOTHING
         return HgarnUserState(self.id, np.zeros((4, config.hidden), np.float32), window)
 
-    def _rebuild(self, queue: _Queue, history: History, number: int) -> None:
-        """Put the history's visits before visit `number` at the front of the queue.
+    def _rebuild(self, queue: _Queue, history: History, visit: Visit) -> None:
+        """Put the history's visits before this one at the front of the queue.
 
         The history may already hold many later visits, which are left out.
         """
         visits = history.visits.rows
-        before = max(len(visits) - max(history.n_visits - number + 1, 0), 0)
+        before = max(len(visits) - max(history.n_visits - visit.visit + 1, 0), 0)
+        if history.revision != visit.revision:  # Late events have changed the numbers since.
+            before = int(visits["since_ms"].searchsorted(to_epoch_ms(visit.since)))
         fields = ["key", "place", "category", "since_ms", "utc_offset_min"]
         queue.steps[:0] = [
             _Step(key, history.spots[row] if row >= 0 else None, category, since_ms, offset_min)

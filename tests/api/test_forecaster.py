@@ -72,7 +72,7 @@ def test_a_malformed_event_raises_and_a_late_one_is_counted():
     forecaster = Forecaster()
     with pytest.raises(RoamcastError, match="missing required field `time`"):
         forecaster.learn_one({"user": "u"})
-    assert forecaster.learn_one(event(5)) == forecaster.learn_one(event(0)) == []
+    assert [forecaster.learn_one(event(minute)) for minute in (0, 5, 3)] == [[]] * 3
     assert forecaster.summary.rejections == {"late": 1} and forecaster.predict_one("u") is None
 
 
@@ -81,7 +81,8 @@ def test_a_forecast_from_a_bad_clock_goes_when_that_is_undone():
     for each in *days_of("u"), event(600_000, place="misdated"):
         forecaster.learn_one(each)
     assert forecaster.predict_one("u").at.place == "misdated"
-    forecaster.learn_one(event(9000))
+    for minute in range(9000, 9003):
+        forecaster.learn_one(event(minute))
     assert forecaster.predict_one("u").at.place == days_of("u")[-1]["place"]
 
 

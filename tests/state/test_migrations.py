@@ -24,10 +24,9 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
-from roamcast.models.tracking.stays import TRACKER
 from roamcast.state import checksum, codec, migrations
 from roamcast.state.checksum import verify_crc
-from roamcast.state.formats import FORMAT
+from roamcast.state.formats import FORMAT, v1
 from roamcast.state.migrations import MIGRATIONS, Kind
 from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.sqlite import SqliteStore
@@ -44,6 +43,7 @@ from roamcast.training import dataset
 from roamcast.training.fit import Fit
 from tests.support.deployment import assert_alike, contents
 from tests.support.helpers import NOW_MS, batch, event, records, stay, table_of
+from tests.support.in_memory import ManualClock
 from tests.support.networks import TINY
 
 FIXTURES = Path(__file__).with_name("formats")
@@ -65,12 +65,14 @@ def check_ins(users, hours):
 # It ends in the middle of a stay and of a leap in time, and with a user who is forgotten.
 PAST = [*check_ins("abcz", range(20)), *stay(0, 15, user="d"), event(99_000, user="c", place="p9")]
 FUTURE = [*check_ins("abcz", range(20, 23)), *stay(15, 40, 3000, user="d")]
+# These two check-ins come while their user's clock is still ahead, and so get no forecast.
+FOUND_LATE = tuple(f"c/{each['time']}000/" for each in check_ins("c", range(20, 22)))
 
 
 def work(store, model, events):
     """Both jobs, on one partition. Returns their outboxes, which it leaves unsent."""
-    sent = []
-    for job in LocationsJob(Settings(), store), HgarnJob(model, Settings(), store, 256, 0):
+    sent, main = [], LocationsJob(Settings(), store, clock=ManualClock())
+    for job in main, HgarnJob(model, Settings(), store, 256, 0):
         job.check(has_run=False)
         claim = job.claim([0])[0]
         waiting = len(claim.unsent)
@@ -110,22 +112,52 @@ def format_of(value):
     return verify_crc(value)[0]
 
 
+def assert_holds(ours, theirs, name=None):
+    """Assert that an export says all that an older release's did. It may say more."""
+    if name == "trackers":  # The rest of a tracker is working state, whose fields come and go.
+        theirs = [
+            {field: each[field] for field in ("time_ms", "here", "staying")} for each in theirs[:1]
+        ]
+    if isinstance(theirs, dict):
+        if theirs.get("pending"):  # The visits since a leap in time now wait as late events.
+            waiting = [(each["time_ms"], each["place"]) for each in ours["late_events"]]
+            assert waiting == [(each["since_ms"], each["place"]) for each in theirs["pending"]]
+            theirs = theirs | {"pending": []}
+        for field, value in theirs.items():
+            assert_holds(ours[field], value, field)
+    elif isinstance(theirs, list):
+        for one, other in zip(ours, theirs, strict=True):
+            assert_holds(one, other)
+    else:
+        assert ours == theirs, name
+
+
+def assert_goes_on(ours, theirs):
+    """Compare with an older release's forecasts, and their chances until late events teach less."""
+    same = next(i for i, forecast in enumerate(theirs) if forecast["id"].startswith(FOUND_LATE))
+    # The probabilities show that the weights were kept, and that the features still fit them.
+    assert_alike(ours[:same], theirs[:same])
+    theirs = [forecast for forecast in theirs if not forecast["id"].startswith(FOUND_LATE)]
+    assert_holds([list(WHERE(f)) for f in ours], [list(WHERE(f)) for f in theirs])
+
+
 @RELEASED
 def test_stored_state_and_models_open_whole_and_work_goes_on(store, version):
     fixture = restore(store, version)
-    assert exports(store) == fixture["exports"]
-    main, hgarn = work(store, FIXTURES / str(version), FUTURE)
-    assert_alike(hgarn, fixture["forecasts"][1])
-    # The probabilities show that the weights were kept, and that the features still fit them.
-    assert_alike(main, fixture["forecasts"][0])
-    assert list(map(WHERE, main)) == list(map(WHERE, fixture["forecasts"][0]))
+    assert_holds(exports(store), fixture["exports"])
+    for ours, theirs in zip(
+        work(store, FIXTURES / str(version), FUTURE), fixture["forecasts"], strict=True
+    ):
+        assert_goes_on(ours, theirs)
 
 
 @RELEASED
 def test_an_sqlite_file_opens_whole_and_work_goes_on(version, tmp_path):
-    path = sqlite_file(version, tmp_path)
     expected = (FIXTURES / f"sqlite-{version}" / "expected.json.gz").read_bytes()
-    assert what_follows(Forecaster.load(path)) == json.loads(gzip.decompress(expected))
+    their_exports, their_ids = json.loads(gzip.decompress(expected))
+    our_exports, ids = what_follows(Forecaster.load(sqlite_file(version, tmp_path)))
+    assert_holds(our_exports, their_exports)
+    assert ids == [each for each in their_ids if not each.startswith(FOUND_LATE)]
 
 
 def test_the_weights_of_format_1_reach_adaptive_bit_for_bit(store, tmp_path):
@@ -178,7 +210,7 @@ def test_a_restart_after_every_commit_of_an_upgrade_changes_nothing(store):
             FORMAT,
         }
     assert mixed
-    assert_alike(main, fixture["forecasts"][0])
+    assert_goes_on(main, fixture["forecasts"][0])
 
 
 def test_a_value_of_a_later_format_is_refused_by_name(monkeypatch):
@@ -201,12 +233,11 @@ def test_each_format_has_a_migration_for_every_kind_of_value():
     assert [set(migration) for migration in MIGRATIONS] == [set(get_args(Kind))] * (FORMAT - 1)
 
 
-def test_a_new_field_in_a_table_is_zero_in_converted_rows(monkeypatch):
-    old = np.zeros(1, TRACKER)
+def test_a_new_field_in_a_table_is_zero_in_converted_rows():
+    old = np.zeros(1, v1.decode_trackers(b"").dtype)
     old["here"]["lat"], old["events"] = 45.5, 7
     wider = np.dtype([("added", "i8"), ("events", "i8"), ("here", [("new", "f4"), ("lat", "f8")])])
-    monkeypatch.setattr(migrations, "TRACKER", wider)
-    converted = MIGRATIONS[0]["trackers"](old.tobytes())
+    converted = migrations._packed_as(wider, old)
     assert np.frombuffer(converted, wider).tolist() == [(0, 7, (0.0, 45.5))]
 
 

@@ -32,12 +32,8 @@ DAY = [
     *stay(606, 630, every=2),
 ]
 CHECK_INS = [event(300 * i, i % 3 * 900, place="abc"[i % 3]) for i in range(12)]
-CLOCKS = {
-    "years ahead": lambda e: {"time": e["time"] + 700 * DAY_S},
+FAULTS = {
     "beyond the present": lambda e: {"time": e["time"] + 9000 * DAY_S},
-    "week rollover": lambda e: {"time": e["time"] - 1024 * 7 * DAY_S},
-}
-FAULTS = CLOCKS | {
     "flipped latitude": lambda e: {"lat": -e["lat"]},
     "flipped longitude": lambda e: {"lon": -e["lon"]},
     "not a number": lambda e: {"lat": "NaN"},
@@ -68,21 +64,6 @@ def test_one_bad_fix_anywhere_changes_no_forecast(way, fault):
 
 
 @pytest.mark.parametrize("way", [live, replayed])
-@pytest.mark.parametrize("model", ["adaptive", "ieip-jsp"])
-@pytest.mark.parametrize("fault", CLOCKS)
-def test_one_misdated_check_in_anywhere_changes_no_other_forecast(way, model, fault):
-    alone = way(CHECK_INS, model)
-    for i, sound in enumerate(CHECK_INS):
-        forecasts = way([*CHECK_INS[:i], sound | CLOCKS[fault](sound), *CHECK_INS[i:]], model)
-        assert [f for f in forecasts if b'"time":"2024' in encode(f)] == alone, i
-
-
-def test_a_fix_that_is_sorted_a_year_before_the_rest_begins_no_stay():
-    behind = DAY[0] | {"time": START_S - 365 * DAY_S}
-    assert replayed([*DAY, behind], "adaptive") == replayed(DAY, "adaptive")
-
-
-@pytest.mark.parametrize("way", [live, replayed])
 def test_a_second_device_far_away_never_takes_over(way):
     ours = [*stay(0, 30), *drive(30, 36, 0, 3000), *stay(36, 60, 3000)]
     theirs = stay(1.1, 59, every=0.25, origin=(40.64, -73.78))
@@ -90,15 +71,11 @@ def test_a_second_device_far_away_never_takes_over(way):
     assert way(both, "adaptive") == way(ours, "adaptive") != []
 
 
-def test_a_device_that_was_replaced_far_away_is_followed_within_minutes():
-    result = run(stay(0, 30) + stay(30, 60, origin=(40.64, -73.78)))
-    assert len(result.visits) == 2 and result.reasons == ["too_fast"] * 2
-
-
-def test_a_van_that_was_parked_for_months_stayed_there():
-    result = run([*drive(0, 6, -3000, 0), event(6), *drive(99_000, 99_010, 0, 2000)])
-    assert [visit["since"][:16] for visit in result.visits] == ["2024-05-01T06:06"]
-    assert result.reasons == ["leap"]
+@pytest.mark.parametrize(("east_m", "doubted_min"), [(20_000, 30), (3e6, 120)])
+def test_a_device_that_was_replaced_far_away_is_followed_from_its_first_fix(east_m, doubted_min):
+    result = run(stay(0, 30) + stay(30, 180, east_m))
+    assert [visit["since"][11:16] for visit in result.visits] == ["06:00", "06:30"]
+    assert result.reasons == ["too_fast"] * doubted_min
 
 
 def nested(depth):

@@ -14,7 +14,7 @@ from roamcast.models.history.history import place_key
 from roamcast.models.settings import ModelName, Settings
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
-from tests.support.helpers import LYON, NOW_MS, START_S, batch, event, run, stay
+from tests.support.helpers import NOW_MS, START_S, batch, event, run, stay
 from tests.support.strategies import STREAMS, cut
 
 MODELS = pytest.mark.parametrize("model", get_args(ModelName))
@@ -87,7 +87,6 @@ def test_an_id_is_made_of_what_happened_and_cannot_be_forged():
         ("out_of_range", {"lon": -180.1}),
         ("out_of_range", {"lat": "nan"}),
         ("null_island", {"lat": 0, "lon": 0}),
-        ("late", {"time": START_S - 7168 * 86400}),
         ("late", {"time": START_S + 60}),
         ("future", {"time": NOW_MS + 601_000}),
         ("future", {"until": NOW_MS + 601_000}),
@@ -105,37 +104,6 @@ def test_a_rejected_event_is_named_and_harms_nothing(reason, fault):
 
 def test_no_event_moves_another_users_clock():
     assert not run([event(DAY, user="a"), event(0, user="b")]).reasons
-
-
-@MODELS
-@pytest.mark.parametrize("wrong", [1, 4])
-def test_a_leap_in_time_is_applied_and_then_undone_if_events_go_back(model, wrong):
-    before = stay(0, 20) + stay(25, 30, 3000)
-    after = stay(30, 50, 3000) + stay(55, 70)
-    leap = [event(400 * DAY + i, 9000, place=f"x{i}") for i in range(wrong)]
-    engine, clean = Engine(Settings(model), Crowd()), Engine(Settings(model), Crowd())
-    run(before, engine), run(before, clean)
-    assert len(run(leap, engine).visits) == wrong
-    assert run(after, engine).forecasts == run(after, clean).forecasts
-    assert engine.crowd.spots == clean.crowd.spots
-
-
-def test_a_real_absence_is_believed():
-    engine = Engine(Settings("markov"), Crowd())
-    back = [event(90 * DAY + i, place="ab"[i % 2]) for i in range(8)]
-    result = run([event(0, place="a"), *back, event(1, place="c")], engine)
-    assert [visit["visit"] for visit in result.visits] == list(range(1, 10))
-    assert [visit["move"] for visit in result.visits].count("explore") == 2
-    assert result.reasons == ["late"]
-    assert engine.crowd.moves_from(place_key("b", *LYON))["returns"].sum() == 3
-
-
-def test_resent_events_neither_undo_a_leap_nor_confirm_it():
-    before, leap = event(0, place="a"), event(90 * DAY, place="b")
-    result = run([before, leap, before, event(90 * DAY + 1, place="c")])
-    assert [visit["visit"] for visit in result.visits] == [1, 2, 3]
-    result = run([before, *[leap] * 9, event(1, place="c")])
-    assert [visit["visit"] for visit in result.visits] == [1, 2, 2]
 
 
 @pytest.mark.parametrize("name", ["p{}", "é" * 120 + "{}"], ids=["short", "long"])

@@ -18,7 +18,7 @@ from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.messages.encoding import encode
 from roamcast.traces.read import read
 from tests.support.deployment import assert_alike
-from tests.support.helpers import batch, event
+from tests.support.helpers import batch, drive, event, stay
 from tests.support.strategies import cut
 
 
@@ -75,16 +75,37 @@ def test_a_visit_that_is_resent_counts_once(trained, lived):
     assert_alike(answers(trained, arrivals[:250] + arrivals[20:]), answers(trained, arrivals))
 
 
-def test_a_visit_that_takes_an_undone_number_is_answered_even_by_a_new_model(trained):
-    sound = [event(60 * i, place="abc"[i % 3]) for i in range(8)]
-    leaps = [event(200_000 + i, 0, place=place) for i, place in enumerate("xy")]
-    engine, memories = Engine(Settings(), models=[]), {}
-    arrivals = engine.process(batch(sound[:5] + leaps + sound[5:])).visits
-    assert [a.visit for a in arrivals[4:8]] == [5, 6, 7, 6]
-    answers(replace(trained, id="old"), arrivals[:6], memories)
-    forecasts = answers(trained, arrivals[6:], memories, engine.users.histories)
-    assert_alike(forecasts[1:], answers(trained, arrivals[:5] + arrivals[7:])[5:])
+@pytest.mark.parametrize("cut", [1, 100])
+def test_a_retracted_visit_is_unlearned(trained, cut):
+    before = [*stay(0, 30), *drive(30, 40, 0, 5000)]
+    tunnel, after = (
+        drive(40, 60, 5000, 15_000),
+        [*drive(60, 70, 15_000, 20_000), *stay(70, 90, 20_000)],
+    )
+    arrivals, memories = arrivals_of(before + after), {}
+    assert [(a.visit, a.presumed) for a in arrivals] == [(1, False), (2, True), (2, False)]
+    parts = (arrivals[i : i + cut] for i in range(0, 3, cut))
+    forecasts = [f for part in parts for f in answers(trained, part, memories)]
+    assert_alike(forecasts[::2], answers(trained, arrivals_of(before + tunnel + after)))
     assert not answers(trained, arrivals, memories)
+
+
+def test_a_history_that_late_events_amended_is_read_again(trained):
+    sound = [event(60 * i, place="abc"[i % 3]) for i in range(8)]
+    engine, memories = Engine(Settings(), models=[]), {}
+    arrivals = engine.process(batch(sound[:2] + sound[4:6] + sound[2:4] + sound[6:])).visits
+    assert [a.visit for a in arrivals] == [1, 2, 3, 4, 7, 8]
+    forecasts = answers(trained, arrivals, memories, engine.users.histories)
+    assert_alike(forecasts[4:], answers(trained, arrivals_of(sound))[6:])
+    assert not answers(trained, arrivals, memories)
+
+
+def test_a_rebuild_from_a_history_amended_since_sees_no_later_visit(trained):
+    sound = [event(60 * i, place="abc"[i % 3]) for i in range(8)]
+    engine = Engine(Settings(), models=[])
+    arrivals = engine.process(batch([*sound[1:7], sound[0], sound[7]])).visits
+    (forecast,) = answers(trained, arrivals[3:4], {}, engine.users.histories)
+    assert_alike([forecast], answers(trained, arrivals_of(sound))[4:5])
 
 
 def test_a_user_whose_visits_are_numbered_afresh_is_still_answered(trained):

@@ -12,8 +12,8 @@ from tests.support.in_memory import InMemoryKafka, ManualClock, driven
 
 
 @pytest.fixture
-def topic():
-    return InMemoryKafka()
+def topic(clock):
+    return InMemoryKafka(clock)
 
 
 @pytest.fixture

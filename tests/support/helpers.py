@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import orjson
 import polars as pl
+from msgspec.structs import asdict
 
 from roamcast.models.settings import Settings
 from roamcast.stream.engine.core import Engine
@@ -109,3 +110,15 @@ CAFE = {"east_m": 900, "place": "cafe"}
 def days_of(user, first=0, n=6):
     home = {"north_m": 700 * len(user), "place": f"home of {user}"}
     return [event(600 * i, user=user, **(home, CAFE)[i % 2]) for i in range(first, first + n)]
+
+
+def stays_in(engine, user="u"):
+    """Each stay that an engine knows, as its kilometres east, and its first and last minute."""
+
+    def minute(time):
+        return time and round((time.timestamp() - START_S) / 60)
+
+    return [
+        (round(metres(asdict(s), event(0)) / 1000, 1), minute(s.since), minute(s.until))
+        for s in engine.stays(user, engine.users.histories[user])
+    ]

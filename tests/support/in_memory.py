@@ -31,7 +31,8 @@ class InMemoryKafka:
     It stands in for the worker's cluster and its sender too.
     """
 
-    def __init__(self):
+    def __init__(self, clock):
+        self._clock = clock
         self.log, self.sent, self.committed = [], [], 0
         self.send_failure = None
         self._position = self._next_poll = 0
@@ -40,6 +41,11 @@ class InMemoryKafka:
         for record in records(events, len(self.log)):
             record.timestamp = received_ms
             self.log.append(record)
+
+    def append_sent(self, outgoing, received_ms):
+        for sent in outgoing:
+            self.append([sent.value], received_ms)
+            self.log[-1].key, self.log[-1].headers = sent.key, sent.headers
 
     def interrupt(self):
         """Skip a poll's number, as a rebalance or a broken connection does."""
@@ -71,7 +77,8 @@ class InMemoryKafka:
         return {0: self.committed}
 
     async def send(self, outgoing):
-        self.sent += outgoing
+        self.sent += (outgoing := list(outgoing))
+        self.append_sent([r for r in outgoing if r.topic == "locations"], self._clock.now_ms())
         if failure := self.send_failure:
             self.send_failure = None
             raise failure

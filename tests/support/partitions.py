@@ -5,12 +5,13 @@ from roamcast.models.settings import Settings
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.worker.partition import Partition
 from tests.support.helpers import records
+from tests.support.in_memory import ManualClock
 
 
 def opened(store, number=0, model="stmp-psp"):
     crowd = Crowd()
     crowd.absorb(store.partition(number).share()[0])
-    return Partition(number, store, Engine(Settings(model), crowd))
+    return Partition(number, store, Engine(Settings(model), crowd), clock=ManualClock())
 
 
 def take(partition, events, topic="predictions"):

@@ -169,7 +169,9 @@ def test_a_token_for_posting_cannot_read(tmp_path):
         for path in (
             "/users/u",
             "/users/u/forecast",
+            "/users/u/stays",
             "/predictions",
+            "/corrections",
             "/metrics",
             "/map/everyone",
             "/map/user?id=u",

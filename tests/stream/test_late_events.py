@@ -1,0 +1,179 @@
+"""Late events amend the past, and a wrong clock locks nobody out."""
+
+import random
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+
+from roamcast.models.crowd.counts import negated_counts
+from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.history import late
+from roamcast.models.history.history import KEPT_VISITS
+from roamcast.models.settings import Settings
+from roamcast.state import codec
+from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.stays import Ledger
+from roamcast.stream.messages.decoding import decode_objects
+from tests.support.helpers import START_S, drive, event, run, stay, stays_in
+from tests.support.strategies import STREAMS
+
+DAY, WEEKS_1024_S = 24 * 60, 1024 * 7 * 86_400
+
+
+def day(n=0, every=5):
+    """Home, work 6 km east, a gym 3 km east, and home again."""
+    at = DAY * n
+    return [
+        *stay(at, at + 120, every=every),
+        *drive(at + 120, at + 140, 0, 6000, every=every),
+        *stay(at + 140, at + 500, 6000, every=every),
+        *drive(at + 500, at + 510, 6000, 3000, every=every),
+        *stay(at + 510, at + 600, 3000, every=every),
+        *drive(at + 600, at + 610, 3000, 0, every=every),
+        *stay(at + 610, at + DAY, every=every),
+    ]
+
+
+def check_ins(minutes):
+    return [event(m, m // 60 % 3 * 900, place="abc"[m // 60 % 3]) for m in minutes]
+
+
+def learned(events):
+    engine = Engine(Settings("markov"), Crowd())
+    return engine, run(events, engine)
+
+
+def assert_as_if_in_order(events, in_order):
+    (engine, result), (expected, clean) = learned(events), learned(in_order)
+    assert stays_in(engine) == stays_in(expected)
+    counts = (r.output.crowd_counts.totals for r in (result, clean))
+    ours, theirs = ({key: n for key, n in totals.items() if n} for totals in counts)
+    assert ours == theirs
+    assert engine.users.histories["u"].chain.rows.tolist() == (
+        expected.users.histories["u"].chain.rows.tolist()
+    )
+    return result
+
+
+ORDERS = {
+    "oldest first": list,
+    "newest first": lambda events: events[::-1],
+    "shuffled": lambda events: random.Random(0).sample(events, len(events)),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize(("start", "end"), [(10, 130), (40, 110), (60, 80), (22, 30)])
+def test_a_backlog_in_any_order_ends_up_in_the_history(order, start, end):
+    events = day() + day(1)
+    backlog = ORDERS[order](events[start:end])
+    result = assert_as_if_in_order(
+        [*events[:start], events[end], *backlog, *events[end + 1 :]], events
+    )
+    assert not result.reasons
+    times = [forecast["time"] for forecast in result.forecasts]
+    assert times == sorted(times)
+
+
+def test_a_backlog_shows_in_the_stays_before_another_event_comes():
+    events = day()[:130]
+    engine, _ = learned([*events[:10], events[-1], *events[10:-1]])
+    assert [km for km, _, _ in stays_in(engine)] == [0, 6, 3, 0]
+
+
+@pytest.mark.parametrize("events", [day() + day(1) + day(2), check_ins(range(0, 6000, 60))])
+def test_history_that_is_imported_after_going_live_comes_before_it(events):
+    n = len(events) * 2 // 3
+    result = assert_as_if_in_order([*events[n:-1], *events[:n], events[-1]], events)
+    assert not result.reasons
+    assert "found" in {correction.kind for correction in result.output.corrections}
+
+
+def test_a_second_sender_fills_in_what_the_first_missed():
+    events = day(every=20)
+    engine, result = learned([*events[:-2:4], *(e for i, e in enumerate(events) if i % 4)])
+    assert [km for km, _, _ in stays_in(engine)] == [0, 6, 3, 0] and not result.reasons
+
+
+def test_one_queued_event_after_a_long_absence_erases_nothing():
+    before, since = check_ins([0]), check_ins(range(90 * DAY, 90 * DAY + 180, 60))
+    queued = check_ins([60])
+    assert_as_if_in_order(before + since[:2] + queued + since[2:], before + queued + since)
+
+
+def test_events_that_are_sent_again_change_nothing():
+    events = check_ins([0, 60, 90 * DAY, 90 * DAY + 60])
+    result = assert_as_if_in_order(events[:3] + events[:3] * 3 + events[3:], events)
+    assert result.reasons == ["duplicate"] * 9 and not result.output.corrections
+
+
+@pytest.mark.parametrize("ahead_min", [61, DAY + 1, 6 * DAY + 1, 30 * DAY, 700 * DAY])
+@pytest.mark.parametrize("at", [0, 12, 26, 60, 200])
+def test_one_fix_from_a_clock_that_is_ahead_locks_nobody_out(ahead_min, at):
+    events = day() + day(1)
+    wrong = events[at] | {"time": events[at]["time"] + 60 * ahead_min}
+    engine, result = learned([*events[: at + 1], wrong, *events[at + 1 :]])
+    assert [km for km, _, _ in stays_in(engine)] == [0, 6, 3, 0, 6, 3, 0]
+    assert result.forecasts[-1]["at"]["since"] == run(events).forecasts[-1]["at"]["since"]
+
+
+@pytest.mark.parametrize("wrong", [1, 4])
+def test_check_ins_from_a_clock_years_ahead_are_retracted(wrong):
+    events = check_ins(range(0, 1200, 60))
+    ahead = [event(400 * DAY + i, 9000, place=f"x{i}") for i in range(wrong)]
+    result = assert_as_if_in_order(events[:5] + ahead + events[5:], events)
+    retracted = [c.place for c in result.output.corrections if c.kind == "retracted"]
+    assert retracted == [each["place"] for each in ahead]
+    assert result.forecasts[-1] == run(events, model="markov").forecasts[-1]
+
+
+def test_a_lasting_week_rollover_changes_no_forecast():
+    rolled = [each | {"time": each["time"] - WEEKS_1024_S} for each in day(1)]
+    assert run(day() + rolled).forecasts == run(day() + day(1)).forecasts
+
+
+def test_a_receiver_that_had_rolled_over_before_its_first_fix_is_told_by_the_time_of_receipt():
+    now_s = decode_objects([event(0)]).events.columns.received_ms[0] // 1000
+    rolled = event(0, place="a") | {"time": int(now_s - WEEKS_1024_S)}
+    (visit,) = Engine(Settings("markov")).process(decode_objects([rolled]).events).visits
+    assert visit.since.timestamp() == now_s
+
+
+def test_what_is_older_than_the_history_remembers_is_too_old():
+    _, result = learned(check_ins([*range(60, 60 * (KEPT_VISITS + 100), 60), 30]))
+    assert result.reasons == ["too_old"]
+
+
+def test_gaps_and_held_events_are_bounded():
+    sparse = [event(60 * hour, hour % 2 * 3000) for hour in range(300)]
+    engine, result = learned([*sparse, *stay(0.5, 60, every=60), *stay(17_881, 17_939, every=0.01)])
+    history = engine.users.histories["u"]
+    assert result.reasons[0] == "too_old"
+    assert len(history.late.gaps) <= late.MAX_GAPS and len(history.late.held) < late.MAX_HELD
+
+
+@settings(max_examples=150)
+@given(events=STREAMS)
+def test_the_corrections_and_the_crowd_agree_with_the_history(events):
+    users = sorted({each["user"] for each in events})
+    end = [event(0, user=user, place="end") | {"time": START_S + 10**7} for user in users]
+    (engine, result), ledger = learned(events + end), Ledger(Settings())
+    ledger.follow(result.output.news)
+    counts = result.output.crowd_counts
+    for user in users:
+        history = engine.users.histories[user]
+        assert (
+            codec.encode_history(codec.decode_history(data := codec.encode_history(history)))
+            == data
+        )
+        stays = engine.stays(user, history)
+        told = [each for each in ledger.final() if each.user == user]
+        assert {(s.since, s.place, s.until) for s in told} == {
+            (s.since, s.place, s.until) for s in stays
+        }
+        assert all(a.since <= b.since for a, b in pairwise(stays))
+        counts.add(negated_counts(history))
+    assert not any(counts.totals.values())
+    ids = [record.id for record in result.output.forecasts + result.output.corrections]
+    assert len(set(ids)) == len(ids)
