@@ -69,7 +69,8 @@ def track(
     areas = np.zeros(len(reasons), np.int32) if areas is None else areas
     # Only the pages that are written use memory.
     changes = np.zeros(_CHANGES_PER_EVENT * len(reasons) + 1, CHANGE)
-    n = _track(_read_only(events), areas, slots, trackers, rules, reasons, changes)
+    by_slot = _read_only(events._replace(user=slots.take(events.user)))
+    n = _track(by_slot, areas, trackers, rules, reasons, changes)
     return reasons, changes[:n]
 
 
@@ -99,17 +100,16 @@ def _screen_all(events: Columns) -> Array:
 def _track(
     events: Columns,
     areas: Array,
-    slots: Array,
     trackers: Array,
     rules: Rules,
     reasons: Array,
     changes: Array,
 ) -> int:
-    """Fill in `reasons` and `changes`, and return the number of changes."""
-    users, times_ms, lats, lons, accuracies_m, receipts_ms, untils_ms, kinds, offsets_min = events
+    """Fill in `reasons` and `changes`, and return the number of changes. Each user is a slot."""
+    slots, times_ms, lats, lons, accuracies_m, receipts_ms, untils_ms, kinds, offsets_min = events
     n = 0
-    for i in range(len(users)):
-        slot, received_ms = slots[users[i]], receipts_ms[i]
+    for i in range(len(slots)):
+        slot, received_ms = slots[i], receipts_ms[i]
         tracker = trackers[slot]  # This is a view, not a copy.
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
         fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i]))

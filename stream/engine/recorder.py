@@ -192,10 +192,10 @@ class Recorder:
     def _correct(self, kind: CorrectionKind, user: str, history: History, time_ms: int) -> None:
         """Publish a correction of the latest visit in a history."""
         (span,) = amend.spans(history, len(history.visits) - 1)
-        self._publish(user, Difference(kind, span, span), time_ms, time_ms)
+        self._publish(user, history, Difference(kind, span, span), time_ms)
 
-    def _publish(self, user: str, difference: Difference, time_ms: int, cause_ms: int) -> None:
-        self._output.news.append(correction_record(user, difference, time_ms, cause_ms))
+    def _publish(self, user: str, history: History, difference: Difference, time_ms: int) -> None:
+        self._output.news.append(correction_record(user, difference, time_ms, history.revision))
         self._output.summary.corrections[difference.kind] += 1
         self._output.stale.add(user)
 
@@ -237,9 +237,8 @@ class Recorder:
             self.amend(user, history, time_ms)
 
     def _carry_out(self, user: str, history: History, amendment: Amendment, now_ms: int) -> None:
-        cause_ms = next(reversed(history.late.held), (now_ms,))[0]
         self._learner.amend(history, amendment)
         if amendment.too_fast:
             self._output.summary.rejections["too_fast"] += amendment.too_fast
         for difference in amendment.differences:
-            self._publish(user, difference, now_ms, cause_ms)
+            self._publish(user, history, difference, now_ms)

@@ -97,12 +97,12 @@ def visit_record(
     )
 
 
-def correction_record(user: str, difference: Difference, time_ms: int, cause_ms: int) -> Correction:
-    """Return the record of a correction. `cause_ms` is the time of the event that led to it."""
+def correction_record(user: str, difference: Difference, time_ms: int, revision: int) -> Correction:
+    """Return the record of a correction. `revision` is that of the user's history."""
     kind, was, now = difference
     known_as = visit_id(user, was.since_ms, was.place)
     return Correction(
-        f"{known_as}/{kind}/{cause_ms}",
+        f"{known_as}/{kind}/{time_ms}/{revision}",
         user,
         kind,
         to_datetime(time_ms),

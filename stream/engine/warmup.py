@@ -12,6 +12,8 @@ def warm_up(settings: Settings) -> None:
     """Run a few made-up stays through an engine, to load Numba's code and the time zones."""
     stay = b'{"user": "%d", "time": %d, "until": %d, "lat": 45, "lon": %d}'
     records = [stay % (n // 4, n * 3600, n * 3600 + 900, n % 2) for n in range(4, 20)]
+    records.append(stay % (1, 1800, 2000, 2))  # This one is late, and amends the past.
+    records.append(stay % (1, 80_000, 81_000, 0))
     events = decode(records, DAY_MS).events
     screen(events.columns)
     Engine(settings, Crowd()).process(events)

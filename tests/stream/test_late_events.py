@@ -175,5 +175,9 @@ def test_the_corrections_and_the_crowd_agree_with_the_history(events):
         assert all(a.since <= b.since for a, b in pairwise(stays))
         counts.add(negated_counts(history))
     assert not any(counts.totals.values())
-    ids = [record.id for record in result.output.forecasts + result.output.corrections]
+    # A visit that is retracted and then found after all is announced under the id that it had.
+    corrections = result.output.corrections
+    retracted = tuple(each.visit_id for each in corrections if each.kind == "retracted")
+    ids = [f.id for f in result.output.forecasts if not f.id.startswith(retracted)]
+    ids += [correction.id for correction in corrections]
     assert len(set(ids)) == len(ids)

@@ -9,7 +9,7 @@ import orjson
 import pytest
 from confluent_kafka import Producer
 
-from roamcast.models.crowd.counts import CrowdCounts
+from roamcast.models.crowd.counts import VISITORS, CrowdCounts
 from roamcast.state import codec
 from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
@@ -144,9 +144,10 @@ def assert_same_state(store, expected, added):
         assert not TrackerCache(stored, users).load(owned)
         users.histories |= {u: codec.decode_history(h) for u, h in stored.histories(owned).items()}
         whole.add(stored.share()[0])
-    assert _comparable(users) == _comparable(expected)
+    for ours, theirs in zip(_comparable(users), _comparable(expected), strict=True):
+        assert ours == theirs, next((ours[u], theirs[u]) for u in theirs if ours[u] != theirs[u])
     assert whole.totals == {count_key: n for count_key, n in added.totals.items() if n}
-    assert whole.places.keys() == added.places.keys()
+    assert whole.places.keys() == {key for key in added.places if added.totals[VISITORS, key, 0]}
 
 
 def _comparable(users):
