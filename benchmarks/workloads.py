@@ -11,7 +11,7 @@ import polars as pl
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
-from roamcast.replay import run_engine, send_to_kafka
+from roamcast.replay import SEND_ROWS, as_records, run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.city import DAY_S, HOUR_S
 from roamcast.state import codec
@@ -61,10 +61,12 @@ def city(users: int, seed: int = 1) -> City:
 
 
 def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
+    """Send the rows in their order, as devices would, and so with no ticks."""
+
     async def send() -> None:
         async with sender(Cluster(kafka, namespace)) as sending:
-            async for _ in send_to_kafka(sending, [rows], None):
-                pass
+            for part in rows.iter_slices(SEND_ROWS):
+                await sending.send(as_records(part))
 
     asyncio.run(send())
 

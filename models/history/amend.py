@@ -209,6 +209,8 @@ def _refilled(
     kept = [span for span in old if span.since_ms <= wrong_from_ms]
     pieces = [piece for span in kept for piece in _outside(span, cuts)]
     new = _joined(sorted(pieces + found, key=lambda span: span.since_ms), finder.device, rules)
+    by_id: dict[tuple[str, int], Span] = {}  # A stay that begins at a check-in is that check-in.
+    new = [span for span in new if by_id.setdefault((span.place, span.since_ms), span) is span]
 
     gaps = history.late.gaps.rows
     gaps = gaps[~np.isin(gaps["from_ms"], [gap[0] for gap in filled])]

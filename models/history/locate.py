@@ -52,6 +52,7 @@ def resumes(history: History, step: Step) -> bool:
     return bool(
         step.error_m
         and history.left_ms
+        and history.known_ms > history.since_ms  # The end that an event gave is not taken back.
         and step.place == history.names[history.here]
         and step.since_ms - max(history.departed_ms, history.left_ms) <= EXCURSION_MS
     )

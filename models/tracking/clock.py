@@ -18,8 +18,7 @@ ROLLOVER_MS = 1024 * 7 * DAY_MS
 ROLLOVER_BEFORE_MS, ROLLOVER_AFTER_MS = 7 * DAY_MS, 90 * DAY_MS
 BACKLOG_MS = 20 * HOUR_MS  # An event that is less late than this never sets the clock back.
 LEAD = 2  # A leap is undone once the late events in a row outnumber those since it by this many.
-# A leap is believed for good after this many events, and a user's first date after this many.
-LEAP_EVENTS, FIRST_EVENTS = 1000, 5
+LEAP_EVENTS = 1000  # A leap is believed for good after this many events.
 
 
 @jit_inline
@@ -70,12 +69,11 @@ def rewind_if_wrong(tracker: Row, fix: Fix, received_ms: int, rules: Rules, chan
 def _takes_over_from_a_leap(tracker: Row, fix: Fix) -> bool:
     """Count a late event, and tell whether such events keep coming from before a long leap.
 
-    They must come in order, and outnumber the events since the leap.
+    They must come in order, and outnumber the events since the leap. A user's first event counts
+    as a leap until a second has followed it.
     """
     is_in_leap = tracker.leap_ms < fix.time_ms < tracker.time_ms - MAX_SILENCE_MS
-    is_believed = tracker.since_leap >= LEAP_EVENTS or (
-        not tracker.leap_ms and tracker.events > FIRST_EVENTS
-    )
+    is_believed = tracker.since_leap >= LEAP_EVENTS or (not tracker.leap_ms and tracker.events > 1)
     if is_believed or not is_in_leap:
         return False
     if not tracker.behind or fix.time_ms < tracker.late_ms:

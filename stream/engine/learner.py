@@ -71,9 +71,9 @@ class Learner:
         if (history.key, history.since_ms) == current:
             history.departed_ms, history.is_resumed = announced
         elif history.key == current[0]:
-            history.departed_ms = announced[0]
-        else:
-            history.expected = None
+            history.departed_ms = announced[0] or history.left_ms
+        else:  # The visit that is now the latest may have had its departure announced.
+            history.expected, history.departed_ms = None, history.left_ms
 
     def _add(self, history: History, arrival: Arrival, error_m: float) -> None:
         if self._counts_crowd:

@@ -9,7 +9,6 @@ from roamcast.models.history.history import History, Step
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.loop import Reason
-from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.tracking.tracker import (
     ARRIVED,
     CONFIRMED,
@@ -100,7 +99,7 @@ class Recorder:
         if flags & ~ARRIVED:
             self._end(user, history, change)
         if history.late.ahead and change.time_ms >= history.late.ahead[0].time_ms:
-            self._catch_up(user, history, change.time_ms)
+            self._catch_up(user, history, change)
         if flags & (PRESUMED | ARRIVED):
             step = locate.located(history, change.step(), self._settings)
             if locate.resumes(history, step):
@@ -174,7 +173,7 @@ class Recorder:
         """Go on with the current visit, and announce it if only late events had shown it."""
         history.resume()
         self._correct("resumed", user, history, step.time_ms)
-        if history.visits.rows["found_late"][-1] or not history.is_staying:
+        if history.visits.rows["found_late"][-1]:
             history.note_announced(step.time_ms)
             self._announcer.arrival(user, history, step.time_ms, step.category, False)
 
@@ -224,13 +223,14 @@ class Recorder:
         ]
         self._carry_out(user, history, amendment, change.time_ms)
 
-    def _catch_up(self, user: str, history: History, time_ms: int) -> None:
+    def _catch_up(self, user: str, history: History, change: Change) -> None:
         """Deal with the visits that a rewinding took back, now that the clock has reached them.
 
-        If it has leapt there again, it was right the first time, and they are put back.
+        They may have been right after all, so they are put back unless fixes covered their time.
         """
         ahead, history.late.ahead = history.late.ahead, []
-        if time_ms - max(history.since_ms, history.left_ms) > MAX_SILENCE_MS:
+        time_ms, was_check_in = change.time_ms, history.known_ms == history.since_ms
+        if change.flags & GAP or change.is_visit or was_check_in:
             for event in ahead:
                 if max(event.time_ms, event.until_ms) < time_ms:
                     history.late.hold(event)

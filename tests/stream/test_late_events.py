@@ -90,6 +90,11 @@ def test_history_that_is_imported_after_going_live_comes_before_it(events):
     assert "found" in {correction.kind for correction in result.output.corrections}
 
 
+def test_a_lone_live_check_in_outlasts_an_import_that_looks_like_the_true_clock():
+    events = check_ins(range(0, 30 * DAY, 600))
+    assert_as_if_in_order([events[-2], *events[:-2], events[-1]], events)
+
+
 def test_a_second_sender_fills_in_what_the_first_missed():
     events = day(every=20)
     engine, result = learned([*events[:-2:4], *(e for i, e in enumerate(events) if i % 4)])
