@@ -128,7 +128,7 @@ def replay(
         from roamcast.stream.kafka.cluster import Cluster
 
         if settings.places:
-            say("--places has no effect with --kafka: pass it to the workers instead")
+            say("with --kafka the workers name the places: pass --places to them too")
         _to_kafka(traces, settings, Cluster(kafka, namespace, partitions), speed, append)
         return
 
