@@ -14,9 +14,9 @@ SPIKE_M = 1000.0  # A jump shorter than this is accepted, however quick it is.
 # A jump longer than this is wild if nearly all of it comes from a coordinate changing its sign.
 MIRROR_M = 50_000.0
 RUN_M = 5000.0  # Fixes this near to a wild one belong to its run.
-# A run of wild fixes is believed once it has lasted as long as driving there would take, within
-# these bounds. A run of mirrored fixes has to last a day.
-DRIVING_M_PER_MS, MIN_WILD_MS, MAX_WILD_MS = 0.025, 30 * MINUTE_MS, 2 * HOUR_MS
+STILL_M = 300.0  # A run stands still while its fixes are this near to its first.
+DRIVING_M_PER_MS = 0.025
+MIN_WILD_MS, MAX_WILD_MS = 30 * MINUTE_MS, 2 * HOUR_MS
 
 
 @jit_inline
@@ -25,19 +25,19 @@ def is_too_fast(tracker: Row, fix: Fix, step_m: float, change: Row) -> bool:
 
     `step_m` is the distance from the user's latest event. Any accepted fix ends a run of wild ones,
     so a second device far away never takes over while the first still reports. A run that is
-    believed counts from its first fix.
+    believed counts from its first fix, if it has stood still.
     """
     if step_m <= SPIKE_M or not tracker.events:
         return False
     stray, is_mirrored = tracker.stray, _is_mirrored(tracker, fix, step_m)
-    is_in_run = tracker.doubted and stays.metres_between(stray, fix) < min(RUN_M, step_m)
-    if is_in_run:
-        wait_ms = min(max(step_m / DRIVING_M_PER_MS, MIN_WILD_MS), MAX_WILD_MS)
-        has_lasted = fix.time_ms - stray.time_ms >= (DAY_MS if is_mirrored else wait_ms)
-        if has_lasted or (tracker.events == 1 and not tracker.staying):  # Two outvote the first.
+    from_stray_m = stays.metres_between(stray, fix)
+    if tracker.doubted and from_stray_m < min(RUN_M, step_m):
+        is_still = from_stray_m < STILL_M
+        if fix.time_ms - stray.time_ms >= _doubt_ms(tracker, step_m, is_still, is_mirrored):
+            first = Fix(stray.time_ms, stray.lat, stray.lon, 0.0, fix.area) if is_still else fix
             stays.end_stay(tracker, change)
-            stays.start_here(tracker, Fix(stray.time_ms, stray.lat, stray.lon, 0.0, fix.area))
-            tracker.time_ms, tracker.lat, tracker.lon = stray.time_ms, stray.lat, stray.lon
+            stays.start_here(tracker, first)
+            tracker.time_ms, tracker.lat, tracker.lon = first.time_ms, first.lat, first.lon
             return False
     elif not is_mirrored and _is_within_reach(tracker, fix, step_m):
         return False
@@ -45,6 +45,21 @@ def is_too_fast(tracker: Row, fix: Fix, step_m: float, change: Row) -> bool:
         stays.note_stray(tracker, fix, change)
     tracker.doubted = True
     return bool(fix.time_ms - stray.time_ms < DAY_MS)
+
+
+@jit_inline
+def _doubt_ms(tracker: Row, step_m: float, is_still: bool, is_mirrored: bool) -> float:
+    """Return how long a run of wild fixes has to last to be believed.
+
+    A receiver that restarts often gives one stale fix, after which the true ones look wild. So the
+    doubt is short, except where a mistake would split a stay and invent a place.
+    """
+    if tracker.events == 1 and not tracker.staying:
+        return 0.0  # Two fixes outvote the user's first.
+    if is_mirrored:
+        return float(DAY_MS)
+    least_ms = MIN_WILD_MS if is_still and tracker.staying and not tracker.outside else 0
+    return min(max(step_m / DRIVING_M_PER_MS, least_ms), MAX_WILD_MS)
 
 
 @jit_inline

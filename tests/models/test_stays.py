@@ -104,6 +104,11 @@ def test_a_run_of_wild_fixes_neither_splits_a_stay_nor_invents_a_place(east_m):
     assert run(wild).forecasts == run(stay(0, 120, every=5)).forecasts
 
 
+def test_a_stale_fix_from_a_receiver_that_restarts_holds_nobody_up_for_long():
+    result = run(stay(0, 5, every=0.05) + drive(5, 30, 3000, 9000, every=0.5))
+    assert 0 < len(result.reasons) <= 6 and not result.visits
+
+
 def test_a_place_s_position_improves_with_its_visits():
     engine, rng = Engine(Settings("markov")), np.random.default_rng(0)
     offsets_m = [[100, 0], *rng.normal(0, 40, (20, 2))]
