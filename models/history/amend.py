@@ -89,15 +89,8 @@ def refusal(history: History, event: HeldEvent) -> Reason:
 def amendment(history: History, settings: Settings, rules: Rules) -> Amendment:
     """Return what the held events do to a history."""
     held = _in_order(history)
-    filled: dict[Gap, list[HeldEvent]] = {}
-    gap = None
-    for fix in held:
-        if not fix.is_visit:
-            if not (gap and fix.time_ms < gap[3]):
-                gap = _gap_at(history, fix.time_ms)
-            if gap:
-                filled.setdefault(gap, []).append(fix)
-    return _refilled(history, filled, [e for e in held if e.is_visit], settings, rules)
+    visits = [event for event in held if event.is_visit]
+    return _refilled(history, _by_gap(history, held), visits, settings, rules)
 
 
 def rewinding(
@@ -109,8 +102,9 @@ def rewinding(
     """
     gaps = history.late.gaps.rows
     starts = [gap[:3] for gap in gaps.tolist() if gap[0] == from_ms] or [(from_ms, *_NOWHERE)]
-    held = [e for e in _in_order(history) if from_ms < e.time_ms < fix.time_ms]
-    filled = {(*starts[0], *fix[:3]): [event for event in held if not event.is_visit]}
+    held = [event for event in _in_order(history) if event.time_ms <= fix.time_ms]
+    filled = _by_gap(history, [event for event in held if event.time_ms < from_ms])
+    filled[(*starts[0], *fix[:3])] = [e for e in held if e.time_ms > from_ms and not e.is_visit]
     found = _refilled(history, filled, [e for e in held if e.is_visit], settings, rules, from_ms)
     return found._replace(gaps=found.gaps[found.gaps["to_ms"] <= fix.time_ms])
 
@@ -137,6 +131,19 @@ def spans(history: History, first: int) -> list[Span]:
 
 def _in_order(history: History) -> list[HeldEvent]:
     return sorted(history.late.held.values(), key=lambda event: event.time_ms)
+
+
+def _by_gap(history: History, events: list[HeldEvent]) -> dict[Gap, list[HeldEvent]]:
+    """Return the fixes among some events in time order, by the gap that each lies in."""
+    filled: dict[Gap, list[HeldEvent]] = {}
+    gap = None
+    for fix in events:
+        if not fix.is_visit:
+            if not (gap and fix.time_ms < gap[3]):
+                gap = _gap_at(history, fix.time_ms)
+            if gap:
+                filled.setdefault(gap, []).append(fix)
+    return filled
 
 
 def _first_row(history: History) -> int:
@@ -194,7 +201,7 @@ def _refilled(
     """Return the amendment that fills gaps with their fixes, and puts late visits in."""
     runs = _runs(filled)
     cuts = [(run[0].time_ms, run[-1].time_ms) for run in runs]
-    cuts += [(visit.time_ms, visit.until_ms or visit.time_ms) for visit in visits]
+    cuts += [(visit.time_ms, visit.until_ms or visit.time_ms + SECOND_MS) for visit in visits]
     start_ms = min(cuts, default=(ONGOING, 0))[0]
     # One visit before those that are cut may be joined to what is found.
     first = int(history.visits.rows["since_ms"].searchsorted(start_ms, "right")) - 2
@@ -351,10 +358,11 @@ class _Finder:
         if taken and run[0] is not taken[0] and run[0].time_ms:
             self.gaps.append((*run[0][:3], *taken[0][:3]))
         stays: list[Span] = []
-        for change in changes.tolist():
+        gap_starts = changes[["from_ms", "from_lat", "from_lon"]].tolist()
+        for change, gap_start in zip(changes.tolist(), gap_starts, strict=True):
             event, _, flags, time_ms, left_ms, since_ms, lat, lon, error_m, offset_min, *_ = change
             if flags & tracker.GAP:
-                self.gaps.append((*change[10:13], *run[event][:3]))
+                self.gaps.append((*gap_start, *run[event][:3]))
             if flags & (DEPARTED | LOST):
                 stays[-1].until_ms = left_ms
                 stays[-1].gone_ms = time_ms if flags & DEPARTED else 0

@@ -265,7 +265,7 @@ class History:
         self.visits.rows["stay_s"][-1], self.left_ms = -1, 0
         self.is_resumed, self.departed_ms = self.is_resumed or bool(self.departed_ms), 0
 
-    def describe(self, category: int, found_late: bool) -> None:
+    def annotate_latest(self, category: int, found_late: bool) -> None:
         """Give the current visit what an `Arrival` cannot say, when it is entered afterwards."""
         visit, place = self.visits.rows[-1], self.places.rows[self.here]
         visit["category"], visit["found_late"] = category, found_late
@@ -294,7 +294,9 @@ class History:
         self.n_explorations -= int(visits["explored"][n_rows:].sum())
         _uncount_visits(places, chain, visits, n_rows, self.n_visits)
         self.visits, self.chain = Table(visits[:n_rows].copy()), Table(chain[chain["count"] > 0])
-        self._keep_places(places["visits"] > 0)
+        # A place that had been dropped and was then returned to is still one of the user's.
+        found = visits["place"][n_rows:][visits["explored"][n_rows:]]
+        self._keep_places((places["visits"] > 0) | ~np.isin(np.arange(len(places)), found))
         self._read_latest_visit()
         self.stmp, self.ieip = Stmp(), Ieip()
         for explored, since_ms in self.visits.rows[["explored", "since_ms"]].tolist():

@@ -43,6 +43,7 @@ def advance(tracker: Row, fix: Fix, received_ms: int) -> None:
     tracker.time_ms, tracker.lat, tracker.lon = fix.time_ms, fix.lat, fix.lon
     tracker.is_prompt = received_ms - fix.time_ms <= CLOCK_SKEW_MS
     tracker.events, tracker.doubted = tracker.events + 1, False
+    tracker.in_order = min(tracker.in_order + 1, 255)
 
 
 @jit_inline
@@ -50,7 +51,7 @@ def rewind_if_wrong(tracker: Row, fix: Fix, received_ms: int, rules: Rules, chan
     """Set the clock back to a late event if it shows the clock to be wrong, and tell if it did."""
     if tracker.is_prompt and received_ms >= tracker.time_ms - CLOCK_SKEW_MS:
         return False  # The time of receipt vouches for the clock.
-    if _takes_over_from_a_leap(tracker, fix):
+    if _count_against_leap(tracker, fix):
         change.from_ms = tracker.leap_ms
     elif _follows_a_misdated_fix(tracker, fix, rules):
         change.from_ms = tracker.before_gap.time_ms
@@ -66,7 +67,7 @@ def rewind_if_wrong(tracker: Row, fix: Fix, received_ms: int, rules: Rules, chan
 
 
 @jit_inline
-def _takes_over_from_a_leap(tracker: Row, fix: Fix) -> bool:
+def _count_against_leap(tracker: Row, fix: Fix) -> bool:
     """Count a late event, and tell whether such events keep coming from before a long leap.
 
     They must come in order, and outnumber the events since the leap. A user's first event counts
@@ -93,7 +94,11 @@ def _follows_a_misdated_fix(tracker: Row, fix: Fix, rules: Rules) -> bool:
     if not before.time_ms or tracker.covered_ms != tracker.time_ms or not tracker.here.weight:
         return False
     ahead_ms = tracker.time_ms - fix.time_ms
-    if tracker.amend_s or ahead_ms < BACKLOG_MS or not 0 < fix.time_ms - before.time_ms < ahead_ms:
+    if (
+        not tracker.in_order
+        or ahead_ms < BACKLOG_MS
+        or not 0 < fix.time_ms - before.time_ms < ahead_ms
+    ):
         return False
     detour_m = max(
         stays.metres_from_latest(tracker, before), stays.metres_from_latest(tracker, fix)

@@ -18,7 +18,9 @@ from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 FIX, VISIT, TICK = 0, 1, 2
 GAP_MS = 30 * MINUTE_MS  # Late fixes can fill this long a gap, however slow the device is.
 EXPECT_LATE_MS = 3 * DAY_MS  # For this long after a late event, more are expected.
-PAUSE_S = 60  # Late events have paused once none has been received for this long.
+# Late events have paused once none has been received for this long. In an old trace that is sent
+# flat out, they have paused after this many events in order.
+PAUSE_S, PAUSE_EVENTS = 60, 3
 _CHANGES_PER_EVENT = 3  # An event may pass a timer, end a silence, and be a departure.
 
 
@@ -114,7 +116,7 @@ def _track(
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
         fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i]))
         if kinds[i] == TICK:
-            n += _pass_time(tracker, fix.time_ms, rules, changes[n], i, slot)
+            n += _pass_time(tracker, fix.time_ms, True, rules, changes[n], i, slot)
             continue
         tracker.heard_s = max(tracker.heard_s, received_ms // SECOND_MS)
         is_visit = kinds[i] == VISIT or untils_ms[i] != 0
@@ -128,7 +130,8 @@ def _track(
             time_ms = clock.corrected_ms(tracker, fix.time_ms, received_ms)
             fix = Fix(time_ms, fix.lat, fix.lon, accuracy_m, fix.area)
         if fix.time_ms > tracker.time_ms:
-            n += _pass_time(tracker, fix.time_ms, rules, changes[n], i, slot)
+            has_paused = tracker.in_order + 1 >= PAUSE_EVENTS and not tracker.is_prompt
+            n += _pass_time(tracker, fix.time_ms, has_paused, rules, changes[n], i, slot)
 
         change, step_m = changes[n], stays.metres_from_latest(tracker, fix)
         if is_vague:
@@ -180,11 +183,11 @@ def _screen(fix: Fix, until_ms: int, received_ms: int) -> Reason:
 
 @jit_inline
 def _pass_time(
-    tracker: Row, time_ms: int, rules: Rules, change: Row, event: int, slot: int
+    tracker: Row, time_ms: int, has_paused: bool, rules: Rules, change: Row, event: int, slot: int
 ) -> bool:
     """Do what is due once time has reached `time_ms`, and tell whether that made a change."""
     is_due = 0 < tracker.due_ms < time_ms
-    if not (is_due or tracker.amend_s):
+    if not (is_due or (tracker.amend_s and has_paused)):
         return False
     if tracker.amend_s:
         change.flags |= AMEND
@@ -201,7 +204,7 @@ def _hold(
     tracker: Row, fix: Fix, is_visit: bool, received_ms: int, rules: Rules, change: Row
 ) -> Reason:
     """Pass a late event on to the history, or return the reason why it cannot amend the past."""
-    tracker.late_ms = fix.time_ms
+    tracker.late_ms, tracker.in_order = fix.time_ms, 0
     if not is_visit and (rules.cells or 0 < tracker.covered_ms <= fix.time_ms):
         return Reason.LATE
     change.flags |= LATE

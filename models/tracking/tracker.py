@@ -29,8 +29,8 @@ TRACKER = np.dtype(
         ("due_ms", "i8"),  # When an arrival is presumed if no fix has come, or 0 for never.
         ("device", DEVICE),
         ("heard_s", "u4"),  # When the last event was received, whether or not it was accepted.
-        ("wake_s", "u4"),  # The time of day that stands for `due_ms` in a live service.
-        ("amend_s", "u4"),  # The time of day at which held late events have paused, or 0.
+        ("wake_s", "u4"),  # When `due_ms` comes by the clock of a live service.
+        ("amend_s", "u4"),  # When held late events have paused by that clock, or 0.
         ("events", "u4"),  # The number of events that have moved the user's clock.
         ("utc_offset_min", "i2"),  # The latest event's offset, if it `has_offset`.
         ("has_offset", "?"),
@@ -47,6 +47,7 @@ TRACKER = np.dtype(
         ("covered_ms", "i8"),  # The end of that gap. Fixes cover all the time since.
         ("leap_ms", "i8"),  # The clock before it last leapt by over `MAX_SILENCE_MS`, or 0.
         ("late_ms", "i8"),  # The time of the last late event.
+        ("in_order", "u1"),  # The number of events that have moved the clock since, up to 255.
     ]
 )
 

@@ -9,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
 from roamcast.models.errors import BadRequest, ModelError
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import PositionReader, UserPositions
@@ -56,7 +58,7 @@ class EmbeddedService(Service):
         return output
 
     def tick(self, now_ms: int) -> None:
-        """Fire the timers that have run out by a time of day."""
+        """Fire the timers that have run out by the wall clock."""
         with self._state() as embedded:
             ticks = timers.expired(embedded.users, now_ms)
         if len(ticks):
@@ -66,8 +68,13 @@ class EmbeddedService(Service):
         """Fire timers as they run out, until cancelled."""
         while True:
             await asyncio.sleep(TICK_S)
-            with suppress(Unavailable, ModelError):  # `/healthz` shows it, and the timers remain.
+            try:
                 self.tick(clock.now_ms())
+                self.monitor.problems.pop("timers", None)
+            except Exception:  # The timers remain, and the server must go on answering.
+                if "timers" not in self.monitor.problems:
+                    log.exception("timers cannot be fired")
+                self.monitor.problems["timers"] = "timers cannot be fired: see the log"
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
@@ -108,7 +115,10 @@ class EmbeddedService(Service):
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
         with self._state() as embedded:
-            return embedded.export(user)
+            held = embedded.export(user)
+        if rejections := self._rejections.of(user):
+            return (held or {"user": user}) | {"rejections": msgspec.to_builtins(rejections)}
+        return held
 
     async def forget(self, user: str) -> bool:
         """Commit pending posts, erase the user, and return whether they were known."""

@@ -62,11 +62,15 @@ class Learner:
             step = Step(*times_ms, span.lat, span.lon, 0.0, span.place, None, span.utc_offset_min)
             if arrival := history.recognise(step):
                 self._add(history, arrival, span.error_m)
-                history.describe(span.category, span.found_late)
+                history.annotate_latest(span.category, span.found_late)
                 span.explored = arrival.explored
                 if 0 < span.until_ms < ONGOING:
                     history.depart(span.until_ms)
                     span.until_ms = history.left_ms
+        counts = history.places.rows["visits"]
+        counts[counts == 0] = (
+            1  # These are the places that were known from before they were dropped.
+        )
         history.revision += 1
         if (history.key, history.since_ms) == current:
             history.departed_ms, history.is_resumed = announced

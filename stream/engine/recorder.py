@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from roamcast.models.history import amend, locate
 from roamcast.models.history.amend import Amendment, Difference
-from roamcast.models.history.history import History, Step
+from roamcast.models.history.history import KEPT_VISITS, History, Step
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.loop import Reason
@@ -22,7 +24,7 @@ from roamcast.models.tracking.tracker import (
     SHARED,
     Rules,
 )
-from roamcast.models.units import HOUR_MS
+from roamcast.models.units import HOUR_MS, SECOND_MS
 from roamcast.stream.engine.announcer import Announcer
 from roamcast.stream.engine.learner import Learner
 from roamcast.stream.engine.records import CurrentVisit, Departure, correction_record
@@ -94,14 +96,16 @@ class Recorder:
             return self._hold(user, history, change)
         if flags & REWOUND:
             self._rewind(user, history, change)
-        elif history.late.held:
+        elif history.late.held and flags & ~(GAP | SHARED):
             self.amend(user, history, change.time_ms)
+        # Late events may have retracted the presumed stay that the tracker now confirms.
+        is_news = flags & CONFIRMED and not (history.presumed or history.is_staying)
         if flags & ~ARRIVED:
             self._end(user, history, change)
         if history.late.ahead and change.time_ms >= history.late.ahead[0].time_ms:
             self._catch_up(user, history, change)
-        if flags & (PRESUMED | ARRIVED):
-            step = locate.located(history, change.step(), self._settings)
+        if flags & (PRESUMED | ARRIVED) or is_news:
+            step = locate.located(history, _after_latest(history, change.step()), self._settings)
             if locate.resumes(history, step):
                 self._resume(user, history, step)
             elif flags & PRESUMED:
@@ -128,10 +132,9 @@ class Recorder:
         if flags & RETRACTED and history.presumed:
             self._retract(user, history, change.time_ms)
         # A presumed stay that only resumed a visit is taken back by ending that visit again.
-        elif flags & (RETRACTED | DEPARTED | LOST) and history.n_visits and not history.left_ms:
+        elif flags & (RETRACTED | DEPARTED | LOST) and history.is_staying:
             # Late events may have cut the stay so short that what is left of it is none.
-            is_remnant = change.left_ms - history.since_ms < self._rules.dwell_ms
-            if is_remnant and history.is_staying:
+            if change.left_ms - history.since_ms < self._rules.dwell_ms:
                 self._carry_out(user, history, amend.withdrawal(history), change.time_ms)
             else:
                 self._depart(user, history, change.left_ms, 0 if flags & LOST else change.time_ms)
@@ -216,10 +219,14 @@ class Recorder:
             self._retract(user, history, change.time_ms)
         history.late.device, fix = change.device, change.held_event()
         amendment = amend.rewinding(history, change.from_ms, fix, self._settings, self._rules)
-        history.late.ahead = [
+        ahead = [e for e in history.late.held.values() if e.is_visit and e.time_ms > fix.time_ms]
+        ahead += [
             span.as_event(change.left_ms)
             for kind, span, _ in amendment.differences
             if kind == "retracted" and span.since_ms > change.time_ms
+        ]
+        history.late.ahead = sorted(history.late.ahead + ahead, key=lambda e: e.time_ms)[
+            :KEPT_VISITS
         ]
         self._carry_out(user, history, amendment, change.time_ms)
 
@@ -228,8 +235,9 @@ class Recorder:
 
         They may have been right after all, so they are put back unless fixes covered their time.
         """
-        ahead, history.late.ahead = history.late.ahead, []
         time_ms, was_check_in = change.time_ms, history.known_ms == history.since_ms
+        ahead = history.late.ahead
+        history.late.ahead = [event for event in ahead if event.time_ms > time_ms]
         if change.flags & GAP or change.is_visit or was_check_in:
             for event in ahead:
                 if max(event.time_ms, event.until_ms) < time_ms:
@@ -237,8 +245,20 @@ class Recorder:
             self.amend(user, history, time_ms)
 
     def _carry_out(self, user: str, history: History, amendment: Amendment, now_ms: int) -> None:
+        if history.presumed and any(
+            v.since_ms >= history.presumed.since_ms for v in amendment.visits
+        ):
+            self._retract(user, history, now_ms)  # A late visit has cut it in two.
         self._learner.amend(history, amendment)
         if amendment.too_fast:
             self._output.summary.rejections["too_fast"] += amendment.too_fast
         for difference in amendment.differences:
             self._publish(user, history, difference, now_ms)
+
+
+def _after_latest(history: History, step: Step) -> Step:
+    """Return a step, cut short if it is a stay during which a late visit began."""
+    if not step.error_m or step.since_ms > history.since_ms or history.known_ms > history.since_ms:
+        return step
+    since_ms = history.since_ms + SECOND_MS
+    return replace(step, since_ms=since_ms, time_ms=max(step.time_ms, since_ms + SECOND_MS))

@@ -15,6 +15,8 @@ from roamcast.models.units import SECOND_MS
 from roamcast.state.users import Users
 from roamcast.stream.messages.events import Events, ticks
 
+_UNSOUND = Reason.FUTURE, Reason.BAD_TIME, Reason.OUT_OF_RANGE, Reason.NULL_ISLAND
+
 
 def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
     """Return a tick for each timer that is due before an event time, and their users' slots."""
@@ -25,7 +27,7 @@ def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
 
 
 def expired(users: Users, now_ms: int) -> Events:
-    """Return a tick for each user whose wait is over by the time of day.
+    """Return a tick for each user whose wait is over by the wall clock.
 
     The wait is counted from when their last event was received, so old traces set off no timer.
     """
@@ -40,9 +42,9 @@ def expired(users: Users, now_ms: int) -> Events:
 
 
 def end_ms(events: Columns, reasons: Array) -> int:
-    """Return the time that a batch in time order has reached, leaving out what it cannot date."""
+    """Return the time that a batch in time order has reached, leaving out unsound events."""
     end = len(reasons)
-    while end and reasons[end - 1] in (Reason.FUTURE, Reason.BAD_TIME):
+    while end and reasons[end - 1] in _UNSOUND:
         end -= 1
     return int(events.time_ms[end - 1]) if end else 0
 

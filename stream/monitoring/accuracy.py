@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from river import drift, metrics, stats, utils
 
@@ -28,6 +28,11 @@ class Verdict(NamedTuple):
     expected: str | None
     move: str
     place: str
+
+
+# A forecast's visit, decision and top place, and the verdict on its visit if that is presumed.
+_Awaited: TypeAlias = tuple[int, str, str | None, Verdict | None]
+_NONE: _Awaited = -1, "", None, None
 
 
 class Score:
@@ -63,23 +68,38 @@ class Scores:
 
     def __init__(self) -> None:
         self.models: defaultdict[str, Score] = defaultdict(Score)
-        self._awaited: OrderedDict[int, tuple[int, str, str | None]] = OrderedDict()
+        self._awaited: OrderedDict[int, _Awaited] = OrderedDict()
+        self._names: set[str] = set()  # The models of those forecasts.
 
     def update(self, forecasts: Iterable[Forecast]) -> list[Verdict]:
-        """Score each move that the forecasts reveal against the model's last forecast before it."""
-        verdicts = []
+        """Score each move that the forecasts reveal against the model's last forecast before it.
+
+        The move to a presumed visit is scored only once a later forecast shows that it stood.
+        """
+        verdicts: list[Verdict] = []
         for f in forecasts:
-            visit, decision, top = self._awaited.pop(key := hash((f.user, f.model)), (-1, "", None))
+            visit, decision, top, doubted = self._awaited.pop(key := hash((f.user, f.model)), _NONE)
+            if doubted and f.visit == visit:  # It is that visit again, or the one in its stead.
+                visit, decision, top = visit - 1, doubted.decision, doubted.expected
+            elif doubted and f.visit > visit:
+                verdicts.append(doubted)
+            doubted = None
             if f.visit == visit + 1:
                 verdict = Verdict(f.user, f.model, f.at.since, decision, top, f.at.move, f.at.place)
-                self.models[f.model].update(verdict)
-                verdicts.append(verdict)
-            self._awaited[key] = f.visit, f.decision, f.places[0].place if f.places else None
+                if f.at.presumed:
+                    doubted = verdict
+                else:
+                    verdicts.append(verdict)
+            self._names.add(f.model)
+            top = f.places[0].place if f.places else None
+            self._awaited[key] = f.visit, f.decision, top, doubted
             if len(self._awaited) > MAX_AWAITED:
                 self._awaited.popitem(last=False)
+        for verdict in verdicts:
+            self.models[verdict.model].update(verdict)
         return verdicts
 
     def forget(self, user: str) -> None:
         """Drop the user's forecasts that await their outcome."""
-        for model in self.models:
+        for model in self._names:
             self._awaited.pop(hash((user, model)), None)

@@ -48,7 +48,7 @@ class Partition(Claim):
         self._ticked: set[str] = set()  # The users whose tick has been sent, and not yet read.
 
     def tick(self, now_ms: int) -> None:
-        """Put a tick into `unsent` for each user whose timer has run out by a time of day.
+        """Put a tick into `unsent` for each user whose timer has run out by the wall clock.
 
         Ticks need no commit, since the timers are stored and would run out again.
         """

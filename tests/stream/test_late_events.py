@@ -6,12 +6,13 @@ from itertools import pairwise
 import pytest
 from hypothesis import given, settings
 
-from roamcast.models.crowd.counts import negated_counts
+from roamcast.models.crowd.counts import VISITORS, negated_counts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import late
-from roamcast.models.history.history import KEPT_VISITS
+from roamcast.models.history.history import KEPT_VISITS, place_key
 from roamcast.models.settings import Settings
 from roamcast.state import codec
+from roamcast.stream.engine import timers
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.stays import Ledger
 from roamcast.stream.messages.decoding import decode_objects
@@ -76,6 +77,38 @@ def test_a_backlog_in_any_order_ends_up_in_the_history(order, start, end):
     assert times == sorted(times)
 
 
+def test_a_backlog_that_is_uploaded_between_live_fixes_is_used_whole():
+    events = day(every=1) + stay(DAY, DAY + 700)
+    backlog, live = events[:700][::-1], events[700:]
+    mixed = [each for pair in zip(live, backlog, strict=False) for each in pair]
+    assert_as_if_in_order(mixed + live[700:], events)
+
+
+@pytest.mark.parametrize("late_by", [1, 4, 60])
+@pytest.mark.parametrize("at", [3, 30])
+def test_a_check_in_that_lags_behind_the_fixes_parts_a_stay_as_it_would_have(at, late_by):
+    fixes = stay(0, 120) + drive(120, 130, 0, 4000)
+    engine, _ = learned(
+        [*fixes[: at + late_by + 1], event(at, place="a"), *fixes[at + late_by + 1 :]]
+    )
+    assert stays_in(engine) == [(0, 0, at)] * (at > 10) + [(0, at, None), (0, at, 120)]
+
+
+def test_a_late_check_in_during_a_presumed_stay_leaves_the_visits_in_order():
+    engine, _ = learned([event(0), event(2)])
+    engine.process(timers.passed(engine.users, (START_S + 3600) * 1000)[0])
+    run([event(1, place="a"), *stay(60, 80), *drive(80, 90, 0, 4000)], engine)
+    assert stays_in(engine) == [(0, 1, None), (0, 1, 80)]
+
+
+def test_amending_a_return_to_a_dropped_place_leaves_its_visitor_counted():
+    far = [event(i, i % 50 * 300, i // 50 * 300, place=f"p{i}") for i in range(500)]
+    back = [far[0] | {"time": START_S + 60 * minute} for minute in (600, 620, 610, 630)]
+    _, result = learned(far + back)
+    key = place_key("p0", round(far[0]["lat"], 6), round(far[0]["lon"], 6))
+    assert result.output.corrections and result.output.crowd_counts.totals[VISITORS, key, 0] == 1
+
+
 def test_a_backlog_shows_in_the_stays_before_another_event_comes():
     events = day()[:130]
     engine, _ = learned([*events[:10], events[-1], *events[10:-1]])
@@ -127,7 +160,9 @@ def test_one_fix_from_a_clock_that_is_ahead_locks_nobody_out(ahead_min, at):
 def test_check_ins_from_a_clock_years_ahead_are_retracted(wrong):
     events = check_ins(range(0, 1200, 60))
     ahead = [event(400 * DAY + i, 9000, place=f"x{i}") for i in range(wrong)]
-    result = assert_as_if_in_order(events[:5] + ahead + events[5:], events)
+    result = assert_as_if_in_order(
+        [*events[:2], *events[3:5], *ahead, events[2], *events[5:]], events
+    )
     retracted = [c.place for c in result.output.corrections if c.kind == "retracted"]
     assert retracted == [each["place"] for each in ahead]
     assert result.forecasts[-1] == run(events, model="markov").forecasts[-1]

@@ -12,10 +12,21 @@ from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
 from roamcast.stream.admin import erasure
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.traces import table
-from tests.support.helpers import NOW_MS, START_S, drive, event, roamcast, run, stay, stays_in
-from tests.support.in_memory import InMemoryKafka, ManualClock, driven
+from tests.support.helpers import (
+    NOW_MS,
+    START_S,
+    drive,
+    event,
+    metres,
+    roamcast,
+    run,
+    stay,
+    stays_in,
+)
+from tests.support.in_memory import driven
 
 ARRIVING = [*stay(0, 30), *drive(30, 40, 0, 5000), event(40, 5000)]
 LEAVING = drive(300, 310, 5100, 9000)
@@ -61,6 +72,13 @@ def test_a_tunnel_is_retracted_and_nothing_of_it_is_learned():
     assert engine.models[0].dump() == open_road.models[0].dump()
 
 
+@pytest.mark.parametrize(("then", "places"), [(LEAVING, [5]), (OUT_OF_A_TUNNEL, [20])])
+def test_live_accuracy_counts_a_presumed_visit_only_if_it_stands(then, places):
+    result = run(ARRIVING + then)
+    km = {visit["place"]: round(metres(visit, event(0)) / 1000) for visit in result.visits}
+    assert [km[verdict.place] for verdict in Scores().update(result.output.forecasts)] == places
+
+
 def test_a_timer_does_not_make_later_events_late():
     forecaster = Forecaster("markov")
     forecaster.learn_one(event(0))
@@ -87,16 +105,6 @@ def test_weeks_without_a_fix_are_no_stay():
     engine, later = Engine(Settings("markov")), 106 * 24 * 60
     run(stay(0, 30) + stay(later, later + 30), engine)
     assert stays_in(engine) == [(0, 0, 29), (0, later, None)]
-
-
-@pytest.fixture
-def topic(clock):
-    return InMemoryKafka(clock)
-
-
-@pytest.fixture
-def clock():
-    return ManualClock()
 
 
 @pytest.fixture

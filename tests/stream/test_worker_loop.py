@@ -8,17 +8,7 @@ from roamcast.models.settings import Settings
 from roamcast.stream.admin.export import export
 from roamcast.stream.worker.locations_job import LocationsJob
 from tests.support.helpers import CHECK_INS, NOW_MS, event, run, stay
-from tests.support.in_memory import InMemoryKafka, ManualClock, driven
-
-
-@pytest.fixture
-def topic(clock):
-    return InMemoryKafka(clock)
-
-
-@pytest.fixture
-def clock():
-    return ManualClock()
+from tests.support.in_memory import driven
 
 
 @pytest.fixture
