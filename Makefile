@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 # Kafka's jars, and the programs that had to be installed from conda-forge.
 TOOLS := .tools
@@ -52,10 +52,10 @@ redis:
 	$(call install,redis-server,redis-server,redis-server 6.2 or newer)
 
 java:
-	@has_jdk() { java --list-modules 2>/dev/null | grep -Eq '^jdk.compiler@(1[7-9]|[2-9][0-9])'; }; \
+	@has_jdk() { java --list-modules 2>/dev/null | grep -Eq '^jdk.compiler@(2[5-9]|[3-9][0-9])'; }; \
 	has_jdk && command -v mvn >/dev/null && exit 0; \
-	$(call install,default-jdk-headless maven,'openjdk>=17' maven,Maven and a JDK 17 or newer) && \
-	{ has_jdk || { echo "Kafka needs a JDK 17 or newer, first on PATH." >&2; exit 1; }; }
+	$(call install,openjdk-25-jdk-headless maven,'openjdk>=25' maven,Maven and a JDK 25 or newer) && \
+	{ has_jdk || { echo "The tests need a JDK 25 or newer, first on PATH." >&2; exit 1; }; }
 
 kafka: $(TOOLS)/kafka/.fetched
 

@@ -1,7 +1,7 @@
 """The interface that every model implements: `Model`, and the types of its answers."""
 
 from collections.abc import Sequence
-from typing import Annotated, TypeAlias
+from typing import Annotated
 
 import msgspec
 
@@ -12,11 +12,11 @@ from roamcast.models.tables import Array
 
 TOP_PLACES = 10
 
-Lat: TypeAlias = Annotated[float, msgspec.Meta(ge=-90, le=90)]
-Lon: TypeAlias = Annotated[float, msgspec.Meta(ge=-180, le=180)]
-Probability: TypeAlias = Annotated[float, msgspec.Meta(ge=0, le=1)]
+type Lat = Annotated[float, msgspec.Meta(ge=-90, le=90)]
+type Lon = Annotated[float, msgspec.Meta(ge=-180, le=180)]
+type Probability = Annotated[float, msgspec.Meta(ge=0, le=1)]
 # A built-in model names a place of the user's own by its row, which saves looking it up.
-Candidate: TypeAlias = PlainSpot | int
+type Candidate = PlainSpot | int
 
 
 class Place(msgspec.Struct, frozen=True, gc=False):

@@ -6,14 +6,11 @@ from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
 from numba.core import event
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
 
 # Compiled code needs these casts. Numba takes a bare float for a double, and gives an integer
 # constant a type of its own, for which it would compile the called function again.
@@ -28,7 +25,7 @@ def _digest_of_sources() -> bytes:
     return sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
-def _compiler(function: Function, **options: Any) -> Function:
+def _compiler[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """Wrap a function for Numba to compile, with a disk cache that any source change expires."""
     # Unless `fastmath` is stated, a function takes that of whichever caller compiles it first.
     options = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True} | options
@@ -42,17 +39,17 @@ def _compiler(function: Function, **options: Any) -> Function:
     return cast(Function, dispatcher)
 
 
-def jit(function: Function) -> Function:
+def jit[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function on first use, and keep the machine code on disk for the next process."""
     return _compiler(function)
 
 
-def jit_inline(function: Function) -> Function:
+def jit_inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function into each compiled caller, for helpers that cost less than a call."""
     return _compiler(function, forceinline=True)
 
 
-def jit_inline_ir(function: Function) -> Function:
+def jit_inline_ir[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function only as part of each caller, for code that mostly calls other code.
 
     This saves compile time, since each separately compiled level compiles all below it again.
@@ -60,7 +57,7 @@ def jit_inline_ir(function: Function) -> Function:
     return _compiler(function, inline="always")
 
 
-def jit_fastmath(function: Function) -> Function:
+def jit_fastmath[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function and let its sums be reordered, where the last bit does not matter."""
     return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
 

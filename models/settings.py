@@ -6,15 +6,15 @@ This module imports nothing heavy, so that the command line starts quickly.
 import re
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from roamcast.models.errors import RoamcastError
 
 if TYPE_CHECKING:
     from roamcast.models.geo.places import NamedPlaces
 
-ModelName: TypeAlias = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
-VisitRule: TypeAlias = Literal["stays", "cells"]
+ModelName = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
+VisitRule = Literal["stays", "cells"]
 ZONE_SIDES_M = (800, 1000, 2000, 4000)
 
 
@@ -33,7 +33,7 @@ class Settings:
     zone_m: int = 1000  # The side of the zone that a forecast gives for an exploration.
     # A user whose share of explorations is no higher than this is always forecast to return.
     explore_threshold: float = 0.0
-    places: "NamedPlaces | None" = None  # The named places, which take precedence over grid cells.
+    places: NamedPlaces | None = None  # The named places, which take precedence over grid cells.
 
     def __post_init__(self) -> None:
         if self.model not in get_args(ModelName) and not is_class_path(self.model):

@@ -1,13 +1,13 @@
 """Growing arrays and a hash index, which hold state in a form that compiled code can read."""
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from roamcast.models.jit import jit, jit_inline
 
-Array: TypeAlias = np.ndarray[Any, Any]
-Row: TypeAlias = Any  # One row of a structured array.
+type Array = np.ndarray[Any, Any]
+type Row = Any  # One row of a structured array.
 _ONE = np.uint64(1)
 
 

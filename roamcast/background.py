@@ -5,11 +5,9 @@ import sys
 import threading
 from collections.abc import Awaitable, Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
-from typing import Self, TypeVar
+from typing import Self
 
 import uvloop
-
-Result = TypeVar("Result")
 
 
 class Background:
@@ -29,7 +27,7 @@ class Background:
             self._thread.join()
             self._loop.close()
 
-    def wait_for(self, work: Awaitable[Result]) -> Result:
+    def wait_for[Result](self, work: Awaitable[Result]) -> Result:
         """Run `work` on the loop, block until it ends, and return its result or raise its error.
 
         If the caller is interrupted, the work is cancelled and given five seconds to finish.
@@ -50,7 +48,7 @@ class Background:
             done.wait(5)
 
     @contextmanager
-    def entered(self, context: AbstractAsyncContextManager[Result]) -> Iterator[Result]:
+    def entered[Result](self, context: AbstractAsyncContextManager[Result]) -> Iterator[Result]:
         """Enter an asynchronous context manager on the loop, for the length of a `with` block.
 
         An exception in the block is not passed to `context`, which exits as if all went well.

@@ -7,7 +7,7 @@ from dataclasses import replace
 from datetime import date
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import polars as pl
 
@@ -34,9 +34,8 @@ from roamcast.training.loading import load_engine
 if TYPE_CHECKING:
     from roamcast.models.geo.places import NamedPlaces
 
-Frame = TypeVar("Frame")  # A data frame of pandas or of Polars.
-File: TypeAlias = str | PathLike[str]
-Time: TypeAlias = date | str | float  # A datetime, ISO 8601, or epoch seconds or milliseconds.
+type File = str | PathLike[str]
+type Time = date | str | float  # A datetime, ISO 8601, or epoch seconds or milliseconds.
 
 
 class Forecaster:
@@ -127,7 +126,7 @@ class Forecaster:
         """
         return self._forecasts_from(timers.passed(self._embedded.users, _time_ms(time))[0])
 
-    def learn_many(
+    def learn_many[Frame](
         self,
         frame: Frame,
         *,
@@ -260,7 +259,7 @@ def _time_ms(time: Time) -> int:
     return time_ms
 
 
-def _places(path: File | None) -> "NamedPlaces | None":
+def _places(path: File | None) -> NamedPlaces | None:
     if path is None:
         return None
 

@@ -32,9 +32,9 @@ SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
 
 
 def run_engine(
-    engine: "Engine | StatefulEngine",
+    engine: Engine | StatefulEngine,
     tables: pl.DataFrame | Iterable[pl.DataFrame],
-    rejections: "RejectionLog | None" = None,
+    rejections: RejectionLog | None = None,
     sink: ForecastSink | None = None,
 ) -> Iterator[Output]:
     """Run tables of events through an engine, and yield the output of each batch.
@@ -87,7 +87,7 @@ def with_ticks(rows: pl.DataFrame, engine: Engine) -> tuple[Array, list[Outgoing
 
 
 async def send_to_kafka(
-    sender: "Sender", tables: Iterable[pl.DataFrame], settings: Settings, speed: float | None
+    sender: Sender, tables: Iterable[pl.DataFrame], settings: Settings, speed: float | None
 ) -> AsyncIterator[int]:
     """Send event tables in time order to the locations topic, yielding how many each send had.
 

@@ -7,7 +7,7 @@ when it next changes, in an ordinary commit. Redis, SQLite and `Forecaster.load`
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -21,7 +21,7 @@ from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state.checksum import verify_crc
 from roamcast.state.formats import FORMAT, v1
 
-Kind: TypeAlias = Literal[
+Kind = Literal[
     "history",
     "trackers",
     "journal entry",
@@ -31,7 +31,7 @@ Kind: TypeAlias = Literal[
     "outbox",
     "hgarn user state",
 ]
-Migration: TypeAlias = Mapping[Kind, Callable[[bytes], bytes]]
+type Migration = Mapping[Kind, Callable[[bytes], bytes]]
 
 _pack = msgspec.msgpack.Encoder().encode
 

@@ -46,14 +46,14 @@ class SqliteStore:
         self._is_mark_current = False
 
     @classmethod
-    def in_memory(cls, rule: str) -> "SqliteStore":
+    def in_memory(cls, rule: str) -> SqliteStore:
         """Create an empty store that has no file, for visits that are found with `rule`."""
         store = cls(sqlite3.connect(":memory:", check_same_thread=False), "memory")
         store._create(rule)
         return store
 
     @classmethod
-    def open(cls, path: Path, rule: str | None = None) -> "SqliteStore":
+    def open(cls, path: Path, rule: str | None = None) -> SqliteStore:
         """Open a state file, and lock it against other processes until it is closed.
 
         If a visit `rule` is given, a missing or empty file becomes a new store with that rule.
@@ -77,7 +77,7 @@ class SqliteStore:
         """Close the database, which releases the lock on its file."""
         self._db.close()
 
-    def copy_in_memory(self) -> "SqliteStore":
+    def copy_in_memory(self) -> SqliteStore:
         """Return a copy of the store that is held in memory, independent of the file."""
         self._db.backup(db := sqlite3.connect(":memory:", check_same_thread=False))
         return SqliteStore(db, self._name)

@@ -135,7 +135,9 @@ class Harness:
         self._feed(20 * EVENTS_A_TICK)
         time.sleep(self._random.uniform(0, 0.2))
         yield
-        servers.wait_until(lambda: all(map(int.__gt__, complaints(), before)), "a word", 60)
+        servers.wait_until(
+            lambda: all(map(int.__gt__, complaints(), before, strict=True)), "a word", 60
+        )
 
     def lose_the_last_second(self):
         self._redis.save()
@@ -175,7 +177,10 @@ class Harness:
         self._feed(EVENTS_A_TICK)
         due = [*self._ends, *(offset + 1 for offset in self._offsets(":hgarn"))]
         self._until(
-            lambda: all(map(int.__ge__, self._offsets() + self._offsets(":hgarn"), due)), "recovery"
+            lambda: all(
+                map(int.__ge__, self._offsets() + self._offsets(":hgarn"), due, strict=True)
+            ),
+            "recovery",
         )
 
     def compare(self):
@@ -228,7 +233,9 @@ class Harness:
             events += output.summary.events
             yield output
         assert events == self._sent
-        servers.wait_until(lambda: all(map(int.__ge__, self._offsets(), ends)), "the last records")
+        servers.wait_until(
+            lambda: all(map(int.__ge__, self._offsets(), ends, strict=True)), "the last records"
+        )
 
     def _assert_equal(self, sent, expected):
         ours, theirs = orjson.loads(sent), orjson.loads(expected)

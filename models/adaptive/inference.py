@@ -48,7 +48,7 @@ class Networks(NamedTuple):
     leave: Array
 
     @classmethod
-    def untrained(cls, seed: int) -> "Networks":
+    def untrained(cls, seed: int) -> Networks:
         """Return five networks with random weights."""
         rng = np.random.default_rng(seed)
         return cls(*(untrained(kind, rng) for kind in _OPTIONS))

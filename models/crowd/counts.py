@@ -7,7 +7,7 @@ place is public once three users have visited it, and only then may it be shown 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from roamcast.models.geo import grid, localtime
 from roamcast.models.history.history import History
@@ -19,7 +19,7 @@ ARRIVALS = 2  # Arrivals, by the key of a place and the part of the day.
 VISITORS = 3  # Distinct users, by the key of a place. The second number is always 0.
 ZONE_VISITORS = 4  # Distinct users, by the length of a zone's side and its grid cell.
 NOWHERE = 0  # The key that stands for the origin of a user's first visit.
-CountKey: TypeAlias = tuple[int, int, int]  # One of the kinds above, and its two numbers.
+type CountKey = tuple[int, int, int]  # One of the kinds above, and its two numbers.
 
 
 class CrowdPlace(NamedTuple):
@@ -41,7 +41,7 @@ class CrowdCounts:
     # of four lanes, so that the maxima give about the four latest times and still merge freely.
     latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)
 
-    def add(self, other: "CrowdCounts") -> None:
+    def add(self, other: CrowdCounts) -> None:
         """Merge other counts into these. A place that both describe keeps its description here."""
         for key, place in other.places.items():
             self.places.setdefault(key, place)

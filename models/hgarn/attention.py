@@ -1,6 +1,6 @@
 """This module implements sparse graph attention, which costs only as much as the edges it uses."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,7 @@ class Edges(NamedTuple):
     sources: Tensor
 
     @classmethod
-    def between(cls, targets: Tensor, sources: Tensor, nodes: int) -> "Edges":
+    def between(cls, targets: Tensor, sources: Tensor, nodes: int) -> Self:
         """Build the edges by which each target attends to its source. Targets are below `nodes`."""
         counts = torch.bincount(targets, minlength=nodes)
         return cls(F.pad(counts.cumsum(0), (1, 0)), sources[targets.argsort(stable=True)].int())

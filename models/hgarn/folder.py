@@ -125,7 +125,7 @@ def _reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise RoamcastError(f"cannot read {path}: {error.strerror or error}") from None
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError):
+    except safetensors.SafetensorError, KeyError, TypeError, ValueError, RuntimeError:
         raise RoamcastError(
             f"{path} is damaged, or is not roamcast's: delete it, and train again"
         ) from None

@@ -9,7 +9,7 @@ In the shapes of tensors, B counts users, T the visits read of each, N the forec
 visits in a window.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from roamcast.models.hgarn.attention import Edges, GraphAttention
 from roamcast.models.hgarn.config import Config
 
-Times: TypeAlias = Any  # An integer, or a whole column of them.
+type Times = Any  # An integer, or a whole column of them.
 
 UNKNOWN = 0  # User, location and activity 0 stand for all those that training did not meet.
 NOTHING = -1  # This place pads a window that reaches back before the user's first visit.

@@ -104,7 +104,10 @@ def rewinding(
     starts = [gap[:3] for gap in gaps.tolist() if gap[0] == from_ms] or [(from_ms, *_NOWHERE)]
     held = [event for event in _in_order(history) if event.time_ms <= fix.time_ms]
     filled = _by_gap(history, [event for event in held if event.time_ms < from_ms])
-    filled[(*starts[0], *fix[:3])] = [e for e in held if e.time_ms > from_ms and not e.is_visit]
+    _, lat, lon = starts[0]
+    filled[from_ms, lat, lon, fix.time_ms, fix.lat, fix.lon] = [
+        e for e in held if e.time_ms > from_ms and not e.is_visit
+    ]
     found = _refilled(history, filled, [e for e in held if e.is_visit], settings, rules, from_ms)
     return found._replace(gaps=found.gaps[found.gaps["to_ms"] <= fix.time_ms])
 

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import blake2b
-from typing import TypeAlias
 
 import msgspec
 import numpy as np
@@ -27,10 +26,10 @@ MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
 
 # A place's id, latitude and longitude. A named tuple would take several times as long to make.
-PlainSpot: TypeAlias = tuple[str, float, float]
-ModelState: TypeAlias = tuple[int, bytes]  # A model's `state_version`, and the bytes it wrote.
+type PlainSpot = tuple[str, float, float]
+type ModelState = tuple[int, bytes]  # A model's `state_version`, and the bytes it wrote.
 # Whether a forecast expected an exploration, and the id of its likeliest place.
-Expectation: TypeAlias = tuple[bool, str]
+type Expectation = tuple[bool, str]
 
 OWN_PLACE = np.dtype(
     [
@@ -161,7 +160,7 @@ class History:
         """The share of the user's visits that were explorations. There must have been a visit."""
         return self.n_explorations / self.n_visits
 
-    def copy(self) -> "History":
+    def copy(self) -> History:
         """Return a copy that shares nothing that either of the two would change."""
         return replace(
             self,
@@ -176,7 +175,7 @@ class History:
             model_states=self.model_states.copy(),
         )
 
-    def with_presumed(self) -> "History":
+    def with_presumed(self) -> History:
         """Return a copy in which the presumed stay has begun."""
         copy, step = self.copy(), self.presumed
         if step and (arrival := self.recognise(step)):

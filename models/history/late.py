@@ -1,7 +1,7 @@
 """What a history keeps for the sake of late events: the gaps that they may fill, and the events."""
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,8 @@ GAP = np.dtype(
         ("to_lon", "f4"),
     ]
 )
-Gap: TypeAlias = tuple[int, float, float, int, float, float]
-Device: TypeAlias = tuple[float, float, float, float]  # The fields of `tracker.DEVICE`.
+type Gap = tuple[int, float, float, int, float, float]
+type Device = tuple[float, float, float, float]  # The fields of `tracker.DEVICE`.
 
 
 class HeldEvent(NamedTuple):
@@ -54,7 +54,7 @@ class LateEvents:
     # The visits that were taken back with a wrong clock, in case that clock proves right after all.
     ahead: list[HeldEvent] = field(default_factory=list)
 
-    def copy(self) -> "LateEvents":
+    def copy(self) -> LateEvents:
         """Return a copy that shares nothing that either of the two would change."""
         return replace(self, gaps=Table(self.gaps.rows.copy()), held=self.held.copy())
 

@@ -59,7 +59,7 @@ def resumes(history: History, step: Step) -> bool:
 
 
 def better_position(
-    history: History, step: Step, named: "NamedPlaces | None"
+    history: History, step: Step, named: NamedPlaces | None
 ) -> tuple[float, float, float] | None:
     """Return the position and error that a stay gives its known place, or None to leave them.
 
@@ -87,9 +87,7 @@ def share_all_zones(lat: float, lon: float, other_lat: float, other_lon: float) 
     return True
 
 
-def _named_place(
-    history: History, step: Step, row: int, named: "NamedPlaces"
-) -> "NamedPlace | None":
+def _named_place(history: History, step: Step, row: int, named: NamedPlaces) -> NamedPlace | None:
     """Return the named place of a stay, if any. `row` is its likeliest other place, or -1.
 
     Near an edge, a place that the user knows wins, so that one spot does not get two ids.

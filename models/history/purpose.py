@@ -7,7 +7,7 @@ ACM SIGSPATIAL 2021.
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from river import stats
 
@@ -17,8 +17,8 @@ from roamcast.models.units import SECOND_MS
 ROUTINER_RATIO, REGULAR_RATIO = 0.2, 0.4
 
 
-Profile: TypeAlias = Literal["routiner", "regular", "scouter"]
-Moments: TypeAlias = tuple[float, float, float]  # The count, the mean and the variance.
+Profile = Literal["routiner", "regular", "scouter"]
+type Moments = tuple[float, float, float]  # The count, the mean and the variance.
 
 
 def moments_of(variance: stats.Var) -> Moments:
@@ -64,7 +64,7 @@ class Stmp:
         """The mean and variance of the lengths of earlier runs of the current kind."""
         return self.explore_runs if self.exploring else self.return_runs
 
-    def copy(self) -> "Stmp":
+    def copy(self) -> Stmp:
         """Return an independent copy."""
         return Stmp(self.exploring, self.run, _copied(self.explore_runs), _copied(self.return_runs))
 
@@ -93,7 +93,7 @@ class Ieip:
     explored_ms: int = 0  # When the latest exploration began, or 0 before the first.
     intervals_s: stats.Var = field(default_factory=_new_variance)
 
-    def copy(self) -> "Ieip":
+    def copy(self) -> Ieip:
         """Return an independent copy."""
         return Ieip(self.explored_ms, _copied(self.intervals_s))
 

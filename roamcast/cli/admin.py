@@ -137,7 +137,7 @@ def forget(
 
 
 @contextmanager
-def opened(state: str, namespace: str) -> Iterator["RedisNamespace"]:
+def opened(state: str, namespace: str) -> Iterator[RedisNamespace]:
     """Yield a Redis namespace, and raise `RoamcastError` if Redis fails within the block."""
     from roamcast.state.redis.connection import FAILURES
     from roamcast.state.redis.namespace import RedisNamespace
@@ -153,7 +153,7 @@ def _is_a_file(state: str) -> bool:
 
 
 @contextmanager
-def _embedded(state: str) -> Iterator["EmbeddedEngine"]:
+def _embedded(state: str) -> Iterator[EmbeddedEngine]:
     """Open the state file of `serve` with no models, which is enough to export or forget."""
     from roamcast.state.sqlite import SqliteStore
     from roamcast.stream.engine.embedded import EmbeddedEngine
@@ -162,7 +162,7 @@ def _embedded(state: str) -> Iterator["EmbeddedEngine"]:
         yield EmbeddedEngine(store, Settings(**store.options()), models=())
 
 
-def _require_state(store: "RedisNamespace") -> None:
+def _require_state(store: RedisNamespace) -> None:
     if not store.check_rule():
         raise RoamcastError(
             f"this Redis holds no namespace {store.namespace}: correct --state or --namespace, "
@@ -170,7 +170,7 @@ def _require_state(store: "RedisNamespace") -> None:
         )
 
 
-async def _mark(cluster: "Cluster", user: str, time_ms: int) -> None:
+async def _mark(cluster: Cluster, user: str, time_ms: int) -> None:
     """Write an erasure marker for the user to every partition of the locations topic."""
     from roamcast.stream.admin.erasure import marker
     from roamcast.stream.kafka.sending import sender

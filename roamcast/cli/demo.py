@@ -3,7 +3,7 @@
 import sys
 from collections import deque
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeAlias
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from roamcast.stream.messages.schema import Forecast
 
-Kind: TypeAlias = Literal["fixes", "stays", "checkins"]
+Kind = Literal["fixes", "stays", "checkins"]
 Users = Annotated[int, typer.Option(help="How many people to simulate.", min=1, max=1_000_000)]
 Days = Annotated[
     int, typer.Option(help="How many days to simulate, from 1 January 2024.", min=1, max=1000)
@@ -147,7 +147,7 @@ def _simulated(
     kind: Kind,
     interval_s: float | None,
     device: Device = "steady",
-) -> "pl.DataFrame":
+) -> pl.DataFrame:
     """Return everyone's simulated events as one event table, in time order."""
     import polars as pl
 

@@ -34,21 +34,21 @@ class Traces:
     hints: Hints
     rejected: Path | None
 
-    def outputs(self, settings: Settings) -> "Files":
+    def outputs(self, settings: Settings) -> Files:
         """Return a writer of output files that refuses to overwrite an input or `--places`."""
         if settings.places:
             self._files.spare(settings.places.file)
         return self._files
 
     @cached_property
-    def _files(self) -> "Files":
+    def _files(self) -> Files:
         from roamcast.traces.sources import paths_in
         from roamcast.traces.write import Files
 
         return Files(list(paths_in(self.names)))
 
     @contextmanager
-    def read(self, settings: Settings) -> Iterator[tuple["Trace", "RejectionLog"]]:
+    def read(self, settings: Settings) -> Iterator[tuple[Trace, RejectionLog]]:
         """Read the files, and yield their events in time order with a log of rejected rows.
 
         Notes on how the files were read are printed first. When the block ends, the `--rejected`
@@ -79,7 +79,7 @@ class Traces:
         for example in rejections.examples:
             say(f"skipped {example}")
 
-    def whole(self, settings: Settings) -> tuple["pl.DataFrame", "RejectionLog"]:
+    def whole(self, settings: Settings) -> tuple[pl.DataFrame, RejectionLog]:
         """Return all events as one table in memory, with the log of rejected rows.
 
         With `--rejected`, the events are also run through an engine with no models, so that the

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Coroutine, Iterator
 from contextlib import aclosing, suppress
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -15,7 +15,6 @@ from roamcast.cli import options as o
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 
-Result = TypeVar("Result")
 SHOWN_FAULTS = 3  # How many malformed lines `publish` describes one by one.
 
 
@@ -111,7 +110,7 @@ def subscribe(
     say(f"{written:,} messages from {cluster.topic(topic)}")
 
 
-def run(work: Coroutine[Any, Any, Result]) -> Result:
+def run[Result](work: Coroutine[Any, Any, Result]) -> Result:
     """Run a coroutine that uses Kafka, and raise `RoamcastError` if Kafka fails."""
     import uvloop
     from aiokafka.errors import KafkaError

@@ -162,8 +162,8 @@ def replay(
 
 
 def summed(
-    outputs: Iterable["Output"], events: int, each: "Callable[[Output], object]", bar: bool = True
-) -> "Summary":
+    outputs: Iterable[Output], events: int, each: Callable[[Output], object], bar: bool = True
+) -> Summary:
     """Pass each of the engine's outputs to `each`, and return their combined summary.
 
     `events` is the total for the progress bar, which is hidden if `bar` is false.
@@ -179,7 +179,7 @@ def summed(
     return summary
 
 
-def _add_unread(summary: "Summary", rejections: "RejectionLog") -> None:
+def _add_unread(summary: Summary, rejections: RejectionLog) -> None:
     """Count the rows that could not be read as rejections in the summary."""
     for reason, n in rejections.unread.items():
         summary.reject_unread(reason, n)
@@ -187,8 +187,8 @@ def _add_unread(summary: "Summary", rejections: "RejectionLog") -> None:
 
 @contextmanager
 def _writing(
-    files: "Files", paths: _Paths, settings: Settings
-) -> Iterator[tuple["ForecastSink", "Callable[[Output], None]"]]:
+    files: Files, paths: _Paths, settings: Settings
+) -> Iterator[tuple[ForecastSink, Callable[[Output], None]]]:
     """Open the output files, and yield a sink for forecasts and a function that writes a batch."""
     from roamcast.stream.engine.stays import Ledger
     from roamcast.stream.messages.encoding import encode, encode_lines
@@ -197,7 +197,7 @@ def _writing(
     lines: list[bytes] = []
     ledger = Ledger(settings)
 
-    def write(output: "Output") -> None:
+    def write(output: Output) -> None:
         forecasts.write(b"\n".join([*lines, b""]))
         lines.clear()
         if visits:
@@ -220,7 +220,7 @@ def _writing(
 
 
 def _to_kafka(
-    traces: Traces, settings: Settings, cluster: "Cluster", speed: float | None, append: bool
+    traces: Traces, settings: Settings, cluster: Cluster, speed: float | None, append: bool
 ) -> None:
     """Read the input files, send their events to the locations topic and print the counts."""
     from roamcast.stream.engine.summary import Summary
@@ -234,7 +234,7 @@ def _to_kafka(
 
 
 async def _send(
-    trace: "Trace", settings: Settings, cluster: "Cluster", speed: float | None, append: bool
+    trace: Trace, settings: Settings, cluster: Cluster, speed: float | None, append: bool
 ) -> None:
     from roamcast.replay import send_to_kafka
     from roamcast.stream.kafka.clients import holds_events

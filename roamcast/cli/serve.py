@@ -123,7 +123,7 @@ def serve(
 
 
 def until_stopped(
-    service: "EmbeddedService",
+    service: EmbeddedService,
     access: Access,
     beside: Callable[[], Coroutine[Any, Any, None]] | None = None,
 ) -> None:

@@ -37,7 +37,7 @@ class _Working:
     ] = False
     access: Http
 
-    def run(self, job_on: Callable[["RedisNamespace"], "Job"], feeds: tuple[str, ...] = ()) -> None:
+    def run(self, job_on: Callable[[RedisNamespace], Job], feeds: tuple[str, ...] = ()) -> None:
         """Run a worker, with its HTTP server, until it is stopped; then print a summary.
 
         `job_on` builds the worker's job from the Redis namespace. `feeds` are the topics given with

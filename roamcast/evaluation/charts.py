@@ -5,14 +5,14 @@ They are built as XML elements, so that a name is always escaped and never read 
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 WIDTH, HEIGHT = 480, 300
 # The margins around the plot, in the same units as the width and the height.
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 16, 10, 44
 
-Point: TypeAlias = tuple[float, float]
+type Point = tuple[float, float]
 
 
 def tag(name: str, /, *children: Element | str | None, **attributes: object) -> Element:
@@ -42,14 +42,14 @@ class Axis(NamedTuple):
     scale: Callable[[float], float] = float
 
     @classmethod
-    def of_shares(cls, title: str, values: Sequence[float] = (1,)) -> "Axis":
+    def of_shares(cls, title: str, values: Sequence[float] = (1,)) -> Axis:
         """Return an axis of percentages, from 0 to the first tick that covers all `values`."""
         top = max(values, default=1)
         step = next(step for step in (0.02, 0.05, 0.1, 0.2, 0.25) if top <= 5 * step)
         return cls(title, [step * i for i in range(max(math.ceil(top / step - 1e-9), 1) + 1)])
 
     @classmethod
-    def logarithmic(cls, title: str, ticks: Sequence[float]) -> "Axis":
+    def logarithmic(cls, title: str, ticks: Sequence[float]) -> Axis:
         """Return a logarithmic axis with these ticks."""
         return cls(title, ticks, "{:,.4g}".format if ticks[0] < 1 else "{:,.0f}".format, math.log)
 

@@ -5,7 +5,7 @@ rows, so the rows are summed once for each user, and resampling the users is one
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
 import polars as pl
@@ -20,7 +20,7 @@ CALIBRATION_BINS = 10
 NOTICE_MIN = 5  # A forecast that comes this many minutes ahead leaves time to act on it.
 AHEAD = f"ahead_{NOTICE_MIN}_min"
 
-Figures: TypeAlias = dict[str, Any]
+type Figures = dict[str, Any]
 
 # These expressions read the rows that `runner.run_trial` returns.
 EXPLORED = pl.col("next_explored")

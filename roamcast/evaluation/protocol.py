@@ -5,7 +5,7 @@ Its decision is a `Trial`. This module holds what all protocols share, and the `
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import polars as pl
 
@@ -20,7 +20,7 @@ from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Visit
 
 # When a forecast is made: on arrival, on departure, or given the next visit's start time.
-Moment: TypeAlias = Literal["arrived", "departed", "given"]
+Moment = Literal["arrived", "departed", "given"]
 
 _VISITS = {
     "user": pl.String,

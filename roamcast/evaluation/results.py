@@ -38,7 +38,7 @@ def evaluate(
     protocol: str,
     trial: Trial,
     names: Sequence[str],
-    trained: "Trained | None" = None,
+    trained: Trained | None = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> Results:
     """Score the models in `names` on a trial, and HGARN too if `trained` is given.
@@ -115,7 +115,7 @@ def with_dates(rows: pl.DataFrame) -> pl.DataFrame:
     return rows.with_columns(times.cast(pl.Datetime("ms", "UTC")))
 
 
-def _unseen_by(trained: "Trained", trial: Trial, protocol: str) -> Trial:
+def _unseen_by(trained: Trained, trial: Trial, protocol: str) -> Trial:
     """Return the trial with each user's visits up to HGARN's last training visit unscored.
 
     This applies to every model, so that all are scored on the same moves. Raises RoamcastError if

@@ -184,7 +184,7 @@ class _Questions:
 def run_trial(
     trial: Trial,
     models: Sequence[ModelHost],
-    hgarn: "HgarnEngine | None" = None,
+    hgarn: HgarnEngine | None = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> pl.DataFrame:
     """Return a row for each forecast of a scored or sampled move, beside its outcome.

@@ -108,7 +108,7 @@ def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead
         return ""
     lines.insert(0, ["", *columns])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    padded = ("  ".join(map(str.ljust, line, widths, strict=False)).rstrip() for line in lines)
     return "\n  ".join([title, *padded])
 
 

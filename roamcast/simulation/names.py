@@ -3,9 +3,9 @@
 It imports no library, so that the command line can list the names without loading any.
 """
 
-from typing import Literal, TypeAlias
+from typing import Literal
 
-Device: TypeAlias = Literal[
+Device = Literal[
     "steady",
     "owntracks-ios",
     "owntracks-android",
@@ -15,4 +15,4 @@ Device: TypeAlias = Literal[
     "noisy",
     "tunnels",
 ]
-Disorder: TypeAlias = Literal["offline-2h", "offline-8h", "newest-first", "shuffled", "two-senders"]
+Disorder = Literal["offline-2h", "offline-8h", "newest-first", "shuffled", "two-senders"]

@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, NamedTuple, TypeVar
+from typing import IO, NamedTuple
 
 import polars as pl
 
@@ -22,8 +22,6 @@ from roamcast.traces.table import ORIGIN
 
 RUN_BYTES = 48 << 20  # A run is written to disk once its rows take this much memory.
 PAGE_ROWS = 4096  # A run is read back in pages of this many rows.
-
-Item = TypeVar("Item")
 
 
 class _Page(NamedTuple):
@@ -125,7 +123,7 @@ def _sorted(tables: list[pl.DataFrame]) -> pl.DataFrame:
     return table.in_time_order(pl.concat(tables, how="diagonal", rechunk=True))
 
 
-def ahead(items: Iterator[Item]) -> Iterator[Item]:
+def ahead[Item](items: Iterator[Item]) -> Iterator[Item]:
     """Yield the items, producing each next one on another thread while the caller works.
 
     An item that is None ends the iteration.

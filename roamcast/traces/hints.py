@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, get_args
 from zoneinfo import ZoneInfo
 
 from roamcast.models.errors import RoamcastError
 
-DateOrder: TypeAlias = Literal["dmy", "mdy", "ymd"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
 
 REQUIRED = ("user", "time", "lat", "lon")
 OPTIONAL = ("accuracy_m", "utc_offset_min", "place", "category", "until")
@@ -38,7 +38,7 @@ class Hints:
             raise RoamcastError(f"--date-order must be one of {', '.join(get_args(DateOrder))}")
         try:
             ZoneInfo(self.timezone or "UTC")
-        except (KeyError, ValueError, OSError):
+        except KeyError, ValueError, OSError:
             raise RoamcastError(
                 f"--timezone must be a name such as Europe/Paris, not {self.timezone}"
             ) from None

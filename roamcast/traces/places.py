@@ -91,7 +91,7 @@ def _area(feature: Any, where: str) -> Area:
         raise RoamcastError(f"{where}: an id or a category has {MAX_ID_LENGTH} characters at most")
     try:
         shape = shapely.geometry.shape(at(feature, "geometry"))
-    except (AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError):
+    except AttributeError, LookupError, TypeError, ValueError, shapely.errors.ShapelyError:
         raise RoamcastError(f"{where} has no geometry that can be read") from None
     west, south, east, north = shape.bounds
     if not (-360 <= west <= east <= 360 and -90 <= south <= north <= 90):

@@ -169,7 +169,7 @@ def _parse(text: str, order: DateOrder | None) -> tuple[float, float]:
     try:
         moment = _moment(text.strip(), order)
         offset = moment.utcoffset()
-    except (ValueError, ArithmeticError):
+    except ValueError, ArithmeticError:
         return np.nan, np.nan
     since = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
     offset_min = np.nan if offset is None else offset / timedelta(minutes=1)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from roamcast.stream.hgarn.engine import HgarnEngine
 
 
-def load(model: Path, settings: Settings | None = None) -> "Trained":
+def load(model: Path, settings: Settings | None = None) -> Trained:
     """Load the trained model in the folder `model`.
 
     Raises RoamcastError if PyTorch is missing, if the folder cannot be read, or if the model was
@@ -32,7 +32,7 @@ def load(model: Path, settings: Settings | None = None) -> "Trained":
     return trained
 
 
-def load_engine(model: Path | None, settings: Settings) -> "HgarnEngine | None":
+def load_engine(model: Path | None, settings: Settings) -> HgarnEngine | None:
     """Return an engine that runs the model in the folder `model`, or None if that is None."""
     if model is None:
         return None

@@ -2,7 +2,7 @@
 
 import secrets
 from contextlib import suppress
-from typing import Literal, TypeAlias
+from typing import Literal
 from urllib.parse import urlsplit
 
 from aiohttp import BasicAuth, web
@@ -10,7 +10,7 @@ from aiohttp import BasicAuth, web
 from roamcast.web.access import Access, is_loopback
 
 # The right that a route requires. "read" is full access, which includes erasing users.
-Right: TypeAlias = Literal["none", "post", "read"]
+Right = Literal["none", "post", "read"]
 
 
 class Refusal(Exception):

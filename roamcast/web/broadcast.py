@@ -4,13 +4,13 @@ import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.schema import Correction, Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
-Stream: TypeAlias = Literal["predictions", "corrections"]
+Stream = Literal["predictions", "corrections"]
 
 # How many verdicts are kept for each user, and for how many users.
 VERDICTS, USERS = 12, 20_000

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiokafka.errors import KafkaError
@@ -45,8 +45,6 @@ from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
 WATCHED_S = 600.0  # How long all workers' records are followed after someone last watched.
 STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -246,7 +244,7 @@ class ClusterService(Service):
         self._spare_replica = spare
         yield spare.crowd
 
-    async def _redis(self, work: Callable[[], Result]) -> Result:
+    async def _redis[Result](self, work: Callable[[], Result]) -> Result:
         """Run blocking Redis work on another thread, and raise `Unavailable` if Redis fails."""
         try:
             return await asyncio.to_thread(work)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeAlias, get_args
+from typing import get_args
 from urllib.parse import urlsplit
 
 import prometheus_client
@@ -23,7 +23,7 @@ from roamcast.web.ingest import is_a_fix
 from roamcast.web.live_map import LiveMap
 from roamcast.web.service import MODEL_FAILED, Service, Unavailable
 
-Handler: TypeAlias = Callable[[web.Request], Awaitable[web.StreamResponse]]
+type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def application(access: Access, monitor: Monitor, service: Service | None) -> web.Application:
@@ -147,7 +147,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status, why = 413, f"a body may have {MAX_RECORD_BYTES:,} bytes at most"
     except web.HTTPClientError as error:
         status, why = error.status, error.reason.lower()
-    except (web.RequestPayloadError, ConnectionError):
+    except web.RequestPayloadError, ConnectionError:
         status, why = 400, "the body could not be read"
     except ModelError as error:
         logging.getLogger("roamcast.web").error("%s", error)

@@ -4,12 +4,12 @@ It imports nothing of roamcast's, so that no change to the live types can alter 
 Each decoder takes a value without its checksum.
 """
 
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
-Rows: TypeAlias = np.ndarray[Any, Any]
+type Rows = np.ndarray[Any, Any]
 
 _PLACE = np.dtype(
     [
@@ -57,14 +57,12 @@ _TRACKER = np.dtype(
 )
 PROBATION_EVENTS = 5  # A tracker's `probation` counts down from this after a leap in time.
 
-_Moments: TypeAlias = tuple[float, float, float]
+type _Moments = tuple[float, float, float]
 # The times of the event, the departure, the start and the end; position, place, category, offset.
-_Step: TypeAlias = tuple[int, int, int, int, float, float, str | None, str | None, int | None]
-_CrowdPlace: TypeAlias = tuple[str, float, float, int]  # The id, the position and the category.
+type _Step = tuple[int, int, int, int, float, float, str | None, str | None, int | None]
+type _CrowdPlace = tuple[str, float, float, int]  # The id, the position and the category.
 # The topic, the key, the value, the partition, the time of receipt and the headers.
-_Record: TypeAlias = tuple[
-    str, bytes | None, bytes, int | None, int | None, list[tuple[str, bytes]]
-]
+type _Record = tuple[str, bytes | None, bytes, int | None, int | None, list[tuple[str, bytes]]]
 
 
 class History(NamedTuple):

@@ -22,7 +22,7 @@ class Connection:
             self._first: Any = redis.Redis.from_url(url, **_TIMEOUTS)
             # The client checks the URL's options only when it makes a connection object.
             self._first.connection_pool.make_connection()
-        except (ValueError, TypeError, redis.RedisError):
+        except ValueError, TypeError, redis.RedisError:
             raise RoamcastError(
                 "--state must be a URL such as redis://localhost:6379, with no unknown option"
             ) from None

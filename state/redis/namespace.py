@@ -61,7 +61,7 @@ class RedisNamespace:
         return self.connection.client
 
     @property
-    def hgarn(self) -> "RedisNamespace":
+    def hgarn(self) -> RedisNamespace:
         """A view of this namespace with the HGARN worker's partitions instead of the main ones.
 
         Those partitions store HGARN's user states where the main ones store histories.

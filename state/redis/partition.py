@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.history import ModelState
@@ -23,7 +23,6 @@ CHANGE_LOG_S = 60
 SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
 
 _SCRIPT = files(__package__).joinpath("partition.lua").read_text()
-Field = TypeVar("Field", str, bytes)
 
 
 class ResumeRequired(Exception):
@@ -211,6 +210,6 @@ class PartitionStore:
                 "a partition was claimed by another worker or by `forget`, or Redis is behind"
             )
 
-    def _read(self, key: str, fields: Sequence[Field]) -> dict[Field, bytes]:
+    def _read[Field: (str, bytes)](self, key: str, fields: Sequence[Field]) -> dict[Field, bytes]:
         values = self._client.hmget(key, fields) if fields else []
         return {name: value for name, value in zip(fields, values, strict=True) if value}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 from roamcast.models.base import Query
 from roamcast.models.crowd.crowd import Crowd
@@ -16,9 +16,9 @@ from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
 # Given a user, their visit's number, the trigger and its time, says what to ask of which model.
-QueryPlan: TypeAlias = Callable[[str, int, Trigger, int], Iterable[tuple[ModelHost, Query]]]
-ForecastSink: TypeAlias = Callable[[Forecast], object]
-HistoryLookup: TypeAlias = Callable[[Sequence[str]], Mapping[str, History]]
+type QueryPlan = Callable[[str, int, Trigger, int], Iterable[tuple[ModelHost, Query]]]
+type ForecastSink = Callable[[Forecast], object]
+type HistoryLookup = Callable[[Sequence[str]], Mapping[str, History]]
 
 
 class BatchModel(Protocol):

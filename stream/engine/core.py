@@ -195,4 +195,4 @@ def _changes(tracked: Tracked) -> Iterator[Change]:
     _, _, lat, lon, accuracy_m, _, until_ms, _, offset_min = events.columns
     fields = lat, lon, accuracy_m, until_ms, offset_min, events.place, events.category
     of_events = zip(*(field[at].tolist() for field in fields), strict=True)
-    return map(Change._make, map(tuple.__add__, tracked.changes.tolist(), of_events))
+    return map(Change._make, map(tuple.__add__, tracked.changes.tolist(), of_events, strict=True))

@@ -48,7 +48,7 @@ class CurrentVisit(msgspec.Struct, gc=False):
     departure: str = "departed"
 
     @classmethod
-    def in_history(cls, user: str, history: History, presumed: bool = False) -> "CurrentVisit":
+    def in_history(cls, user: str, history: History, presumed: bool = False) -> CurrentVisit:
         """Describe the latest visit in a user's history."""
         place, lat, lon = history.spots[history.here]
         move: MoveKind = "explore" if history.stmp.exploring else "return"
@@ -63,7 +63,7 @@ class CurrentVisit(msgspec.Struct, gc=False):
         )
 
     @classmethod
-    def of(cls, visit: Visit) -> "CurrentVisit":
+    def of(cls, visit: Visit) -> CurrentVisit:
         """Describe the visit that a record announces."""
         at = At(visit.place, visit.lat, visit.lon, visit.since, visit.move, visit.presumed)
         return cls(visit.id, visit.user, visit.visit, visit.profile, at)

@@ -24,7 +24,7 @@ class Summary:
     sparse_fixes: int = 0  # The fixes that came over an hour after the one before.
     shared_ids: list[str] = field(default_factory=list)  # Some ids that two devices seem to share.
 
-    def add(self, other: "Summary") -> None:
+    def add(self, other: Summary) -> None:
         """Add another summary's counts to this one."""
         self.events += other.events
         self.visits += other.visits

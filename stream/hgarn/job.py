@@ -129,7 +129,7 @@ class HgarnJob(Job):
             try:
                 visits.append(decode_visit(record.value or b""))
                 times_ms.append(receipt.received_ms(record))
-            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
                 summary.reject_unread("not_a_visit")
         users, last_ms = [visit.user for visit in visits], self._main.last_forgetting_ms()
         ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Collection
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
@@ -33,8 +33,6 @@ METADATA_MS = 5000  # Partitions that an operator adds are noticed within this t
 ADMIN_REQUEST_MS = 10_000
 FAILOVER_S = 30.0  # A cluster should have replaced a dead broker within this time.
 RETRY_S = 0.2
-
-Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -175,7 +173,9 @@ class Cluster:
         with needing("Read", name, group):
             return await self._ask(read)
 
-    async def _ask(self, request: Callable[[AIOKafkaAdminClient], Awaitable[Result]]) -> Result:
+    async def _ask[Result](
+        self, request: Callable[[AIOKafkaAdminClient], Awaitable[Result]]
+    ) -> Result:
         """Make an administrative request, and repeat it while the cluster replaces a broker."""
         deadline = time.monotonic() + FAILOVER_S
         while True:
@@ -219,7 +219,7 @@ class Cluster:
                 return Unreachable(f"{broker} refuses {variables}USERNAME and {variables}PASSWORD")
             except errors.UnsupportedSaslMechanismError:
                 return Unreachable(f"{broker} wants another {variables}SASL_MECHANISM")
-            except (errors.KafkaError, ssl.SSLError, ConnectionResetError, BrokenPipeError):
+            except errors.KafkaError, ssl.SSLError, ConnectionResetError, BrokenPipeError:
                 return Unreachable(
                     f"{broker} closes the connection: it may be starting, or want other TLS, "
                     f"another client certificate or SASL than {variables}* give"

@@ -30,5 +30,5 @@ def needing(right: Literal["Read", "Write"], topic: str, group: str = "") -> Ite
     except errors.GroupAuthorizationFailedError:
         raise Denied("Read", f"group {group}") from None
     # A producer that may write to no topic at all is refused in the name of the cluster.
-    except (errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError):
+    except errors.TopicAuthorizationFailedError, errors.ClusterAuthorizationFailedError:
         raise Denied(right, f"topic {topic}") from None

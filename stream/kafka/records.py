@@ -1,11 +1,11 @@
 """The Kafka records that roamcast reads and sends, and the headers that it puts on them."""
 
 from collections.abc import Sequence
-from typing import Literal, Protocol, TypeAlias
+from typing import Literal, Protocol
 
 import msgspec
 
-Topic: TypeAlias = Literal["locations", "predictions", "visits", "corrections", "rejected"]
+Topic = Literal["locations", "predictions", "visits", "corrections", "rejected"]
 
 # These are the headers of the records that roamcast itself puts on the locations topic.
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from operator import attrgetter, itemgetter
-from typing import Annotated, Any, NamedTuple, TypeAlias
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -24,11 +24,11 @@ MAX_RECORD_BYTES = 1_000_000
 MAX_RECORD_EVENTS = 20_000
 MAX_DEPTH = 100  # Brackets within an event may be nested this deep.
 
-EventLike: TypeAlias = Event | Mapping[str, Any]
+type EventLike = Event | Mapping[str, Any]
 
 _STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
-_Text: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
-_Number: TypeAlias = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+type _Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
+type _Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 
 
 class Unusable(NamedTuple):
@@ -58,14 +58,14 @@ class Decoded(NamedTuple):
             sender = self.senders[unusable.record] if self.senders else None
             return sender and sender[:MAX_ID_LENGTH]
 
-    def take(self, rows: list[int]) -> "Decoded":
+    def take(self, rows: list[int]) -> Decoded:
         """Return only the events at these indices, in that order. `unusable` is kept whole."""
         records, sources = [self.records[i] for i in rows], [self.sources[i] for i in rows]
         return self._replace(
             events=self.events.take(np.array(rows, np.int64)), records=records, sources=sources
         )
 
-    def in_time_order(self) -> "Decoded":
+    def in_time_order(self) -> Decoded:
         """Return the events sorted by time. Those of equal time keep their order."""
         times_ms = self.events.columns.time_ms
         is_sorted = (times_ms[1:] >= times_ms[:-1]).all()
@@ -236,7 +236,7 @@ def _adapted(json: bytes, sender: str | None, ignores_topic: bool) -> list[bytes
         if events and len(events) > 1:
             events.sort(key=lambda event: parse_time(str(event["time"]))[0])
         return None if events is None else list(map(orjson.dumps, events))
-    except (orjson.JSONDecodeError, orjson.JSONEncodeError):
+    except orjson.JSONDecodeError, orjson.JSONEncodeError:
         return None
 
 

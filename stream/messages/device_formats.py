@@ -5,13 +5,13 @@ decoded.
 """
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS
 from roamcast.models.units import MINUTE_MS
 from roamcast.stream.messages.events import UNREADABLE, parse_time
 
-Event: TypeAlias = dict[str, Any]
+type Event = dict[str, Any]
 
 # A message that was made longer than this after its fix is a heartbeat.
 HEARTBEAT_MS = MINUTE_MS

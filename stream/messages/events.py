@@ -40,7 +40,7 @@ class Events:
     def __len__(self) -> int:
         return len(self.columns.user)
 
-    def take(self, rows: Array) -> "Events":
+    def take(self, rows: Array) -> Events:
         """Return the events at these indices, with one entry in `users` for each."""
         user, *others = (column[rows] for column in self.columns)
         return Events(

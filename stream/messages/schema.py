@@ -5,16 +5,16 @@ tables all derive from them. docs/messages.md describes each field.
 """
 
 from datetime import datetime
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal
 
 import msgspec
 
 from roamcast.models.base import Activity, Lat, Lon, Place, Probability, Zone
 from roamcast.models.history.purpose import Profile
 
-MoveKind: TypeAlias = Literal["explore", "return"]
-Trigger: TypeAlias = Literal["arrived", "departed", "asked"]
-CorrectionKind: TypeAlias = Literal["retracted", "resumed", "found", "revised"]
+MoveKind = Literal["explore", "return"]
+Trigger = Literal["arrived", "departed", "asked"]
+CorrectionKind = Literal["retracted", "resumed", "found", "revised"]
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):

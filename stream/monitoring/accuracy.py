@@ -3,7 +3,7 @@
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from river import drift, metrics, stats, utils
 
@@ -31,7 +31,7 @@ class Verdict(NamedTuple):
 
 
 # A forecast's visit, decision and top place, and the verdict on its visit if that is presumed.
-_Awaited: TypeAlias = tuple[int, str, str | None, Verdict | None]
+type _Awaited = tuple[int, str, str | None, Verdict | None]
 _NONE: _Awaited = -1, "", None, None
 
 

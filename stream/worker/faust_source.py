@@ -15,7 +15,7 @@ import time
 from collections.abc import Collection, Coroutine, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any, TypeVar
+from typing import Any
 
 import faust
 from aiokafka import TopicPartition
@@ -43,7 +43,6 @@ GLANCE_S = 0.002
 # After a fetch from an invalid offset, the consumer pauses this long while the agent is busy.
 BACKOFF_S = 0.02
 
-Result = TypeVar("Result")
 _value = attrgetter("value")
 
 
@@ -215,7 +214,7 @@ class Consumer(driver.Consumer):
         if getattr(self._thread._consumer, "_coordinator", None):
             await self._on_thread(self._thread.check())
 
-    async def _on_thread(self, work: Coroutine[Any, Any, Result]) -> Result:
+    async def _on_thread[Result](self, work: Coroutine[Any, Any, Result]) -> Result:
         """Run a coroutine on the consumer's thread, and return its result.
 
         This bypasses Faust's own queue for such calls, which runs only two at once.

@@ -118,7 +118,7 @@ def test_a_backlog_shows_in_the_stays_before_another_event_comes():
 @pytest.mark.parametrize("events", [day() + day(1) + day(2), check_ins(range(0, 6000, 60))])
 def test_history_that_is_imported_after_going_live_comes_before_it(events):
     n = len(events) * 2 // 3
-    result = assert_as_if_in_order([*events[n:-1], *events[:n], events[-1]], events)
+    result = assert_as_if_in_order([*events[n:-3], *events[:n], *events[-3:]], events)
     assert not result.reasons
     assert "found" in {correction.kind for correction in result.output.corrections}
 

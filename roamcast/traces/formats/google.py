@@ -123,7 +123,7 @@ def _later(start: Any, minutes: Any) -> str | None:
     """Return the ISO 8601 time that is `minutes` after `start`, or None if either is invalid."""
     try:
         return (datetime.fromisoformat(start) + timedelta(minutes=float(minutes))).isoformat()
-    except (TypeError, ValueError, OverflowError):
+    except TypeError, ValueError, OverflowError:
         return None
 
 

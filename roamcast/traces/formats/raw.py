@@ -7,7 +7,7 @@ columns whose names begin with `#`, which say where a row came from and how to r
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from types import NoneType
-from typing import Any, TypeAlias
+from typing import Any
 
 import polars as pl
 
@@ -21,7 +21,7 @@ REASON, DETAIL, TEXT = "#reason", "#detail", "#text"
 TABLE_ROWS = 1 << 15  # Rows are gathered into tables of at least this many, except the last.
 MAX_KEYS = 200  # After this many distinct keys, only those with known names become columns.
 
-Record: TypeAlias = dict[str, Any]
+type Record = dict[str, Any]
 
 
 def unreadable(line: int, reason: str, detail: str, text: str) -> Record:
