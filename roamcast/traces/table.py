@@ -113,7 +113,7 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
         received_ms=_filled(received_ms)[: len(rows)],
         until_ms=column("until", 0),
         kind=names_place.view(np.uint8),
-        utc_offset_min=column("utc_offset_min", np.nan),
+        utc_offset_min=column("utc_offset_min", np.nan).astype(float, copy=False),
     )
     place, category = column("place", None), column("category", None)
     return Events(users.to_list(), columns, place, category)
