@@ -265,8 +265,11 @@ def _differences(old: list[Span], new: list[Span]) -> list[Difference]:
 
 
 def _outside(span: Span, cuts: list[tuple[int, int]]) -> Iterator[Span]:
-    """Yield the pieces of a visit that lie outside some periods, given in order of their start."""
-    for from_ms, to_ms in cuts if span.until_ms else ():
+    """Yield the pieces of a visit that lie outside some periods, given in order of their start.
+
+    A visit that an event gave is never cut.
+    """
+    for from_ms, to_ms in cuts if span.until_ms and span.unknown_ms else ():
         if from_ms < span.until_ms and to_ms > span.since_ms:
             if from_ms >= span.since_ms:
                 yield replace(span, until_ms=from_ms, is_whole=False)

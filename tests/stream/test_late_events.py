@@ -94,6 +94,12 @@ def test_a_check_in_that_lags_behind_the_fixes_parts_a_stay_as_it_would_have(at,
     assert stays_in(engine) == [(0, 0, at)] * (at > 10) + [(0, at, None), (0, at, 120)]
 
 
+def test_late_fixes_do_not_cut_a_stay_that_an_event_gave():
+    known = event(19, until=START_S + 59 * 60)
+    engine, _ = learned([event(43, 2000), known, event(55, 2000), event(39, 667), event(70, 2000)])
+    assert stays_in(engine) == [(0, 19, 59), (2, 43, None)]
+
+
 def test_a_late_check_in_during_a_presumed_stay_leaves_the_visits_in_order():
     engine, _ = learned([event(0), event(2)])
     engine.process(timers.passed(engine.users, (START_S + 3600) * 1000)[0])
