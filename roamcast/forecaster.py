@@ -115,7 +115,8 @@ class Forecaster:
         """Say that nobody has sent anything else before a time, and return the forecasts now due.
 
         A user who has been silent for long enough is presumed to have arrived. A `Forecaster`
-        reads no clock for that, so a live program calls this now and then.
+        reads no clock for that, so a live program calls this now and then. Late events that are
+        held are learned too.
 
         >>> forecaster = Forecaster("markov")
         >>> forecaster.learn_one({"user": "van-7", "time": "2024-05-01T08Z", "lat": 45, "lon": 4})
@@ -124,7 +125,7 @@ class Forecaster:
         >>> forecast.trigger, forecast.at.presumed
         ('arrived', True)
         """
-        return self._forecasts_from(timers.passed(self._embedded.users, _time_ms(time))[0])
+        return self._forecasts_from(timers.told(self._embedded.users, _time_ms(time)))
 
     def learn_many[Frame](
         self,

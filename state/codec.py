@@ -15,7 +15,7 @@ import numpy as np
 from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.bloom import BloomFilter
 from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
-from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents
+from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
 from roamcast.models.history.purpose import Ieip, Moments, Stmp, moments_of, variance_from
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
@@ -48,7 +48,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     expected_if_presumed: Expectation | None
     departed_ms: int
     is_resumed: bool
-    late: tuple[bytearray, int, list[HeldEvent], Device, int, list[HeldEvent]]
+    late: tuple[bytearray, int, list[HeldEvent], Device, int, Point, list[HeldEvent]]
     revision: int
     model_states: dict[str, ModelState]
 
@@ -88,6 +88,7 @@ def encode_history(history: History) -> bytes:
                 held,
                 late.device,
                 late.covered_ms,
+                late.first,
                 late.ahead,
             ),
             history.revision,

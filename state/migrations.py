@@ -92,7 +92,15 @@ def _history_1_to_2(data: bytes) -> bytes:
         chain=_packed_as(TRANSITION, history.chain),
         visits=_packed_as(VISIT, visits),
     )
-    late = b"", int(visits["since_ms"].max(initial=0)), held, (0.0, 0.0, 0.0, 0.0), 0, ()
+    late = (
+        b"",
+        int(visits["since_ms"].max(initial=0)),
+        held,
+        (0.0, 0.0, 0.0, 0.0),
+        0,
+        (0, 0.0, 0.0),
+        (),
+    )
     ended = visits[-1:][visits["stay_s"][-1:] >= 0]
     departed_ms = int((ended["since_ms"] + 1000 * ended["stay_s"].astype(int)).sum())
     return _pack((*history[:-1], None, None, departed_ms, False, late, 0, {}))

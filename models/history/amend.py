@@ -20,11 +20,14 @@ from roamcast.models.history.locate import EXCURSION_MS, located
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.tracking import tracker
+from roamcast.models.tracking.jumps import STILL_M
 from roamcast.models.tracking.loop import Columns, Reason, track
+from roamcast.models.tracking.stays import STRAY_M
 from roamcast.models.tracking.tracker import ARRIVED, CONFIRMED, DEPARTED, LOST, TRACKER, Rules
 from roamcast.models.units import SECOND_MS
 
 ONGOING = 2**62  # The end of a stay that is still under way.
+FOREIGN_FIXES = 2  # Fewer late fixes than this are never taken for those of another device.
 _NOWHERE = math.nan, math.nan  # The position at the end of a gap where there is no fix.
 
 
@@ -68,7 +71,8 @@ class Amendment(NamedTuple):
     visits: list[Span]
     differences: list[Difference]
     gaps: Array  # All the gaps that the history has afterwards.
-    too_fast: int  # How many of the late fixes were wild.
+    too_fast: int = 0  # How many of the late fixes were wild.
+    foreign: int = 0  # How many were left out because they seem to be from another device.
 
 
 def refusal(history: History, event: HeldEvent) -> Reason:
@@ -115,7 +119,7 @@ def rewinding(
 def withdrawal(history: History) -> Amendment:
     """Return the amendment that takes a history's latest visit back."""
     last = len(history.visits) - 1
-    return Amendment(last, [], _differences(spans(history, last), []), history.late.gaps.rows, 0)
+    return Amendment(last, [], _differences(spans(history, last), []), history.late.gaps.rows)
 
 
 def spans(history: History, first: int) -> list[Span]:
@@ -189,6 +193,8 @@ def _gap_at(history: History, time_ms: int) -> Gap | None:
     if row < len(visits):
         _, lat, lon = history.spots[visits["place"][row]]
         ends.append((int(visits["since_ms"][row]), lat, lon))
+    if time_ms < history.late.first[0]:
+        ends.append(history.late.first)
     end = min(reversed(ends), key=lambda point: point[0])
     return (start_ms, *_NOWHERE, *end) if start_ms < time_ms < end[0] else None
 
@@ -202,6 +208,10 @@ def _refilled(
     wrong_from_ms: int = ONGOING,
 ) -> Amendment:
     """Return the amendment that fills gaps with their fixes, and puts late visits in."""
+    # Only a device that reports by distance would be sure to show the way to a far spot.
+    by_distance = not history.late.device[0]
+    foreign = [gap for gap, fixes in filled.items() if by_distance and _is_elsewhere(gap, fixes)]
+    n_foreign = sum(len(filled.pop(gap)) for gap in foreign)
     runs = _runs(filled)
     cuts = [(run[0].time_ms, run[-1].time_ms) for run in runs]
     cuts += [(visit.time_ms, visit.until_ms or visit.time_ms + SECOND_MS) for visit in visits]
@@ -226,7 +236,24 @@ def _refilled(
     gaps = gaps[~np.isin(gaps["from_ms"], [gap[0] for gap in filled])]
     gaps = np.concatenate([gaps, np.array(finder.gaps, GAP)])
     gaps = gaps[gaps["from_ms"].argsort(kind="stable")]
-    return Amendment(first, new, _differences(old, new), gaps, finder.too_fast)
+    return Amendment(first, new, _differences(old, new), gaps, finder.too_fast, n_foreign)
+
+
+def _is_elsewhere(gap: Gap, fixes: list[HeldEvent]) -> bool:
+    """Tell whether late fixes all lie at one spot far from a silent stay, with no way between.
+
+    They are then from a device that was left somewhere, and must not replace the stay.
+    """
+
+    def metres(lat: float, lon: float, other_lat: float, other_lon: float) -> float:
+        return grid.distance_m(lat, lon, other_lat, other_lon, grid.shrink_at(lat))
+
+    return (
+        len(fixes) >= FOREIGN_FIXES
+        and metres(*gap[1:3], *gap[4:]) < STRAY_M
+        and metres(*gap[1:3], fixes[0].lat, fixes[0].lon) > 2 * STRAY_M
+        and all(metres(fix.lat, fix.lon, fixes[0].lat, fixes[0].lon) < STILL_M for fix in fixes)
+    )
 
 
 def _runs(filled: dict[Gap, list[HeldEvent]]) -> list[list[HeldEvent]]:
@@ -369,14 +396,15 @@ class _Finder:
             event, _, flags, time_ms, left_ms, since_ms, lat, lon, error_m, offset_min, *_ = change
             if flags & tracker.GAP:
                 self.gaps.append((*gap_start, *run[event][:3]))
-            if flags & (DEPARTED | LOST):
-                stays[-1].until_ms = left_ms
-                stays[-1].gone_ms = time_ms if flags & DEPARTED else 0
+            if flags & DEPARTED:
+                stays[-1].until_ms, stays[-1].gone_ms = left_ms, time_ms
             if flags & (ARRIVED | CONFIRMED):
                 offset = None if math.isnan(offset_min) else int(offset_min)
                 times_ms = since_ms + self._rules.dwell_ms, since_ms, int(last["inside_ms"])
                 step = Step(*times_ms, lat, lon, error_m, None, run[event].category, offset)
                 stays.append(self._located(step))
+            if flags & LOST:
+                stays[-1].until_ms = left_ms
         if taken and run[-1] is not taken[-1]:
             self.gaps.append((*taken[-1][:3], *run[-1][:3]))
         return stays

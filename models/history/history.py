@@ -145,6 +145,8 @@ class History:
     left_ms: int = field(init=False, default=0)  # When it ended, or 0 if that has not been seen.
     utc_offset_min: int = field(init=False, default=0)  # Its offset of local time.
     _name_bytes: int = field(init=False)
+    # How often the current visit has resumed from far away. It only warns, and so is not stored.
+    jumps_back: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
         self._index_names()
@@ -251,7 +253,7 @@ class History:
         self.stmp.learn(explored)
         self.ieip.learn(explored, since_ms)
         self.here, self.key, self.since_ms = row, key, since_ms
-        self.known_ms, self.left_ms = since_ms + unknown_s * SECOND_MS, 0
+        self.known_ms, self.left_ms, self.jumps_back = since_ms + unknown_s * SECOND_MS, 0, 0
         self.departed_ms, self.is_resumed, self.utc_offset_min = 0, False, utc_offset_min
 
     def depart(self, left_ms: int) -> None:

@@ -22,6 +22,7 @@ GAP = np.dtype(
     ]
 )
 type Gap = tuple[int, float, float, int, float, float]
+type Point = tuple[int, float, float]
 type Device = tuple[float, float, float, float]  # The fields of `tracker.DEVICE`.
 
 
@@ -51,6 +52,7 @@ class LateEvents:
     # How the device reported when the last of them came, and since when its fixes had had no gap.
     device: Device = (0.0, 0.0, 0.0, 0.0)
     covered_ms: int = 0
+    first: Point = (0, 0.0, 0.0)  # The user's first event that was not late.
     # The visits that were taken back with a wrong clock, in case that clock proves right after all.
     ahead: list[HeldEvent] = field(default_factory=list)
 

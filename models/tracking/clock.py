@@ -6,9 +6,7 @@ exceptions: a GPS receiver whose count of weeks has rolled over, and a clock tha
 
 from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Row
-from roamcast.models.tracking import device, stays
-from roamcast.models.tracking.stays import MAX_SILENCE_MS
-from roamcast.models.tracking.tracker import REWOUND, Fix, Rules
+from roamcast.models.tracking.tracker import REWOUND, Fix
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 
 CLOCK_SKEW_MS = 10 * MINUTE_MS  # How far apart two clocks may be that are both right.
@@ -16,7 +14,8 @@ CLOCK_SKEW_MS = 10 * MINUTE_MS  # How far apart two clocks may be that are both 
 ROLLOVER_MS = 1024 * 7 * DAY_MS
 # A date has rolled over if correcting it brings it this near before or after the user's clock.
 ROLLOVER_BEFORE_MS, ROLLOVER_AFTER_MS = 7 * DAY_MS, 90 * DAY_MS
-BACKLOG_MS = 20 * HOUR_MS  # An event that is less late than this never sets the clock back.
+# A longer step than this is a leap, if it is a fix that makes it, or if it is a visit.
+FIX_LEAP_MS, VISIT_LEAP_MS = 20 * HOUR_MS, 7 * DAY_MS
 LEAD = 2  # A leap is undone once the late events in a row outnumber those since it by this many.
 LEAP_EVENTS = 1000  # A leap is believed for good after this many events.
 
@@ -35,9 +34,11 @@ def corrected_ms(tracker: Row, time_ms: int, received_ms: int) -> int:
 
 
 @jit_inline
-def advance(tracker: Row, fix: Fix, received_ms: int) -> None:
-    """Make a fix the user's latest event."""
-    if fix.time_ms - tracker.time_ms > MAX_SILENCE_MS:
+def advance(tracker: Row, fix: Fix, is_visit: bool, received_ms: int) -> None:
+    """Make an event the user's latest."""
+    if not tracker.events:
+        tracker.first.time_ms, tracker.first.lat, tracker.first.lon = fix.time_ms, fix.lat, fix.lon
+    if fix.time_ms - tracker.time_ms > _leap_ms(is_visit):
         tracker.leap_ms, tracker.since_leap = tracker.time_ms, 0
     tracker.since_leap, tracker.behind = min(tracker.since_leap + 1, LEAP_EVENTS), 0
     tracker.time_ms, tracker.lat, tracker.lon = fix.time_ms, fix.lat, fix.lon
@@ -47,62 +48,33 @@ def advance(tracker: Row, fix: Fix, received_ms: int) -> None:
 
 
 @jit_inline
-def rewind_if_wrong(tracker: Row, fix: Fix, received_ms: int, rules: Rules, change: Row) -> bool:
-    """Set the clock back to a late event if it shows the clock to be wrong, and tell if it did."""
+def rewind_if_wrong(tracker: Row, fix: Fix, is_visit: bool, received_ms: int, change: Row) -> bool:
+    """Count a late event against the clock's last leap, and tell whether that undid the leap.
+
+    The late events must come in order, and outnumber the events since the leap. A user's first
+    event counts as a leap until a second has followed it.
+    """
     if tracker.is_prompt and received_ms >= tracker.time_ms - CLOCK_SKEW_MS:
         return False  # The time of receipt vouches for the clock.
-    if _count_against_leap(tracker, fix):
-        change.from_ms = tracker.leap_ms
-    elif _follows_a_misdated_fix(tracker, fix, rules):
-        change.from_ms = tracker.before_gap.time_ms
-    else:
-        return False
-    change.flags, change.left_ms = change.flags | REWOUND, tracker.time_ms
-    tracker.here.weight, tracker.outside = 0.0, 0
-    tracker.staying = tracker.presumed = False
-    tracker.time_ms, tracker.covered_ms = fix.time_ms, fix.time_ms
-    tracker.before_gap.time_ms = tracker.stray.time_ms = tracker.due_ms = 0
-    tracker.leap_ms, tracker.since_leap = 0, LEAP_EVENTS
-    return True
-
-
-@jit_inline
-def _count_against_leap(tracker: Row, fix: Fix) -> bool:
-    """Count a late event, and tell whether such events keep coming from before a long leap.
-
-    They must come in order, and outnumber the events since the leap. A user's first event counts
-    as a leap until a second has followed it.
-    """
-    is_in_leap = tracker.leap_ms < fix.time_ms < tracker.time_ms - MAX_SILENCE_MS
     is_believed = tracker.since_leap >= LEAP_EVENTS or (not tracker.leap_ms and tracker.events > 1)
-    if is_believed or not is_in_leap:
+    if is_believed or not tracker.leap_ms < fix.time_ms < tracker.time_ms - _leap_ms(is_visit):
         return False
     if not tracker.behind or fix.time_ms < tracker.late_ms:
         tracker.behind = 1
     elif fix.time_ms > tracker.late_ms:
         tracker.behind += 1
-    return bool(tracker.behind >= tracker.since_leap + LEAD)
+    if tracker.behind < tracker.since_leap + LEAD:
+        return False
+    change.flags |= REWOUND
+    change.from_ms, change.left_ms = tracker.leap_ms, tracker.time_ms
+    tracker.here.weight, tracker.outside = 0.0, 0
+    tracker.staying = tracker.presumed = False
+    tracker.time_ms, tracker.covered_ms = fix.time_ms, fix.time_ms
+    tracker.stray.time_ms = tracker.due_ms = 0
+    tracker.leap_ms, tracker.since_leap = 0, LEAP_EVENTS
+    return True
 
 
 @jit_inline
-def _follows_a_misdated_fix(tracker: Row, fix: Fix, rules: Rules) -> bool:
-    """Tell whether the latest fix alone was dated ahead, and belongs just before this late one.
-
-    Such a fix lies on the way from the one before it. A fix that overtook a backlog seldom does.
-    """
-    before = tracker.before_gap
-    if not before.time_ms or tracker.covered_ms != tracker.time_ms or not tracker.here.weight:
-        return False
-    ahead_ms = tracker.time_ms - fix.time_ms
-    if (
-        not tracker.in_order
-        or ahead_ms < BACKLOG_MS
-        or not 0 < fix.time_ms - before.time_ms < ahead_ms
-    ):
-        return False
-    detour_m = max(
-        stays.metres_from_latest(tracker, before), stays.metres_from_latest(tracker, fix)
-    )
-    return detour_m <= stays.metres_between(before, fix) + device.reach_m(
-        tracker.device, fix, rules
-    )
+def _leap_ms(is_visit: bool) -> int:
+    return VISIT_LEAP_MS if is_visit else FIX_LEAP_MS

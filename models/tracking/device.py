@@ -46,9 +46,9 @@ def learn_step(device: Row, gap_ms: int, step_m: float, is_still: bool) -> None:
 
 
 @jit_inline
-def learn_noise(device: Row, from_centre_m: float, step_m: float) -> None:
+def learn_noise(device: Row, from_centre_m: float, step_m: float, events: int) -> None:
     """Learn the noise from a fix of a stay. A stroll has short steps, and so is not noise."""
-    device.noise_m += (min(from_centre_m, step_m) - device.noise_m) / 8
+    device.noise_m += (min(from_centre_m, step_m) - device.noise_m) / min(events, 8)
 
 
 @jit_inline

@@ -10,6 +10,7 @@ from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS
 TOP_SPEED_M_PER_MS = 0.35  # This is faster than an airliner with the wind behind it.
 # For this long after a stay, nobody averages more than this speed, which is that of a fast train.
 START_MS, START_SPEED_M_PER_MS = 30 * MINUTE_MS, 0.1
+SPRINT_M, ROAD_SPEED_M_PER_MS = 6000.0, 0.04  # Nor do they get this far ahead of a fast car.
 SPIKE_M = 1000.0  # A jump shorter than this is accepted, however quick it is.
 # A jump longer than this is wild if nearly all of it comes from a coordinate changing its sign.
 MIRROR_M = 50_000.0
@@ -85,6 +86,7 @@ def _is_within_reach(tracker: Row, fix: Fix, step_m: float) -> bool:
 
 @jit_inline
 def _can_go(tracker: Row, distance_m: float, within_ms: int) -> bool:
-    is_starting = tracker.staying and within_ms < START_MS
-    speed_m_per_ms = START_SPEED_M_PER_MS if is_starting else TOP_SPEED_M_PER_MS
-    return distance_m <= SPIKE_M + speed_m_per_ms * within_ms
+    if tracker.staying and within_ms < START_MS:
+        range_m = min(START_SPEED_M_PER_MS * within_ms, SPRINT_M + ROAD_SPEED_M_PER_MS * within_ms)
+        return distance_m <= SPIKE_M + range_m
+    return distance_m <= SPIKE_M + TOP_SPEED_M_PER_MS * within_ms

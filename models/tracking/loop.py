@@ -137,7 +137,7 @@ def _track(
         if is_vague:
             reason = Reason.INACCURATE
         elif fix.time_ms < tracker.time_ms:
-            if not clock.rewind_if_wrong(tracker, fix, received_ms, rules, change):
+            if not clock.rewind_if_wrong(tracker, fix, is_visit, received_ms, change):
                 reason = _hold(tracker, fix, is_visit, received_ms, rules, change)
         elif not is_visit:  # Only the history can tell whether a visit is a repeat.
             if fix.time_ms == tracker.time_ms and not step_m:
@@ -155,7 +155,7 @@ def _track(
                 n += 1
                 change = changes[n]
             _follow(tracker, fix, step_m, is_visit, untils_ms[i], rules, change)
-            clock.advance(tracker, fix, received_ms)
+            clock.advance(tracker, fix, is_visit, received_ms)
             tracker.has_offset = not np.isnan(offsets_min[i])
             tracker.utc_offset_min = int(offsets_min[i]) if tracker.has_offset else 0
             tracker.due_ms = 0 if rules.cells else stays.due_ms(tracker, rules)
@@ -209,6 +209,8 @@ def _hold(
         return Reason.LATE
     change.flags |= LATE
     change.from_ms, change.left_ms = tracker.covered_ms or tracker.time_ms, tracker.time_ms
+    first = tracker.first
+    change.since_ms, change.lat, change.lon = first.time_ms, first.lat, first.lon
     tracker.amend_s = received_ms // SECOND_MS + PAUSE_S
     return Reason.NONE
 
@@ -216,9 +218,9 @@ def _hold(
 @jit_inline
 def _bridge_gap(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     """Deal with the time between the user's latest event and this one, if it is long."""
-    gap_ms, before = fix.time_ms - tracker.time_ms, tracker.before_gap
+    gap_ms = fix.time_ms - tracker.time_ms
     if not tracker.here.weight:
-        tracker.covered_ms, before.time_ms = fix.time_ms, 0
+        tracker.covered_ms = fix.time_ms
         return
     if gap_ms < min(rules.dwell_ms, GAP_MS):
         return
@@ -227,9 +229,7 @@ def _bridge_gap(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     wait_ms = rules.dwell_ms + stays.GRACE_MS if expects_late else stays.wait_ms(tracker, rules)
     if gap_ms > min(wait_ms, GAP_MS):
         change.flags |= GAP
-        change.from_ms = before.time_ms = tracker.time_ms
-        change.from_lat = before.lat = tracker.lat
-        change.from_lon = before.lon = tracker.lon
+        change.from_ms, change.from_lat, change.from_lon = tracker.time_ms, tracker.lat, tracker.lon
         tracker.covered_ms = fix.time_ms
     if gap_ms >= device.silence_ms(tracker.device, rules):
         stays.end_silence(tracker, fix, rules, change)

@@ -16,6 +16,7 @@ from roamcast.models.tracking.tracker import (
     ARRIVED,
     CONFIRMED,
     DEPARTED,
+    JUMPED,
     LOST,
     PRESUMED,
     RETRACTED,
@@ -29,7 +30,9 @@ LEAVE_MS = 2 * MINUTE_MS  # Fixes outside for this long are a departure, not a b
 CLEARLY_AWAY = 2.0  # A fix that is this many times the reach from a stay is not jitter.
 # A timer allows this much beyond the dwell time for the way to the next fix.
 GRACE_MS = 2 * MINUTE_MS
-MAX_SILENCE_MS = 7 * DAY_MS  # Nothing is inferred from a longer silence.
+MAX_SILENCE_MS = 7 * DAY_MS  # A longer silence is not counted as time at a place.
+PARKED_M = 2000.0  # If it ends this near to a presumed stay, that stay is kept all the same.
+NEW_DEVICE_EVENTS = 100
 STRAY_M = 1000.0  # A fix that is further than this from `here` has strayed.
 STRAY_MS = 2 * HOUR_MS  # Strays to one spot count as a series if they come within this time.
 SHARED_STRAYS = 5  # A series this long suggests a second device.
@@ -52,9 +55,9 @@ def follow_stays(tracker: Row, fix: Fix, step_m: float, rules: Rules, change: Ro
     gap_ms, from_here_m = fix.time_ms - tracker.time_ms, metres_to(here, fix)
     reach_m = device.reach_m(tracker.device, fix, rules)
     device.learn_step(tracker.device, gap_ms, step_m, step_m <= reach_m)
+    if tracker.staying and from_here_m <= reach_m * _noise_range(tracker, fix, gap_ms):
+        device.learn_noise(tracker.device, from_here_m, step_m, tracker.events)
     if from_here_m <= reach_m:
-        if tracker.staying:
-            device.learn_noise(tracker.device, from_here_m, step_m)
         _absorb(here, fix)
         tracker.inside_ms, tracker.outside = fix.time_ms, 0
     elif fix.area and fix.area == here.area:
@@ -86,6 +89,9 @@ def end_silence(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     """Credit the silence that a fix ends to the cluster in which it was spent."""
     here = tracker.here
     if fix.time_ms - tracker.time_ms > MAX_SILENCE_MS:
+        if tracker.presumed and tracker.events > 1 and metres_to(here, fix) < PARKED_M:
+            tracker.inside_ms = here.since_ms + rules.dwell_ms  # The user did stop there.
+            _arrive_if_dwelt(tracker, rules, change)
         end_stay(tracker, change)
         if change.flags & DEPARTED:
             change.flags ^= DEPARTED | LOST
@@ -175,7 +181,7 @@ def announce(change: Row, since_ms: int, lat: float, lon: float) -> None:
 
 
 @jit_inline
-def metres_from_latest(tracker: Row, fix: Fix | Row) -> float:
+def metres_from_latest(tracker: Row, fix: Fix) -> float:
     """Return the distance from the user's latest event to a fix."""
     shrink = tracker.here.shrink if tracker.here.weight else shrink_at(fix.lat)
     return distance_m(tracker.lat, tracker.lon, fix.lat, fix.lon, shrink)
@@ -196,6 +202,17 @@ def metres_between(one: Row, other: Row) -> float:
 @jit_inline
 def _is_at_a_stay(tracker: Row) -> bool:
     return bool(tracker.staying or tracker.presumed)
+
+
+@jit_inline
+def _noise_range(tracker: Row, fix: Fix, gap_ms: int) -> float:
+    """Return how many times the reach from a stay a fix may be, and still count as its noise.
+
+    A new device that states no accuracy may be far noisier than the radius allows for.
+    """
+    is_unknown = tracker.events < NEW_DEVICE_EVENTS and not fix.accuracy_m
+    is_routine = not tracker.outside and gap_ms < 2 * tracker.device.cadence_ms
+    return CLEARLY_AWAY if is_unknown and is_routine else 1.0
 
 
 @jit_inline
@@ -234,7 +251,7 @@ def _arrive_if_dwelt(tracker: Row, rules: Rules, change: Row) -> None:
 @jit_inline
 def _announce_here(tracker: Row, flag: int, change: Row) -> None:
     here = tracker.here
-    change.flags |= flag
+    change.flags |= flag | (JUMPED if tracker.stray.time_ms == here.since_ms else 0)
     change.since_ms, change.lat, change.lon = here.since_ms, here.lat, here.lon
     change.error_m = device.error_m(tracker.device)
 

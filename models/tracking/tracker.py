@@ -43,28 +43,30 @@ TRACKER = np.dtype(
         ("since_leap", "u2"),  # The number of events since `leap_ms`.
         ("behind", "u2"),  # The number of late events in a row that were dated after `leap_ms`.
         ("stray", POINT),  # The first fix of the latest run that was far from `here`.
-        ("before_gap", POINT),  # The fix before the latest gap.
-        ("covered_ms", "i8"),  # The end of that gap. Fixes cover all the time since.
-        ("leap_ms", "i8"),  # The clock before it last leapt by over `MAX_SILENCE_MS`, or 0.
+        ("first", POINT),  # The user's first event, which imported history is joined to.
+        ("covered_ms", "i8"),  # The end of the latest gap. Fixes cover all the time since.
+        ("leap_ms", "i8"),  # The clock before it last leapt, or 0.
         ("late_ms", "i8"),  # The time of the last late event.
         ("in_order", "u1"),  # The number of events that have moved the clock since, up to 255.
     ]
 )
 
 # These flags say what has happened to a user. Those of one change take effect in this order.
-# The event is older than the user's clock, which is `left_ms`. Fixes cover all since `from_ms`.
+# The event is older than the user's clock, which is `left_ms`. Fixes cover all since `from_ms`,
+# and the first event was at `since_ms`, `lat` and `lon`.
 LATE = 1
 REWOUND = 2  # The clock was wrongly at `left_ms`, and what follows `from_ms` is taken back.
 AMEND = 4  # Late events have paused, so the history can be amended.
 GAP = 8  # No fix came between `from_ms` and the event, so late ones may fill that time.
 RETRACTED = 16  # The presumed stay was none.
 DEPARTED = 32  # The stay ended at `left_ms`.
-LOST = 64  # The stay was last seen at `left_ms`, and too long a silence followed.
-CONFIRMED = 128  # The presumed stay is certain.
+CONFIRMED = 64  # The presumed stay is certain.
+LOST = 128  # The stay was last seen at `left_ms`, and too long a silence followed.
 PRESUMED = 256  # A stay is presumed to have begun at `since_ms`.
 ARRIVED = 512  # A visit began at `since_ms`.
 SHARED = 1024  # Two devices seem to share the user's id.
 TIMED = 2048  # A timer caused the change, and no event has a part in it.
+JUMPED = 4096  # The first fix of the stay was far from where the user had just been.
 CHANGE = np.dtype(
     [
         ("event", "i8"),  # The index of the event in its batch.

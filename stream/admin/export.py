@@ -111,6 +111,7 @@ def _history(history: History) -> dict[str, Any]:
         "gaps": [
             {k: None if v != v else v for k, v in gap.items()} for gap in _rows(late.gaps.rows)
         ],
+        "first_event": late.first,
         "late_events": [event._asdict() for event in (*late.held.values(), *late.ahead)],
         **({"model_states": model_states} if model_states else {}),
     }

@@ -16,6 +16,7 @@ from roamcast.models.tracking.tracker import (
     CONFIRMED,
     DEPARTED,
     GAP,
+    JUMPED,
     LATE,
     LOST,
     PRESUMED,
@@ -31,6 +32,7 @@ from roamcast.stream.engine.records import CurrentVisit, Departure, correction_r
 from roamcast.stream.messages.schema import CorrectionKind
 
 SPARSE_MS = HOUR_MS  # Stays cannot be told from journeys if most fixes are further apart than this.
+SHARED_JUMPS = 3  # Jumping back to one stay from far away this often suggests a second device.
 
 
 class Change(NamedTuple):
@@ -99,7 +101,7 @@ class Recorder:
         elif history.late.held and flags & ~(GAP | SHARED):
             self.amend(user, history, change.time_ms)
         # Late events may have retracted the presumed stay that the tracker now confirms.
-        is_news = flags & CONFIRMED and not (history.presumed or history.is_staying)
+        is_news = flags & CONFIRMED and not (history.presumed or history.is_staying or flags & LOST)
         if flags & ~ARRIVED:
             self._end(user, history, change)
         if history.late.ahead and change.time_ms >= history.late.ahead[0].time_ms:
@@ -108,6 +110,9 @@ class Recorder:
             step = locate.located(history, _after_latest(history, change.step()), self._settings)
             if locate.resumes(history, step):
                 self._resume(user, history, step)
+                history.jumps_back += flags & JUMPED > 0
+                if history.jumps_back == SHARED_JUMPS:
+                    self._output.summary.note_shared(user)
             elif flags & PRESUMED:
                 self._presume(user, history, step)
             elif not self._arrive(user, history, step) and not step.error_m and change.is_visit:
@@ -132,16 +137,23 @@ class Recorder:
         if flags & RETRACTED and history.presumed:
             self._retract(user, history, change.time_ms)
         # A presumed stay that only resumed a visit is taken back by ending that visit again.
-        elif flags & (RETRACTED | DEPARTED | LOST) and history.is_staying:
-            # Late events may have cut the stay so short that what is left of it is none.
-            if change.left_ms - history.since_ms < self._rules.dwell_ms:
-                self._carry_out(user, history, amend.withdrawal(history), change.time_ms)
-            else:
-                self._depart(user, history, change.left_ms, 0 if flags & LOST else change.time_ms)
+        elif flags & (RETRACTED | DEPARTED) and history.is_staying:
+            self._leave(user, history, change)
         if flags & CONFIRMED and (step := history.presumed):
             history.presumed = None
             self._arrive(user, history, step, is_news=False)
             history.expected, history.expected_if_presumed = history.expected_if_presumed, None
+        if flags & LOST and history.is_staying:
+            self._leave(user, history, change)
+
+    def _leave(self, user: str, history: History, change: Change) -> None:
+        """End the stay under way, or take it back if late events have left too little of it."""
+        if change.left_ms - history.since_ms < self._rules.dwell_ms:
+            self._carry_out(user, history, amend.withdrawal(history), change.time_ms)
+        else:
+            self._depart(
+                user, history, change.left_ms, 0 if change.flags & LOST else change.time_ms
+            )
 
     def _arrive(self, user: str, history: History, step: Step, is_news: bool = True) -> bool:
         """Begin a visit that is certain, unless it repeats the current one, and tell if it did."""
@@ -205,6 +217,7 @@ class Recorder:
         """Keep a late event until such events pause, or return why it cannot be used."""
         late, event = history.late, change.held_event()
         late.device, late.covered_ms = change.device, change.from_ms
+        late.first = change.since_ms, change.lat, change.lon
         if reason := amend.refusal(history, event):
             return reason
         if not late.hold(event):
@@ -250,8 +263,10 @@ class Recorder:
         ):
             self._retract(user, history, now_ms)  # A late visit has cut it in two.
         self._learner.amend(history, amendment)
-        if amendment.too_fast:
-            self._output.summary.rejections["too_fast"] += amendment.too_fast
+        if unused := amendment.too_fast + amendment.foreign:
+            self._output.summary.rejections["too_fast"] += unused
+        if amendment.foreign:
+            self._output.summary.note_shared(user)
         for difference in amendment.differences:
             self._publish(user, history, difference, now_ms)
 

@@ -26,6 +26,13 @@ def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
     return ticks([users.names[slot] for slot in slots.tolist()], due_ms[slots] + 1), slots
 
 
+def told(users: Users, time_ms: int) -> Events:
+    """Return a tick at an event time for each user who is due by then, or has late events held."""
+    due = passed(users, time_ms)[1].tolist()
+    slots = dict.fromkeys(due + np.flatnonzero(users.trackers.rows["amend_s"]).tolist())
+    return ticks([users.names[slot] for slot in slots], np.full(len(slots), time_ms))
+
+
 def expired(users: Users, now_ms: int) -> Events:
     """Return a tick for each user whose wait is over by the wall clock.
 

@@ -98,7 +98,7 @@ def test_a_short_excursion_does_not_split_a_stay():
     assert len({forecast["id"] for forecast in result.forecasts}) == 3
 
 
-@pytest.mark.parametrize("east_m", [40_000, 3e6])
+@pytest.mark.parametrize("east_m", [30_000, 3e6])
 def test_a_run_of_wild_fixes_neither_splits_a_stay_nor_invents_a_place(east_m):
     wild = stay(0, 60, every=5) + stay(60, 85, east_m, every=5) + stay(85, 120, every=5)
     assert run(wild).forecasts == run(stay(0, 120, every=5)).forecasts

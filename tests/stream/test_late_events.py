@@ -102,7 +102,7 @@ def test_late_fixes_do_not_cut_a_stay_that_an_event_gave():
 
 def test_a_late_check_in_during_a_presumed_stay_leaves_the_visits_in_order():
     engine, _ = learned([event(0), event(2)])
-    engine.process(timers.passed(engine.users, (START_S + 3600) * 1000)[0])
+    engine.process(timers.told(engine.users, (START_S + 3600) * 1000))
     run([event(1, place="a"), *stay(60, 80), *drive(80, 90, 0, 4000)], engine)
     assert stays_in(engine) == [(0, 1, None), (0, 1, 80)]
 
@@ -127,6 +127,27 @@ def test_history_that_is_imported_after_going_live_comes_before_it(events):
     result = assert_as_if_in_order([*events[n:-3], *events[:n], *events[-3:]], events)
     assert not result.reasons
     assert "found" in {correction.kind for correction in result.output.corrections}
+
+
+def by_distance(events):
+    """What a device that is silent at rest sends of some events."""
+    return [b for a, b in pairwise([event(-1, 999), *events]) if a["lon"] != b["lon"]]
+
+
+def test_an_import_just_after_the_first_live_fix_keeps_the_night_between_them():
+    old, new = by_distance(day(every=1))[1:], by_distance(day(1, every=1))[1:]
+    engine, _ = learned([new[0], *old, *new[1:]])
+    assert stays_in(engine) == stays_in(learned(old + new)[0])
+    assert [round(km) for km, _, _ in stays_in(engine)] == [6, 3, 0, 6, 3]
+
+
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_tablet_at_home_beside_a_phone_that_is_silent_at_rest_is_warned_of(in_order):
+    phone, tablet = by_distance(day(every=1) + day(1, every=1)), stay(0.5, 2 * DAY, every=30)
+    events = phone + tablet + stay(2 * DAY, 2 * DAY + 3)
+    engine, result = learned(sorted(events, key=lambda e: e["time"]) if in_order else events)
+    assert result.output.summary.shared_ids == ["u"]
+    assert in_order or [round(km) for km, _, _ in stays_in(engine)].count(6) == 2
 
 
 def test_a_lone_live_check_in_outlasts_an_import_that_looks_like_the_true_clock():
@@ -160,6 +181,13 @@ def test_one_fix_from_a_clock_that_is_ahead_locks_nobody_out(ahead_min, at):
     engine, result = learned([*events[: at + 1], wrong, *events[at + 1 :]])
     assert [km for km, _, _ in stays_in(engine)] == [0, 6, 3, 0, 6, 3, 0]
     assert result.forecasts[-1]["at"]["since"] == run(events).forecasts[-1]["at"]["since"]
+
+
+def test_several_fixes_from_a_clock_that_is_days_ahead_cost_no_arrival():
+    events = day() + day(1)
+    wrong = [each | {"time": each["time"] + 3 * 86_400} for each in events[60:63]]
+    _, result = learned([*events[:60], *wrong, *events[63:]])
+    assert [visit["id"] for visit in result.visits] == [v["id"] for v in run(events).visits]
 
 
 @pytest.mark.parametrize("wrong", [1, 4])

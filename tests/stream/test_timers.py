@@ -101,6 +101,21 @@ def test_where_fixes_are_far_apart_the_first_that_is_clearly_away_is_a_departure
     assert [(f["trigger"], f["time"][11:16]) for f in forecasts[1:]] == [("departed", "09:20")]
 
 
+@pytest.mark.parametrize(("wakes_m", "parked"), [(5600, [(5, 40, 50)]), (90_000, [])])
+def test_a_van_that_wakes_after_weeks_keeps_its_stop_if_it_is_still_there(wakes_m, parked):
+    engine = Engine(Settings("markov"))
+    run([*ARRIVING, event(30_000, wakes_m)], engine)
+    assert stays_in(engine) == [(0, 0, 30), *parked]
+
+
+def test_being_told_the_time_learns_the_late_events_that_are_held():
+    forecaster = Forecaster("markov")
+    for minute in 600, 610, 0:
+        forecaster.learn_one(event(minute, place=f"p{minute}"))
+    assert not forecaster.summary.corrections and not forecaster.advance_to(START_S + 86_400)
+    assert forecaster.summary.corrections == {"found": 1}
+
+
 def test_weeks_without_a_fix_are_no_stay():
     engine, later = Engine(Settings("markov")), 106 * 24 * 60
     run(stay(0, 30) + stay(later, later + 30), engine)

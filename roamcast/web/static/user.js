@@ -35,7 +35,7 @@ function describe({ forecast, visits, explorations, verdicts, utc_offset_min }, 
   };
 
   const date = local(forecast.time).toLocaleDateString("en-GB", { timeZone: "UTC", dateStyle: "medium" });
-  const where = trigger === "departed" ? `has left ${label(at.place)}` : `at ${label(at.place)} since ${clock(at.since)}`;
+  const where = trigger === "departed" ? `has left ${label(at.place)}` : `${at.presumed ? "probably " : ""}at ${label(at.place)} since ${clock(at.since)}`;
   const here = `${date}, in their local time: ${where}`;
   say("now", `${here}. ${count(explorations)} of ${count(visits)} visits were explorations.`);
   say("chance", forecast.p_explore === null ? (forecast.decision === "explore" ? "likely" : "unlikely") : percent(forecast.p_explore));
