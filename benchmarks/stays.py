@@ -17,7 +17,6 @@ import polars as pl
 from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.tracker import ARRIVED, CONFIRMED
-from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.city import HOUR_S
 from roamcast.stream.engine.core import Engine
@@ -26,9 +25,13 @@ from roamcast.traces import table
 REPEATS = 5
 
 
+def batches_of(frame):
+    now_ms = int(time.time() * 1000)
+    return (table.to_events(rows, now_ms) for rows in table.batches(table.normalise(frame)))
+
+
 def stays_only(frame):
-    engine, now_ms = Engine(Settings(), models=[]), int(time.time() * 1000)
-    batches = (table.to_events(rows, now_ms) for rows in table.batches(table.normalise(frame)))
+    engine, batches = Engine(Settings(), models=[]), batches_of(frame)
     tracked = (engine.track(events, engine.users.admit(events.users)) for events in batches)
     return sum(
         np.count_nonzero(batch.changes["flags"] & (ARRIVED | CONFIRMED)) for batch in tracked
@@ -36,8 +39,8 @@ def stays_only(frame):
 
 
 def ours(frame):
-    outputs = run_engine(Engine(Settings(), models=[]), table.normalise(frame))
-    return sum(len(output.visits) for output in outputs)
+    engine = Engine(Settings(), models=[])
+    return sum(len(engine.process(events).visits) for events in batches_of(frame))
 
 
 def theirs(frame):

@@ -31,6 +31,16 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
+    def copy(self) -> Table:
+        """Return a copy with room for one more row. Bytes are copied far quicker than fields."""
+        table = Table(
+            np.frombuffer(
+                bytearray(self.rows.tobytes() + bytes(self.rows.itemsize)), self.rows.dtype
+            )
+        )
+        table.rows = table.rows[:-1]
+        return table
+
     def append(self, row: Any) -> int:
         """Add a row and return its index."""
         n = len(self.rows)

@@ -37,7 +37,7 @@ def run_engine(
     rejections: RejectionLog | None = None,
     sink: ForecastSink | None = None,
 ) -> Iterator[Output]:
-    """Run tables of events through an engine, and yield the output of each batch.
+    """Run tables in time order through an engine, and yield the output of each batch.
 
     Rejected events are noted in `rejections`. A `sink` receives the forecasts in place of the
     outputs. Raises `ModelError` after the first batch in which a model fails.

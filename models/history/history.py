@@ -1,6 +1,7 @@
 """A user's history: their places, recent visits and transitions, each in a bounded table."""
 
-from dataclasses import dataclass, field, replace
+import copy
+from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
 
@@ -164,26 +165,24 @@ class History:
 
     def copy(self) -> History:
         """Return a copy that shares nothing that either of the two would change."""
-        return replace(
-            self,
-            names=self.names.copy(),
-            places=Table(self.places.rows.copy()),
-            chain=Table(self.chain.rows.copy()),
-            visits=Table(self.visits.rows.copy()),
-            dropped=BloomFilter(self.dropped.bits),
-            stmp=self.stmp.copy(),
-            ieip=self.ieip.copy(),
-            late=self.late.copy(),
-            model_states=self.model_states.copy(),
+        new = copy.copy(self)
+        new.names, new.rows, new.spots = self.names.copy(), self.rows.copy(), self.spots.copy()
+        new.places, new.chain, new.visits = (
+            self.places.copy(),
+            self.chain.copy(),
+            self.visits.copy(),
         )
+        new.stmp, new.ieip, new.late = self.stmp.copy(), self.ieip.copy(), self.late.copy()
+        new.dropped, new.model_states = BloomFilter(self.dropped.bits), self.model_states.copy()
+        return new
 
     def with_presumed(self) -> History:
         """Return a copy in which the presumed stay has begun."""
-        copy, step = self.copy(), self.presumed
+        new, step = self.copy(), self.presumed
         if step and (arrival := self.recognise(step)):
-            copy.arrive(arrival, step.error_m)
-        copy.presumed, copy.expected = None, self.expected_if_presumed
-        return copy
+            new.arrive(arrival, step.error_m)
+        new.presumed, new.expected = None, self.expected_if_presumed
+        return new
 
     def has_place_near(self, lat: float, lon: float, radius_m: float) -> bool:
         """Tell whether one of the user's places lies within a distance of a point."""

@@ -58,7 +58,7 @@ class LateEvents:
 
     def copy(self) -> LateEvents:
         """Return a copy that shares nothing that either of the two would change."""
-        return replace(self, gaps=Table(self.gaps.rows.copy()), held=self.held.copy())
+        return replace(self, gaps=self.gaps.copy(), held=self.held.copy())
 
     def hold(self, event: HeldEvent) -> bool:
         """Keep an event, and return False if one of that time and place is held already."""
