@@ -12,7 +12,7 @@ from roamcast.models.errors import ModelError, RoamcastError
 from roamcast.models.history.history import Arrival, History, ModelState
 from roamcast.models.settings import Settings
 
-MAX_USER_STATE_BYTES = 4096  # With a full history, a user's state then stays under 75 kB.
+MAX_USER_STATE_BYTES = 4096  # With a full history, a user's state then stays under 64 kB.
 _NOT_MODELS = sys.stdlib_module_names | {"roamcast"}
 
 

@@ -6,6 +6,7 @@ Changing either takes a migration, for which docs/architecture.md has the steps.
 """
 
 import struct
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,8 @@ from roamcast.state.checksum import CorruptState, add_crc
 from roamcast.state.migrations import read_value
 from roamcast.state.users import Users
 
+# Only a history with every table full is this large. Compressing it keeps a user under 64 kB.
+COMPRESSED_FROM_BYTES = 63_000
 _COUNT_KEY = struct.Struct("<Bqq")
 # The crowd keeps several latest visit times for a place, each in a numbered lane. This packs the
 # key of the place and the number of the lane.
@@ -53,7 +56,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     model_states: dict[str, ModelState]
 
 
-_decode_history = msgspec.msgpack.Decoder(_History).decode
+_decode_history = msgspec.msgpack.Decoder(_History | bytes).decode
 _decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes]).decode
 _decode_crowd_place = msgspec.msgpack.Decoder(CrowdPlace).decode
 _decode_counts = msgspec.msgpack.Decoder(
@@ -66,7 +69,7 @@ def encode_history(history: History) -> bytes:
     """Encode a user's history as one stored value."""
     stmp, ieip, late = history.stmp, history.ieip, history.late
     held = list(late.held.values())
-    return _encode(
+    data = _pack(
         _History(
             history.names,
             _packed(history.places.rows),
@@ -95,11 +98,14 @@ def encode_history(history: History) -> bytes:
             history.model_states,
         )
     )
+    return add_crc(data) if len(data) < COMPRESSED_FROM_BYTES else _encode(zlib.compress(data, 1))
 
 
 def decode_history(data: bytes) -> History:
     """Decode a stored history, migrating it first if it is in an older format."""
     stored = _decode_history(read_value("history", data))
+    if isinstance(stored, bytes):
+        stored = msgspec.msgpack.decode(zlib.decompress(stored), type=_History)
     exploring, run, explore_runs, return_runs = stored.stmp
     explored_ms, intervals_s = stored.ieip
     gaps, forgotten_ms, held = stored.late[:3]

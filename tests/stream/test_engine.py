@@ -10,8 +10,11 @@ from hypothesis import strategies as st
 from roamcast.models.base import Query
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import history as limits
+from roamcast.models.history import late
 from roamcast.models.history.history import place_key
+from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import ModelName, Settings
+from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
 from tests.support.helpers import NOW_MS, START_S, batch, event, run, stay
@@ -106,7 +109,7 @@ def test_no_event_moves_another_users_clock():
     assert not run([event(DAY, user="a"), event(0, user="b")]).reasons
 
 
-@pytest.mark.parametrize("name", ["p{}", "é" * 120 + "{}"], ids=["short", "long"])
+@pytest.mark.parametrize("name", ["p{}", "{:026}", "é" * 120 + "{}"], ids=["short", "full", "long"])
 def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     def at(minute, i):
         return event(minute, i % 50 * 300, i // 50 * 300, place=name.format(i))
@@ -116,7 +119,13 @@ def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     run(wandering, engine)
     history = engine.users.histories["u"]
     assert name.format(5) not in history.rows
-    assert len(codec.encode_history(history)) < 64_000
+    rng = np.random.default_rng(0)
+    history.model_states["own"] = 1, rng.bytes(MAX_USER_STATE_BYTES)
+    history.late.set_gaps(
+        np.frombuffer(rng.bytes(late.MAX_GAPS * late.GAP.itemsize), late.GAP).copy()
+    )
+    assert len(data := codec.encode_history(history)) < 64_000 - TRACKER.itemsize
+    assert codec.encode_history(codec.decode_history(data)) == data
     keys = [place_key(e["place"], round(e["lat"], 6), round(e["lon"], 6)) for e in wandering]
     assert history.visits.rows["key"][-limits.KEPT_VISITS :].tolist() == keys[-limits.KEPT_VISITS :]
     kept = history.visits.rows[history.visits.rows["place"] >= 0]
