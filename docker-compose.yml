@@ -82,6 +82,7 @@ services:
   hgarn-gpu:
     <<: *hgarn
     profiles: [gpu]
+    command: [hgarn, worker, /model, --gpu]
     deploy:
       resources:
         reservations:

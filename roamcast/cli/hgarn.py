@@ -145,6 +145,10 @@ def worker(
             max=900,
         ),
     ] = 20,
+    gpu: Annotated[
+        bool,
+        typer.Option("--gpu", help="Refuse to start without a CUDA GPU, instead of using the CPU."),
+    ] = False,
     zone_m: o.ZoneM = o.DEFAULT.zone_m,
 ) -> None:
     """Publish an HGARN forecast for each visit that the main workers find.
@@ -156,7 +160,14 @@ def worker(
     settings = Settings(zone_m=zone_m)
     require_torch()
 
+    import torch
+
     from roamcast.stream.hgarn.job import HgarnJob
+
+    if gpu and not torch.cuda.is_available():
+        raise RoamcastError(
+            "PyTorch finds no CUDA GPU: check the NVIDIA driver, or leave out --gpu"
+        )
 
     working.run(lambda store: HgarnJob(model, settings, store, batch, deadline_ms / 1000))
 

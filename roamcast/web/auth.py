@@ -1,11 +1,12 @@
 """The checks on a request: that no other site's page made it, and that it has the right token."""
 
 import secrets
+from base64 import b64decode
 from contextlib import suppress
 from typing import Literal
 from urllib.parse import urlsplit
 
-from aiohttp import BasicAuth, web
+from aiohttp import web
 
 from roamcast.web.access import Access, is_loopback
 
@@ -43,11 +44,14 @@ def may_read(request: web.Request, access: Access) -> bool:
     return not access.has_tokens or _matches(_token(request), access.token)
 
 
-def basic_auth(request: web.Request) -> BasicAuth | None:
-    """Return the request's basic authentication, or None if it is absent or malformed."""
+def basic_auth(request: web.Request) -> tuple[str, str]:
+    """Return the login and password of basic authentication, which are empty if there is none."""
+    scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     with suppress(ValueError):
-        return BasicAuth.decode(request.headers.get("Authorization", ""), "utf-8")
-    return None
+        if scheme.lower() == "basic":
+            login, _, password = b64decode(value.strip(), validate=True).decode().partition(":")
+            return login, password
+    return "", ""
 
 
 def _is_from_another_site(request: web.Request) -> bool:
@@ -79,8 +83,7 @@ def _token(request: web.Request) -> str:
     scheme, _, value = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         return value.strip()
-    basic = basic_auth(request)
-    return request.query.get("token") or (basic.password if basic else "")
+    return request.query.get("token") or basic_auth(request)[1]
 
 
 def _matches(given: str, token: str | None) -> bool:

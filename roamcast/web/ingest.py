@@ -93,8 +93,6 @@ class Post:
 def _login(request: web.Request, fields: Mapping[str, str]) -> str:
     """Return OwnTracks' user and device, or else the basic login name, or else nothing."""
     headers = request.headers
-    user = headers.get("X-Limit-U") or fields.get("u")
+    user = headers.get("X-Limit-U") or fields.get("u") or basic_auth(request)[0]
     device = headers.get("X-Limit-D") or fields.get("d")
-    if not user and "Authorization" in headers and (basic := basic_auth(request)):
-        user = basic.login
     return "/".join(filter(None, (user, device)))

@@ -80,6 +80,9 @@ class _App(faust.App):
         enable_kafka_producer = False
         enable_web = False  # Faust's web server would listen on every interface.
 
+    def _create_directories(self) -> None:
+        """Do nothing, since Faust would make folders in the working directory for unused tables."""
+
 
 async def run_worker(
     job: Job,

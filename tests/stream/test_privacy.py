@@ -163,6 +163,7 @@ def test_while_workers_run_and_after_redis_is_emptied(kafka, namespace, tmp_path
         live.wait_for(18, ":hgarn")
         assert not holds(store, "secret") and export(store, "b")["history"] == before
         assert len(live.raw("predictions")) == published == 36
+        assert not [path for path in tmp_path.iterdir() if path.is_dir()]
         for log in tmp_path.glob("*.log"):
             assert (
                 "45.7" not in log.read_text().replace(":45.7", "")
