@@ -13,9 +13,9 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
 from roamcast.state import codec
-from roamcast.state.redis.namespace import RedisNamespace, digest
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.redis.partition import Fenced, PartitionStore
-from roamcast.state.store import Commit
+from roamcast.state.store import Commit, digest
 from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
 from roamcast.stream.engine.announcer import BatchModel

@@ -203,7 +203,7 @@ class Forecaster:
         >>> forecaster.forget("van-7"), forecaster.export("van-7")
         (True, None)
         """
-        return self._embedded.forget(str(user))
+        return self._embedded.forget(str(user), clock.now_ms())
 
     def save(self, path: File) -> None:
         """Write all that has been learned to an SQLite file, which `roamcast serve` opens too."""

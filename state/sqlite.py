@@ -17,7 +17,7 @@ from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
-from roamcast.state.store import SCAN, Commit
+from roamcast.state.store import SCAN, Commit, digest
 
 _APPLICATION_ID = int.from_bytes(b"roam")
 # This is the version of the SQL schema. The version of the values in it is `formats.FORMAT`.
@@ -36,6 +36,7 @@ CREATE TABLE latest (key, lane, time_ms, PRIMARY KEY (key, lane)) WITHOUT ROWID;
 """
 # These tables have a row for each user.
 _BY_USER = "trackers", "histories", "forecasts"
+_FORGOTTEN = "forgotten "  # The names in `meta` that record an erasure begin with this.
 
 
 class SqliteStore:
@@ -135,6 +136,15 @@ class SqliteStore:
         if self.meta("unscrubbed"):
             self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
             self.set_meta("unscrubbed", "")
+
+    def note_forgotten(self, user: str, time_ms: int) -> None:
+        """Record when a user was forgotten, under a hash of their id."""
+        self.set_meta(_FORGOTTEN + digest(user).decode(), str(time_ms))
+
+    def forgotten_ms(self) -> dict[bytes, int]:
+        """Return when each erased user was last forgotten, by the `digest` of their id."""
+        rows = self._db.execute("SELECT * FROM meta WHERE name LIKE ?", (f"{_FORGOTTEN}%",))
+        return {name.removeprefix(_FORGOTTEN).encode(): int(time_ms) for name, time_ms in rows}
 
     def use_with(self, options: Mapping[str, object]) -> None:
         """Record the settings in use. If they have changed, delete the stored forecasts."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from hashlib import blake2b
 from typing import Protocol
 
 from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
@@ -60,3 +61,8 @@ class Store(UserStore, Protocol):
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         """Yield each place that the store's users have visited, with its key."""
+
+
+def digest(user: str) -> bytes:
+    """Return the hash that is stored in place of a forgotten user's id."""
+    return blake2b(user.encode(), digest_size=16).hexdigest().encode()

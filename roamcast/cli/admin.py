@@ -12,6 +12,7 @@ from roamcast.cli.pubsub import run
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
+from roamcast.stream import clock
 
 if TYPE_CHECKING:
     from roamcast.state.redis.namespace import RedisNamespace
@@ -108,13 +109,12 @@ def forget(
 ) -> None:
     """Erase a user from the stored state and from running workers.
 
-    If the user sends more events later, they are treated as a new user.
+    Their events that are dated before now stay ignored. A later one starts them afresh.
     """
     if _is_a_file(state):
         with _embedded(state) as embedded:
-            say(
-                "The user is forgotten." if embedded.forget(user) else f"{state} did not know them."
-            )
+            known = embedded.forget(user, clock.now_ms())
+        say("The user is forgotten." if known else f"{state} did not know them.")
         return
 
     from roamcast.stream.admin import erasure

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from roamcast.models.errors import BadRequest, ModelError
 from roamcast.models.history.history import History
@@ -78,6 +79,14 @@ class EmbeddedService(Service):
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
+        is_forgotten = self._embedded.is_forgotten(decoded.events)
+        forgotten, kept = (
+            np.flatnonzero(is_forgotten).tolist(),
+            np.flatnonzero(~is_forgotten).tolist(),
+        )
+        if forgotten:  # These are not among the kept rejections, which would hold their positions.
+            self.monitor.summary.reject_unread("forgotten", len(forgotten))
+            decoded = decoded.take(kept)
         output, batch = self._process(decoded.events) if decoded.sources else (Output(), None)
         # These are kept before the pause below, so that an erasure during it finds them.
         self._rejections.add(decoded, output.rejected)
@@ -87,7 +96,9 @@ class EmbeddedService(Service):
             self._commit(batch)
         for unusable in decoded.unusable:
             self.monitor.summary.reject_unread(unusable.reason.name.lower())
-        return output.rejected
+        return [(kept[i], why) for i, why in output.rejected] + [
+            (i, "forgotten") for i in forgotten
+        ]
 
     async def rejections(self, user: str | None) -> list[Rejection]:
         """Return the latest rejections of one user, or of everyone, newest first."""
@@ -127,7 +138,7 @@ class EmbeddedService(Service):
         self.broadcast.forget(user)
         self._rejections.forget(user)
         with self._state() as embedded:
-            return embedded.forget(user)
+            return embedded.forget(user, clock.now_ms())
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of the most recently active users, as a list of one item."""

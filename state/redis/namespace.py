@@ -4,7 +4,6 @@ import copy
 import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from roamcast.models.tables import Array
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.redis.connection import Connection
 from roamcast.state.redis.partition import PartitionStore
+from roamcast.state.store import digest
 
 # A worker that has sent no heartbeat for this long no longer counts as holding its partitions.
 HELD_S = 10
@@ -173,7 +173,7 @@ class RedisNamespace:
     def forgotten_ms(self, digests: Sequence[bytes]) -> list[int]:
         """Return when the user behind each digest was last forgotten, or 0 if never.
 
-        That user's events must be ignored if they were received at or before this time.
+        That user's events must be ignored if they were dated or received by this time.
         """
         times_ms = self.client.zmscore(self._forgotten, digests) if digests else []
         return [int(time_ms or 0) for time_ms in times_ms]
@@ -183,14 +183,20 @@ class RedisNamespace:
         found = self.client.zrevrange(self._forgotten, 0, 0, withscores=True)
         return int(found[0][1]) if found else 0
 
-    def is_ignored(self, users: Sequence[str], received_ms: Array, last_ms: int) -> Array:
-        """Return for each event whether it was received by the time its user was forgotten.
+    def is_ignored(self, users: Sequence[str], times_ms: Array, last_ms: int) -> Array:
+        """Return for each event whether its user was forgotten at or after its time.
 
-        `last_ms` is the result of `last_forgetting_ms`. Events received after it need no look-up.
+        `last_ms` is the result of `last_forgetting_ms`. Events after it need no look-up.
         """
-        ignored, old = np.zeros(len(users), bool), np.flatnonzero(received_ms <= last_ms)
-        forgotten_ms = np.array(self.forgotten_ms([digest(users[i]) for i in old.tolist()]))
-        ignored[old] = (forgotten_ms > 0) & (received_ms[old] <= forgotten_ms)
+        ignored, old = np.zeros(len(users), bool), np.flatnonzero(times_ms <= last_ms)
+        if last_ms and len(old):
+            names = list(map(users.__getitem__, old.tolist()))
+            distinct = list(set(names))
+            by_user = dict(
+                zip(distinct, self.forgotten_ms(list(map(digest, distinct))), strict=True)
+            )
+            forgotten_ms = np.array(list(map(by_user.__getitem__, names)))
+            ignored[old] = (forgotten_ms > 0) & (times_ms[old] <= forgotten_ms)
         return ignored
 
     def _raise_mark(self) -> None:
@@ -209,8 +215,3 @@ class RedisNamespace:
     @property
     def _forgotten(self) -> str:
         return f"{self.namespace}:forgotten"
-
-
-def digest(user: str) -> bytes:
-    """Return the hash that is stored in place of a forgotten user's id."""
-    return blake2b(user.encode(), digest_size=16).hexdigest().encode()

@@ -10,11 +10,16 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
+import numpy as np
+
 from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, negated_counts, places_in
+from roamcast.models.tables import Array
+from roamcast.models.tracking.clock import CLOCK_SKEW_MS, ROLLOVER_MS
+from roamcast.models.tracking.loop import Columns
 from roamcast.state import codec
-from roamcast.state.redis.namespace import RedisNamespace, digest
+from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.redis.partition import Fenced, ResumeRequired
-from roamcast.state.store import Commit, Store
+from roamcast.state.store import Commit, Store, digest
 from roamcast.state.tracker_cache import TrackerCache, idle_users
 from roamcast.state.users import Users
 from roamcast.stream import clock
@@ -34,7 +39,7 @@ USERS_PER_COMMIT = 1000
 def forget(store: RedisNamespace, user: str, now_ms: Callable[[], int]) -> int:
     """Erase a user from every partition, and return the time at which they count as forgotten.
 
-    From then on, workers ignore the user's events that were received at or before that time. A
+    From then on, workers ignore the user's events that were dated or received by that time. A
     marker that says so is left in each partition's outbox.
     """
     # This comes first, or events that still wait on the topic would bring the user back.
@@ -67,6 +72,15 @@ def expire(store: RedisNamespace, claim: Claim, users: Sequence[str]) -> None:
         some = users[start : start + USERS_PER_COMMIT]
         _erase(some, claim)
         store.disown(some)
+
+
+def dated_ms(events: Columns) -> Array:
+    """Return for each event the time by which an erasure of its user cancels it.
+
+    That is its own time, so that a retry cannot bring it back, or its receipt if that is earlier.
+    """
+    has_rolled_over = abs(events.time_ms + ROLLOVER_MS - events.received_ms) <= CLOCK_SKEW_MS
+    return np.minimum(events.time_ms + ROLLOVER_MS * has_rolled_over, events.received_ms)
 
 
 def marker(user: str, time_ms: int, partition: int) -> OutgoingRecord:

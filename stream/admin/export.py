@@ -9,8 +9,8 @@ from roamcast.models.history.history import History
 from roamcast.models.tables import Array
 from roamcast.state import codec
 from roamcast.state.hgarn import decode_user_state
-from roamcast.state.redis.namespace import RedisNamespace, digest
-from roamcast.state.store import Store
+from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.state.store import Store, digest
 from roamcast.state.users import Users
 from roamcast.stream.worker import outbox
 

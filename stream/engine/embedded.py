@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
+from roamcast.models.tables import Array
 from roamcast.state.sqlite import SqliteStore
+from roamcast.state.store import digest
 from roamcast.state.tracker_cache import idle_users
 from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
@@ -43,6 +47,7 @@ class EmbeddedEngine:
         engine = Engine(self.settings, crowd, self._models, batch_model=self.hgarn)
         self._stateful = StatefulEngine(self.store, engine)
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
+        self._forgotten_ms = self.store.forgotten_ms()
 
     @property
     def users(self) -> Users:
@@ -111,9 +116,19 @@ class EmbeddedEngine:
         held = export.held_in(self.store, user)
         return export.of(user, held, self._published(user))
 
-    def forget(self, user: str) -> bool:
-        """Erase a user, and return whether they were known."""
+    def is_forgotten(self, events: Events) -> Array:
+        """Return for each event whether it is from before an erasure of its user."""
+        if not self._forgotten_ms:
+            return np.zeros(len(events), bool)
+        by_user = np.array([self._forgotten_ms.get(digest(user), 0) for user in events.users], int)
+        forgotten_ms = by_user[events.columns.user]
+        return (forgotten_ms > 0) & (erasure.dated_ms(events.columns) <= forgotten_ms)  # type: ignore[no-any-return]
+
+    def forget(self, user: str, now_ms: int) -> bool:
+        """Erase a user, note when, and return whether they were known."""
         known = self.export(user) is not None
+        self.store.note_forgotten(user, now_ms)
+        self._forgotten_ms[digest(user)] = now_ms
         if known:
             try:
                 self.store.commit(erasure.without([user], self.store), {})

@@ -7,7 +7,8 @@ import numpy as np
 
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS
 from roamcast.models.tracking.loop import TICK
-from roamcast.state.redis.namespace import RedisNamespace, digest
+from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.state.store import digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.engine import timers
@@ -70,7 +71,7 @@ class Partition(Claim):
         users, columns = decoded.events.users, decoded.events.columns
         is_tick = columns.kind == TICK
         self._ticked.difference_update(users[i] for i in is_tick.nonzero()[0])
-        ignored = self._store.is_ignored(users, columns.received_ms, self._last_forgetting_ms)
+        ignored = self._store.is_ignored(users, erasure.dated_ms(columns), self._last_forgetting_ms)
         markers, forgotten = [], []
         if ignored.any():
             forgotten = np.flatnonzero(ignored & ~is_tick).tolist()
@@ -93,9 +94,9 @@ class Partition(Claim):
     def _renewed_markers(
         self, ignored: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
-        """Return new markers for forgotten users whose old events were copied here afterwards.
+        """Return new markers for forgotten users whose old events were sent here afterwards.
 
-        Retention would delete the first marker before such copies, and a rebuild would then apply
+        Retention would delete the first marker before such events, and a rebuild would then apply
         them.
         """
         sent_ms = dict(

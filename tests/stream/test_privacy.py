@@ -92,9 +92,11 @@ def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh
     take(opened(store), days_of("secret"))
     forget(store, "secret")
     partition = opened(store)
-    backlog = records(days_of("secret", 6), partition.stored.offset)
-    backlog[-1].timestamp += 1
-    summary = partition.apply(backlog).summary
+    later = event(0, user="secret", place="a") | {"time": NOW_MS + 1}
+    retried = records([*days_of("secret")[:5], later], partition.stored.offset)
+    for record in retried:
+        record.timestamp += 1000
+    summary = partition.apply(retried).summary
     assert (summary.rejections, summary.visits) == ({"forgotten": 5}, 1)
     backlog = records(days_of("secret", 20), partition.stored.offset)
     assert partition.apply(backlog).summary.rejections == {"forgotten": 6}
