@@ -4,10 +4,11 @@ Its values are encoded in the same way as those in Redis.
 """
 
 import sqlite3
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import orjson
 
@@ -87,6 +88,13 @@ class SqliteStore:
         """Copy this store to a state file, replacing what the file holds in one transaction."""
         with closing(SqliteStore.open(path, "to be replaced")) as other:
             self._db.backup(other._db)
+
+    def snapshot(self) -> IO[bytes]:
+        """Return a temporary state file, already unlinked, that holds all that is committed."""
+        beside = Path(self._name).parent if isinstance(self._name, Path) else None
+        with tempfile.TemporaryDirectory(prefix=".roamcast-", dir=beside) as folder:
+            self.save(path := Path(folder, "state.db"))
+            return path.open("rb")
 
     def check(self, rule: str) -> None:
         """Raise `RoamcastError` if the store has a later format, or another grid or visit rule.

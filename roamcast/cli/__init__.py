@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from roamcast.cli import admin, demo, evaluate, hgarn, pubsub, replay, serve, worker
+from roamcast.cli import admin, backup, demo, evaluate, hgarn, pubsub, replay, serve, worker
 from roamcast.cli.groups import ungrouped
 from roamcast.models.errors import RoamcastError
 
@@ -28,6 +28,7 @@ for command in (
     replay.replay,
     evaluate.evaluate,
     serve.serve,
+    backup.backup,
     pubsub.publish,
     pubsub.subscribe,
     worker.worker,

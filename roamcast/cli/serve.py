@@ -1,6 +1,7 @@
 """The `serve` command, and the HTTP options that it shares with workers."""
 
 import gc
+import os
 import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -13,11 +14,12 @@ from roamcast.cli import options as o
 from roamcast.cli.groups import Group
 from roamcast.cli.terminal import say
 from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import inherited_options
+from roamcast.models.settings import Settings, inherited_options
 from roamcast.training.loading import load_engine
 from roamcast.web.access import PORT, TILES, Access, tokens_in
 
 if TYPE_CHECKING:
+    from roamcast.state.sqlite import SqliteStore
     from roamcast.web.embedded_service import EmbeddedService
 
 
@@ -90,15 +92,23 @@ def serve(
             metavar="FILE",
         ),
     ] = "roamcast.db",
+    reset_options: Annotated[
+        bool,
+        typer.Option(
+            "--reset-options",
+            help="Ignore the tokens, the named places and the model options that the state file "
+            "was last used with.",
+        ),
+    ] = False,
     hgarn: o.Hgarn = None,
     settings: o.Forecasting,
     access: Http,
 ) -> None:
     """Accept location events over HTTP, and show forecasts on a live map.
 
-    It runs as one process, with no Kafka and no Redis. Model and visit options
-    that you omit keep the values last used with the state file, but a model of
-    your own must be given each time.
+    It runs as one process, with no Kafka and no Redis. Tokens, named places, and
+    model and visit options that you omit keep the values last used with the
+    state file, but a model of your own and --hgarn must be given each time.
     """
     if "://" in state:
         raise RoamcastError(
@@ -114,12 +124,39 @@ def serve(
     store = SqliteStore.open(Path(state), settings.visit_rule)
     sources = {name: context.get_parameter_source(name) for name in settings.options}
     given = [name for name, source in sources.items() if not source or source.name != "DEFAULT"]
+    if reset_options:  # The visit options stay, since the state is bound to them.
+        given += ["model", "zone_m", "explore_threshold"]
+    else:
+        settings, access = _as_last_time(store, settings, access)
     settings = replace(settings, **inherited_options(store.options(), given, state))
     models, batch_model = [host_for(settings)], load_engine(hgarn, settings)
     service = EmbeddedService(EmbeddedEngine(store, settings, models, batch_model))
+    store.set_meta("tokens", ":".join(access.hashes))
+    store.set_meta(
+        "places", os.fsencode(settings.places.file.absolute()) if settings.places else b""
+    )
     warm_up(settings)
     until_stopped(service, access)
     say(service.monitor.summary)
+
+
+def _as_last_time(
+    store: SqliteStore, settings: Settings, access: Access
+) -> tuple[Settings, Access]:
+    """Fill in the named places and the tokens that are not given, from the last start."""
+    full, _, posting = str(store.meta("tokens") or "").partition(":")
+    if (full and not access.token) or (posting and not access.post_token):
+        say("The tokens of the last start still hold. Pass --reset-options to drop them.")
+    if not settings.places and (file := store.meta("places")):
+        from roamcast.traces.places import read_places
+
+        try:
+            settings = replace(settings, places=read_places(Path(os.fsdecode(file))))
+        except RoamcastError as error:
+            raise RoamcastError(
+                f"{error}; those were the last --places: give others, or pass --reset-options"
+            ) from None
+    return settings, replace(access, remembered=(full, posting))
 
 
 def until_stopped(

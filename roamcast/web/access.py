@@ -8,7 +8,8 @@ import os
 import secrets
 import tempfile
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from hashlib import sha256
 from pathlib import Path
 
 from roamcast.models.errors import RoamcastError
@@ -32,6 +33,8 @@ class Access:
     token: str | None = None  # The token that allows every request.
     post_token: str | None = None  # The token that allows only posting events.
     tiles: str = TILES  # The URL of street tiles, fetched only if a viewer turns them on.
+    # The hashes of the two tokens that a server was last started with, for those not given now.
+    remembered: tuple[str, str] = ("", "")
 
     def __post_init__(self) -> None:
         if not (self.has_tokens or is_loopback(self.host)):
@@ -39,17 +42,28 @@ class Access:
                 f"on {self.host or 'every address'}, anyone could read where users are: "
                 "set ROAMCAST_TOKEN, or pass --token-file FILE to have tokens made"
             )
-        if self.token and self.token == self.post_token:
+        if self.has_tokens and len(set(self.hashes)) == 1:
             raise RoamcastError(
                 "--post-token must differ from --token, which can also read users' data"
             )
         if not (self.tiles.startswith(("http://", "https://")) and "{z}" in self.tiles):
             raise RoamcastError(f"--tiles-url must be a URL such as {TILES}")
 
+    @cached_property
+    def hashes(self) -> tuple[str, str]:
+        """The hashes of the full token and of the token for posting, each empty if not set."""
+        full, posting = self.remembered
+        return hash_of(self.token) or full, hash_of(self.post_token) or posting
+
     @property
     def has_tokens(self) -> bool:
         """Whether either token is set, so that requests must carry one."""
-        return bool(self.token or self.post_token)
+        return any(self.hashes)
+
+
+def hash_of(token: str | None) -> str:
+    """Return the hash by which a token is stored and compared, or "" if there is no token."""
+    return sha256(token.encode(errors="replace")).hexdigest() if token else ""
 
 
 @lru_cache

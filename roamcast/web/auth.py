@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from roamcast.web.access import Access, is_loopback
+from roamcast.web.access import Access, hash_of, is_loopback
 
 # The right that a route requires. "read" is full access, which includes erasing users.
 Right = Literal["none", "post", "read"]
@@ -33,7 +33,7 @@ def check(request: web.Request, right: Right, access: Access) -> None:
         raise Refusal(403, "requests from other sites' pages are refused")
     if may_read(request, access):
         return
-    if not _matches(_token(request), access.post_token):
+    if not _matches(_token(request), access.hashes[1]):
         raise Refusal(401, "a token is needed: send it as `Authorization: Bearer TOKEN`")
     if right != "post":
         raise Refusal(403, "this token can only post")
@@ -41,7 +41,7 @@ def check(request: web.Request, right: Right, access: Access) -> None:
 
 def may_read(request: web.Request, access: Access) -> bool:
     """Tell whether the request has full access: it has the full token, or no token is set."""
-    return not access.has_tokens or _matches(_token(request), access.token)
+    return not access.has_tokens or _matches(_token(request), access.hashes[0])
 
 
 def basic_auth(request: web.Request) -> tuple[str, str]:
@@ -86,8 +86,6 @@ def _token(request: web.Request) -> str:
     return request.query.get("token") or basic_auth(request)[1]
 
 
-def _matches(given: str, token: str | None) -> bool:
-    """Tell whether `token` is set and equals `given`, comparing in constant time."""
-    return bool(token) and secrets.compare_digest(
-        *(str(t).encode(errors="replace") for t in (given, token))
-    )
+def _matches(given: str, token_hash: str) -> bool:
+    """Tell whether a token is set and `given` has its hash, comparing in constant time."""
+    return bool(token_hash) and secrets.compare_digest(hash_of(given), token_hash)

@@ -7,12 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import numpy as np
 
-from roamcast.models.errors import BadRequest, ModelError
+from roamcast.models.errors import BadRequest, ModelError, RoamcastError
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.stream import clock
@@ -139,6 +139,13 @@ class EmbeddedService(Service):
         self._rejections.forget(user)
         with self._state() as embedded:
             return embedded.forget(user, clock.now_ms())
+
+    async def backup(self) -> IO[bytes]:
+        """Return a state file with all that has been acknowledged, for the caller to close."""
+        try:
+            return self._embedded.store.snapshot()
+        except (OSError, sqlite3.Error, RoamcastError) as error:  # The state itself is unharmed.
+            raise Unavailable(f"there is no room for a copy beside the state: {error}") from None
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of the most recently active users, as a list of one item."""

@@ -66,7 +66,11 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             is_post = request.method == "GET" and (is_a_fix(request.query) or "id" in request.query)
             return await (post if is_post else page)(request)
 
+        async def backup(request: web.Request) -> web.Response:
+            return web.Response(body=await service.backup(), content_type="application/vnd.sqlite3")
+
         routes += [
+            web.get("/backup", guarded("read", backup), allow_head=False),
             web.get("/", root),
             web.post("/", post),
             web.post("/locations", post),

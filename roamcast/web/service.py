@@ -1,13 +1,14 @@
 """The interface between the HTTP handlers and the engine and storage behind them."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import IO, Any, Protocol
 
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
+from roamcast.web.auth import Refusal
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import Rejection
 
@@ -59,6 +60,13 @@ class Service(Protocol):
 
     async def forget(self, user: str) -> bool:
         """Erase the user, and return whether they were known."""
+
+    async def backup(self) -> IO[bytes]:
+        """Return a state file with all that has been acknowledged, for the caller to close.
+
+        Raises `Refusal` if the state is not in a file.
+        """
+        raise Refusal(404, "a worker's state is in Redis: back that up with Redis's own tools")
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of recently active users, with one item for each partition."""

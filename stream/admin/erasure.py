@@ -10,8 +10,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import chain
 
-import numpy as np
-
 from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, negated_counts, places_in
 from roamcast.models.tables import Array
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS, ROLLOVER_MS
@@ -80,7 +78,8 @@ def dated_ms(events: Columns) -> Array:
     That is its own time, so that a retry cannot bring it back, or its receipt if that is earlier.
     """
     has_rolled_over = abs(events.time_ms + ROLLOVER_MS - events.received_ms) <= CLOCK_SKEW_MS
-    return np.minimum(events.time_ms + ROLLOVER_MS * has_rolled_over, events.received_ms)
+    time_ms: Array = events.time_ms + ROLLOVER_MS * has_rolled_over
+    return time_ms.clip(max=events.received_ms)
 
 
 def marker(user: str, time_ms: int, partition: int) -> OutgoingRecord:

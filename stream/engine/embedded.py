@@ -122,7 +122,7 @@ class EmbeddedEngine:
             return np.zeros(len(events), bool)
         by_user = np.array([self._forgotten_ms.get(digest(user), 0) for user in events.users], int)
         forgotten_ms = by_user[events.columns.user]
-        return (forgotten_ms > 0) & (erasure.dated_ms(events.columns) <= forgotten_ms)  # type: ignore[no-any-return]
+        return (forgotten_ms > 0) & (erasure.dated_ms(events.columns) <= forgotten_ms)
 
     def forget(self, user: str, now_ms: int) -> bool:
         """Erase a user, note when, and return whether they were known."""
