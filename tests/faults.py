@@ -46,6 +46,7 @@ from tests.support import brokers, servers
 from tests.support.deployment import PERSONAL, assert_alike, assert_same_state, records_on
 from tests.support.helpers import roamcast
 from tests.support.servers import STEPS
+from tests.support.switch import switch
 
 NAMESPACE, PARTITIONS, ROLES = "faults", 4, ("main", "hgarn")
 EVENTS_A_TICK, TICK_S = 10, 0.05
@@ -69,9 +70,9 @@ class Harness:
         self._random, self._logs = random.Random(seed), 0
         self._sent, self._ends = 0, [0] * PARTITIONS
         self._rows, self._silent, self._late = _load(days, seed)
-        self._redis_port = servers.free_port()
-        self._redis = redis.Redis(port=self._redis_port, host="127.0.0.1")
-        self._state = f"redis://127.0.0.1:{self._redis_port}"
+        self._switch = stack.enter_context(switch(servers.free_port()))
+        self._redis = redis.Redis(port=self._switch.to, host="127.0.0.1")
+        self._state = f"redis://127.0.0.1:{self._switch.server_address[1]}"
         (self._broker,) = stack.enter_context(brokers.cluster())
         self._cluster = Cluster(self._broker.address, NAMESPACE, PARTITIONS)
         asyncio.run(self._cluster.create_topics())
@@ -145,6 +146,26 @@ class Harness:
         self._redis_process.kill()
         self._redis_process.wait()
         self._start_redis()
+
+    def fail_over(self):
+        """The former primary becomes a replica, and keeps the workers' connections open."""
+        old, old_process, port = self._redis, self._redis_process, servers.free_port()
+        self._start_redis(port)
+        new = redis.Redis(port=port, host="127.0.0.1")
+        new.replicaof("127.0.0.1", self._switch.to)
+        self._until(lambda: new.info("replication")["master_link_status"] == "up", "a replica")
+        old.execute_command("FAILOVER")
+        servers.wait_until(lambda: new.info("replication")["role"] == "master", "a new primary")
+        self._redis, self._switch.to = new, port
+        self.recover()
+        old_process.kill()
+
+    def crash_and(self, role, fault):
+        """Apply a second fault while a dead worker's partitions are still waiting for an owner."""
+        self._feed(20 * EVENTS_A_TICK)
+        self._pick(role).kill()
+        self._workers[role].append(self._start(role))
+        getattr(self, fault)()
 
     def fill_redis(self):
         self._redis.config_set("maxmemory", 1)
@@ -249,8 +270,9 @@ class Harness:
         else:  # each partition has learned its own weights
             assert all(ours[field] == theirs[field] for field in ("visit", "time", "profile", "at"))
 
-    def _start_redis(self):
-        server = servers.redis_server("--dir", self._folder, port=self._redis_port)
+    def _start_redis(self, port=None):
+        options = "--dir", self._folder, "--repl-diskless-sync-delay", "0"
+        server = servers.redis_server(*options, port=port or self._switch.to)
         _, self._redis_process = self._stack.enter_context(server)
 
     def _start_broker(self):
@@ -338,7 +360,12 @@ OTHERS = [
     *(partial(f, role=role) for f in (Harness.join_and_leave, Harness.freeze) for role in ROLES),
     *map(partial, (Harness.kill_the_broker, Harness.restart_the_broker, Harness.restart_redis)),
     *map(partial, (Harness.lose_the_last_second, Harness.fill_redis, Harness.set_redis_to_evict)),
-    partial(Harness.abort_a_transaction),
+    *map(partial, (Harness.abort_a_transaction, Harness.fail_over)),
+]
+PAIRS = [
+    partial(Harness.crash_and, role=role, fault=fault)
+    for fault in ("fail_over", "restart_redis", "kill_the_broker", "fill_redis")
+    for role in ROLES
 ]
 
 
@@ -387,7 +414,12 @@ def main():
         trace, hgarn = Path(scratch, "trace.parquet"), Path(scratch, "hgarn")
         table.with_dates(table.in_time_order(_load(14, given.seed)[0])).write_parquet(trace)
         roamcast("hgarn", "train", trace, "--out", hgarn, "--epochs", 1)
-        run(list(islice(cycle(KILLS + OTHERS), given.faults)), given.model, hgarn, given.seed)
+        run(
+            list(islice(cycle(KILLS + OTHERS + PAIRS), given.faults)),
+            given.model,
+            hgarn,
+            given.seed,
+        )
 
 
 if __name__ == "__main__":

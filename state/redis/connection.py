@@ -36,6 +36,13 @@ class Connection:
             raise RoamcastError("Redis wants another password: put it in --state") from None
         return redis.RedisCluster.from_url(self._url, **_TIMEOUTS) if clustered else self._first
 
+    def reconnect(self) -> None:
+        """Close the idle connections, which after a failover still lead to the former primary.
+
+        A cluster's client follows a failover by itself.
+        """
+        self._first.connection_pool.disconnect(inuse_connections=False)
+
     def refuse_eviction(self) -> None:
         """Raise `RoamcastError` if a primary's memory policy could evict roamcast's keys.
 

@@ -112,6 +112,7 @@ async def run_worker(
                     await sender.partitions(job.topic, at_least=stored)
             except FAILURES as failure:
                 log.warning("waiting: %s", failure)
+                job.store.connection.reconnect()
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), WATCH_S)
             else:

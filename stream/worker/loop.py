@@ -84,6 +84,7 @@ class Worker:
             else:
                 log.warning("%s: %s; resuming from Redis", type(failure).__name__, failure)
                 self.monitor.problems["work"] = f"{type(failure).__name__}: see the log"
+                self.job.store.connection.reconnect()
             self._next_poll = None
             with suppress(KafkaError):
                 await source.report(self._published_offsets())
