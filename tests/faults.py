@@ -136,9 +136,14 @@ class Harness:
         self._feed(20 * EVENTS_A_TICK)
         time.sleep(self._random.uniform(0, 0.2))
         yield
-        servers.wait_until(
-            lambda: all(map(int.__gt__, complaints(), before, strict=True)), "a word", 60
-        )
+        deadline = time.monotonic() + 60
+        while silent := [
+            worker
+            for worker, then, now in zip(self._everyone(), before, complaints(), strict=True)
+            if now == then
+        ]:
+            assert time.monotonic() < deadline, [(w.exitcode, w.said()[-3000:]) for w in silent]
+            time.sleep(TICK_S)
 
     def lose_the_last_second(self):
         self._redis.save()
