@@ -135,6 +135,7 @@ class Forecaster:
         user: str | None = None,
         timezone: str | None = None,
         date_order: DateOrder | None = None,
+        time_format: str | None = None,
         crs: str | None = None,
     ) -> Frame:
         """Learn the rows of a pandas or Polars frame, and return their forecasts in a like frame.
@@ -154,13 +155,15 @@ class Forecaster:
             user: The user to assign to a frame that has no user column.
             timezone: The zone of times that have none, instead of UTC.
             date_order: How to read dates such as 03/04/2024.
+            time_format: How times are spelt, in strptime's codes, such as `"%d%m%y %H%M%S"`.
             crs: The coordinate system of positions that are in metres, such as `"EPSG:2154"`.
         """
         is_polars = isinstance(frame, pl.DataFrame)
         if not is_polars and not hasattr(frame, "reset_index"):
             raise TypeError(f"expected a pandas or Polars DataFrame, not {type(frame).__name__}")
         given = frame if isinstance(frame, pl.DataFrame) else frames.from_pandas(frame)
-        rows, unread = read_frame(given, Hints(columns or {}, user, timezone, date_order, crs))
+        hints = Hints(columns or {}, user, timezone, date_order, crs, time_format)
+        rows, unread = read_frame(given, hints)
         for reason, n in unread.items():
             self.summary.reject_unread(reason, n)
         lines: list[bytes] = []

@@ -133,6 +133,14 @@ def _traces(
         DateOrder | None,
         _reading("The order of day, month and year in ambiguous dates such as 03/04/2024."),
     ] = None,
+    time_format: Annotated[
+        str | None,
+        _reading(
+            "How a table's times are spelt, in strptime's codes, such as '%d%m%y %H%M%S'. A date "
+            "and a time in separate columns are joined by a space.",
+            metavar="FORMAT",
+        ),
+    ] = None,
     crs: Annotated[
         str | None,
         _reading(
@@ -153,7 +161,7 @@ def _traces(
     if bare := [field for field, sign, _ in pairs if not sign]:
         raise RoamcastError(f"--column takes FIELD=COLUMN, such as lat=Y, not {bare[0]}")
     columns = {field: name for field, _, name in pairs}
-    return Traces(files, Hints(columns, user, timezone, date_order, crs), rejected)
+    return Traces(files, Hints(columns, user, timezone, date_order, crs, time_format), rejected)
 
 
 Input = Annotated[Traces, Group(_traces)]

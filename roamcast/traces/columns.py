@@ -12,14 +12,15 @@ NAMES = {
     "vehicleid taxiid driverid mmsi trajectoryid trajid tid",
     "time": "time fixtime trackedat startedat timestamp utctimestamp datetime timestampms "
     "timestamputc datetimeutc timeutc utctime starttime start recordedat devicetime tst ts t "
-    "epoch unixtime",
+    "epoch unixtime basedatetime",
     "date": "date dateutc utcdate startdate",
     "until_date": "enddate",
     "am_pm": "ampm",
     "north_south": "ns latdir latitudedir lathemisphere latref",
     "east_west": "ew londir lngdir longitudedir lonhemisphere lonref",
-    "lat": "lat latitude locationlat gpslat gpslatitude y",
-    "lon": "lon longitude lng long locationlon locationlng locationlong gpslon gpslongitude x",
+    "lat": "lat latitude locationlat gpslat gpslatitude latitudee7 late7 y",
+    "lon": "lon longitude lng long locationlon locationlng locationlong gpslon gpslongitude "
+    "longitudee7 lone7 lnge7 x",
     "geometry": "geometry geom wkt",
     "accuracy_m": "accuracym accuracy horizontalaccuracy acc",
     "utc_offset_min": "utcoffsetmin timezoneoffset",
@@ -30,8 +31,14 @@ NAMES = {
 # These names count for a field only if the table also has the other field given. For example,
 # `location_id` is a place in a table of stays, but only a row number in a table of fixes.
 _BESIDE = {"place": ("until", ["locationid"]), "time": ("date", ["hour", "clock", "timeofday"])}
+# Accuracy goes by too many names to list. A vertical accuracy, or that of a speed, does not match.
+_ACCURACY = re.compile(
+    r"(gps|gnss|loc|location|pos|position|coords?|fix|h|hor|horiz|horizontal)*acc(uracy)?"
+    r"(horizontal)?(in)?(m|meters|metres)?"
+)
 _UNIT = r"\s*[(\[](m|metres|meters|deg|degrees|°|utc|wgs ?84)[)\]]"
 _LIKE_AN_ID = r"(?i)(id|name|no|nr|number|plate|user|person|vehicle|device|driver|truck|van|car)$"
+_ONLY_ENDS_LIKE_ONE = r"(valid|grid|hybrid|centroid|humid|liquid|fluid|paid|^b?ssid)$"
 
 
 def tidy(name: str) -> str:
@@ -63,14 +70,30 @@ def match(names: Sequence[str], chosen: Mapping[str, str], where: object) -> dic
         is_open = other in found and field not in found and field not in chosen
         if is_open and (name := _first(free, wanted_names, where)):
             found[field] = name
+    if "accuracy_m" not in found | dict(chosen) and (
+        name := next((name for name in free if _ACCURACY.fullmatch(tidy(name))), None)
+    ):
+        found["accuracy_m"] = name
     if tidy(found.get("time", "")) == "fixtime" and (name := _first(free, ["valid"], where)):
         found["valid"] = name  # Traccar's exports mark invalid fixes in this column.
     return found
 
 
+def missing(found: Mapping[str, str]) -> list[str]:
+    """Return which of the time, latitude and longitude the columns that were found do not give."""
+    stand_ins = {"time": "date", "lat": "geometry", "lon": "geometry"}
+    return [field for field, other in stand_ins.items() if not found.keys() & {field, other}]
+
+
 def is_like_an_id(name: str) -> bool:
-    """Return whether a column's name suggests that it identifies a person, device or vehicle."""
-    return bool(re.search(_LIKE_AN_ID, tidy(name)))
+    """Return whether a column's name suggests that it identifies a person, device or vehicle.
+
+    A column that has only a number for a name could be anything, so it counts.
+    """
+    name = tidy(name)
+    return name.isdigit() or bool(
+        re.search(_LIKE_AN_ID, name) and not re.search(_ONLY_ENDS_LIKE_ONE, name)
+    )
 
 
 def listed(names: Iterable[str]) -> str:

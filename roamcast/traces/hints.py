@@ -1,7 +1,10 @@
 """This module holds the options that say how to read a file. It is kept quick to import."""
 
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Literal, get_args
 from zoneinfo import ZoneInfo
 
@@ -18,7 +21,7 @@ PARTS = ("date", "geometry")  # These columns supply part of a time, or a whole 
 class Hints:
     """What the caller says about the input, where the files themselves do not say it.
 
-    Raises `RoamcastError` for an unknown field, date order or time zone.
+    Raises `RoamcastError` for an unknown field, date order, time format or time zone.
     """
 
     columns: Mapping[str, str] = field(default_factory=dict)  # Each field's column, or "" for none.
@@ -26,6 +29,7 @@ class Hints:
     timezone: str | None = None  # The time zone of times that have none, such as Europe/Paris.
     date_order: DateOrder | None = None  # The order of day, month and year in ambiguous dates.
     crs: str | None = None  # The coordinate reference system of the positions, such as EPSG:3857.
+    time_format: str | None = None  # How times are spelt, in the codes of `datetime.strptime`.
 
     def __post_init__(self) -> None:
         fields = (*REQUIRED, *OPTIONAL, *PARTS)
@@ -36,9 +40,24 @@ class Hints:
             )
         if self.date_order not in (None, *get_args(DateOrder)):
             raise RoamcastError(f"--date-order must be one of {', '.join(get_args(DateOrder))}")
+        if self.time_format is not None and not _spells_a_date(self.time_format):
+            raise RoamcastError(
+                "--time-format must give the year, month and day in strptime's codes, and any "
+                f"zone as %z, such as '%d%m%y %H%M%S', not '{self.time_format}'"
+            )
         try:
             ZoneInfo(self.timezone or "UTC")
         except KeyError, ValueError, OSError:
             raise RoamcastError(
                 f"--timezone must be a name such as Europe/Paris, not {self.timezone}"
             ) from None
+
+
+def _spells_a_date(time_format: str) -> bool:
+    """Return whether a date that is written in a format can be read back from it."""
+    day = datetime(2024, 5, 13, tzinfo=UTC)
+    # strptime reads the name of a zone, but then ignores it.
+    if "%Y" in time_format.upper() and "%Z" not in time_format:
+        with suppress(ValueError, re.PatternError):
+            return datetime.strptime(day.strftime(time_format), time_format).date() == day.date()
+    return False

@@ -3,7 +3,9 @@
 Where a file is ambiguous, it raises an error that names the option to pass, rather than guess.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import re
+import shlex
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import polars as pl
@@ -11,7 +13,7 @@ import polars as pl
 from roamcast.models.errors import RoamcastError
 from roamcast.models.units import DAY_MS
 from roamcast.traces import columns, positions, table, times, user_column
-from roamcast.traces.formats.raw import CRS, REASON
+from roamcast.traces.formats.raw import CRS, DETAIL, REASON
 from roamcast.traces.hints import OPTIONAL, REQUIRED, Hints
 from roamcast.traces.rejections import RejectionLog
 from roamcast.traces.sources import NotATrace
@@ -21,6 +23,20 @@ _ONLY_A_CLOCK = r"(?i)^\s*(\d\d?[:.]\d\d[\d:.,]*|\d{6})\s*([ap]m)?\s*(z|[+-][\d:
 _SUFFIXES = {"am_pm": "time", "north_south": "lat", "east_west": "lon"}
 # These are the ways in which a text file may spell a missing value.
 _NOTHING = "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "NaT", "None", "\\N", "#N/A"
+# A table of stays may hold the journeys between them too, with a column that says which is which.
+_A_STAY = r"(?i)^(place.?)?(visit|stay(.?point)?|stop(ped)?|place|park(ed|ing)|stationary|still)$"
+_A_JOURNEY = (
+    r"(?i)^(activity(.?segment)?|trip(.?leg)?|travel(l?ing)?|journey|mov(e|ing|ement)|transport"
+    r"|driv(e|ing)|walk(ing)?|cycling|running|flying|in.?\w*(vehicle|bus|train|tram|transit))$"
+)
+# A column is suggested for a missing field only if its values look like this.
+_A_COORDINATE = r"^[NSEW+\u2212-]?\s*(\d+[.,°]\s?\d[^,;]*|\d{5,9})$"
+_LOOKS = {
+    "time": r"\d:\d\d|\d[./-]\w+[./-]\d|^\d{6}",
+    "geometry": r"(?i)POINT\s*Z?M?\s*\(",
+    "lat": _A_COORDINATE,
+    "lon": _A_COORDINATE,
+}
 
 
 class Origin(NamedTuple):
@@ -29,7 +45,7 @@ class Origin(NamedTuple):
     name: object  # What error messages call the input.
     user: str  # The user to assign if the input has no user column.
     again: Callable[[], Iterator[pl.DataFrame]]  # A function that rereads the raw tables.
-    is_checked: bool = True  # Whether to look for signs of mislabelled columns.
+    is_checked: bool = True  # Whether the author chose the columns, which may be mislabelled.
     has_nulls: bool = True  # False if missing values are spelt as text, such as NA in a CSV.
 
 
@@ -48,30 +64,33 @@ class Interpreter:
             rejections,
         )
         self._chosen = dict(hints.columns)
-        self._clock = times.TimeParser(hints.timezone, hints.date_order)
+        self._clock = times.TimeParser(hints.timezone, hints.date_order, hints.time_format)
         self._owners = user_column.UserColumnCheck()
-        self._is_first, self._has_users = True, False
+        self._is_first, self.has_users = True, False
+        self._kinds: str | None = None  # The column that tells stays from journeys.
+        self._time_hint = times.HINT + times.FORMAT_HINT * origin.is_checked
+        if hints.time_format:
+            self._time_hint = f"--time-format is '{hints.time_format}'"
 
     def usable(self, raw: pl.DataFrame) -> pl.DataFrame:
         """Return the usable rows of a raw table as an event table, and log the unusable ones.
 
-        Rows that the file itself marks as invalid are dropped without being logged. Raises
+        Journeys, and rows that the file itself marks as invalid, are only counted. Raises
         `NotATrace` if a required column is missing, and `RoamcastError` if the file is ambiguous.
         """
-        if REASON in raw and len(raw) and not raw[REASON].has_nulls():
+        sound = raw.filter(raw[REASON].is_null()) if REASON in raw else raw
+        if REASON in raw and not any(column.count() for column in _others(sound, {})):
             # No row was read, so their reasons say more than a complaint about columns would.
             nothing = self._fields(raw, {})
-            return self._account.screen(
-                raw.with_columns(nothing), nothing, table.normalise(nothing)
-            )
+            raw = raw.with_columns(nothing)
+            return self._account.screen(raw, nothing, table.normalise(nothing), self._time_hint)
         found = columns.match(raw.columns, self._chosen, self._name)
         if self._is_first:
-            self._require(found, raw.columns)
-            self._has_users = "user" in found
-        if "valid" in found:
-            is_false = pl.col(found["valid"]).cast(pl.String).str.contains("(?i)^(false|0)$")
-            raw = raw.filter(~is_false.fill_null(False))
-        is_doubtful = not (self._has_users or self._hints.user or "user" in self._chosen)
+            self.has_users = "user" in found
+            if self._origin.is_checked:
+                self._require(found, sound)
+        raw = self._events_in(raw, found)
+        is_doubtful = not (self.has_users or self._hints.user or "user" in self._chosen)
         if is_doubtful:
             self._find_users(raw, found)
         given = self._fields(raw, found)
@@ -82,14 +101,35 @@ class Interpreter:
         if crs := self._hints.crs or (CRS in raw and raw[CRS].first()):
             lat, lon = positions.from_crs(str(crs), rows["lat"], rows["lon"])
             rows = rows.with_columns(lat=lat.fill_nan(None), lon=lon.fill_nan(None))
+        if "geometry" in found and self._goes_by_geometry(found):
+            is_shape = raw[found["geometry"]].is_not_null() & rows["lat"].is_null()
+            why = pl.when(is_shape).then(pl.lit(f"its {found['geometry']} is not a point"))
+            raw = raw.with_columns(pl.coalesce(f"^{DETAIL}$", why).alias(DETAIL))
         if self._is_first and self._origin.is_checked:
-            self._check_positions(rows, given, found, is_settled=bool(crs))
-            if is_doubtful and not self._has_users:
+            is_sound = raw[REASON].is_null() if REASON in raw else True
+            self._check_positions(rows.filter(is_sound), given.filter(is_sound), found, bool(crs))
+            if is_doubtful and not self.has_users:
                 self._refuse_one_user(
                     user_column.column_that_parts_users(rows, _others(raw, found))
                 )
         self._is_first = False
-        return self._account.screen(raw, given, rows)
+        return self._account.screen(raw, given, rows, self._time_hint)
+
+    def _events_in(self, raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
+        """Return a raw table without its journeys and the rows marked invalid, and count those."""
+        if "until" in found and self._is_first:
+            texts = _others(raw, found).select(pl.col(pl.String, pl.Categorical, pl.Enum))
+            kinds = (c.name for c in texts if _holds(c, _A_STAY) and _holds(c, _A_JOURNEY))
+            self._kinds = next(kinds, None)
+        for name, pattern, what in (
+            (found.get("valid"), "(?i)^(false|0)$", "rows marked as not valid"),
+            (self._kinds, _A_JOURNEY, f"rows whose {self._kinds} says that they are journeys"),
+        ):
+            if name and name in raw:
+                is_other = raw[name].cast(pl.String).str.contains(pattern).fill_null(False)
+                self._account.left_out[what] += int(is_other.sum())
+                raw = raw.filter(~is_other)
+        return raw
 
     def _fields(self, raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
         """Return the columns that hold event fields, named after those fields but not yet parsed.
@@ -104,16 +144,23 @@ class Interpreter:
             raise RoamcastError(f"{self._name}: column {nested[0].name} holds {nested[0].dtype}")
         for field in () if self._origin.has_nulls else given.keys() & OPTIONAL:
             given[field] = given[field].set(given[field].is_in(_NOTHING), None)
+        for field in given.keys() & {"lat", "lon"}:
+            if columns.tidy(given[field].name).endswith("e7"):
+                given[field] = positions.from_e7(given[field])
         for suffix, field in _SUFFIXES.items():
             if suffix in given and field in given:
                 given[field] = (
                     given[field].cast(pl.String) + " " + given[suffix].cast(pl.String).fill_null("")
                 )
         if "date" in given:
-            given["time"] = _on(given["date"], given.get("time"))
+            # With a format to go by, a clock may be spelt in any way that is too short for a date.
+            clock = _ONLY_A_CLOCK + "|^.{1,7}$" * bool(self._hints.time_format)
+            given["time"] = _on(given["date"], given.get("time"), clock)
             if "until" in given or "until_date" in given:
-                given["until"] = _on(given.get("until_date", given["date"]), given.get("until"))
-        if not self._has_users:
+                given["until"] = _on(
+                    given.get("until_date", given["date"]), given.get("until"), clock
+                )
+        if not self.has_users:
             given["user"] = pl.repeat(self._hints.user or self._origin.user, len(raw), eager=True)
         absent = pl.repeat(None, len(raw), dtype=pl.String, eager=True)
         wanted = [*REQUIRED, *(field for field in given if field in OPTIONAL)]
@@ -142,8 +189,8 @@ class Interpreter:
             )
             if self._clock.order is None:
                 raise RoamcastError(
-                    f"{self._name}: its dates, such as {date}, do not show whether the day or the "
-                    "month comes first: pass --date-order dmy, mdy or ymd"
+                    f"{self._name}: its dates, such as {date}, do not show one order of day, "
+                    "month and year: pass --date-order dmy, mdy or ymd"
                 ) from None
             rows = table.normalise(given, self._clock)
         if self._clock.assumed_utc:
@@ -152,20 +199,27 @@ class Interpreter:
             )
         return rows
 
-    def _require(self, found: dict[str, str], names: Sequence[str]) -> None:
-        """Raise an error if a required column, or one that the caller named, is missing."""
-        has = {*found, *(("lat", "lon") if "geometry" in found else ())}
-        has |= {"time"} if "date" in found else set()
-        missing = [field for field in REQUIRED[1:] if field not in has]
+    def _require(self, found: dict[str, str], raw: pl.DataFrame) -> None:
+        """Raise an error if a required column, or one that the caller named, is missing.
+
+        A column that may hold the accuracy, but is not read, gets a note.
+        """
+        missing, others = columns.missing(found), _others(raw, found).head(100)
         absent = [name for field, name in self._chosen.items() if name and field not in found]
         if missing or absent:
             expected = [self._chosen.get(field) or field for field in REQUIRED]
             expected += [name for name in absent if name not in expected]
-            advice = f"name one with --column {next(iter(missing), 'FIELD')}=NAME"
+            advice = _advice(missing, others) if missing else "name one with --column FIELD=NAME"
             raise (NotATrace if missing else RoamcastError)(
                 f"{self._name}: expected the columns {', '.join(expected)}, but found "
-                f"{columns.listed(names)}; {advice}"
+                f"{columns.listed(raw.columns)}; {advice}"
             )
+        for name in () if "accuracy_m" in found | self._chosen else others.columns:
+            if re.match(r"(?i)(?!.*(vert|alt|speed|bearing|heading|course)).*accura", name):
+                self._account.note(
+                    f"the column {name} was not read: pass --column accuracy_m={name} if it is "
+                    "the accuracy of the position in metres"
+                )
 
     def _find_users(self, raw: pl.DataFrame, found: dict[str, str]) -> None:
         """Look for a user column under an unknown name.
@@ -176,7 +230,7 @@ class Interpreter:
         likely = [found["user"]] if "user" in found else self._owners.likely_in(_others(raw, found))
         if self._is_first and list(map(columns.tidy, likely)) == ["id"]:
             self._chosen["user"] = found["user"] = likely[0]
-            self._has_users = True
+            self.has_users = True
             self._account.note(f"the column {likely[0]} was taken to name the user")
         else:
             self._refuse_one_user(next(iter(likely), None))
@@ -198,11 +252,10 @@ class Interpreter:
         Swapping is not checked if `is_settled`, or if the caller named a position column.
         """
         lat, lon = rows["lat"], rows["lon"]
-        if positions.are_not_degrees(lat, lon):
+        if advice := positions.why_not_degrees(lat, lon):
             y, x = given.select("lat", "lon").filter(lat.is_not_null()).row(0)
             raise RoamcastError(
-                f"{self._name}: coordinates such as {y}, {x} are not degrees: if they are metres, "
-                "name their system with --crs EPSG:NUMBER"
+                f"{self._name}: coordinates such as {y}, {x} are not degrees: {advice}"
             )
         is_settled |= bool({"lat", "lon", "geometry"} & self._hints.columns.keys())
         if not is_settled and (why := positions.why_swapped(lat, lon)):
@@ -222,12 +275,32 @@ def _others(raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
     return pl.DataFrame([c for c in raw if c.name not in taken and not c.name.startswith("#")])
 
 
-def _on(date: pl.Series, time: pl.Series | None) -> pl.Series:
-    """Return the column of times, with the date put before each that is only a time of day."""
+def _holds(column: pl.Series, pattern: str) -> bool:
+    """Return whether any of a column's values, as text, matches a pattern."""
+    is_plain = not (column.dtype.is_nested() or column.dtype in (pl.Binary, pl.Object, pl.Duration))
+    return is_plain and bool(column.cast(pl.String).str.contains(pattern).any())
+
+
+def _advice(missing: list[str], others: pl.DataFrame) -> str:
+    """Return the options that would supply missing fields, or say that no column could."""
+    fits = {field: [c.name for c in others if _holds(c, looks)] for field, looks in _LOOKS.items()}
+    fits["geometry"] += [c.name for c in others if c.dtype == pl.Binary]
+    if "lat" in missing and fits["geometry"]:
+        missing = [*(field for field in missing if field == "time"), "geometry"]
+    if lacking := [field for field in missing if not fits[field]]:
+        return f"no column seems to hold the {' or '.join(lacking)}"
+    if {"lat", "lon"} <= set(missing) and len(fits["lat"]) == 1:
+        return "lat and lon need a column each"
+    names = {field: fits[field][0] if len(fits[field]) == 1 else "NAME" for field in missing}
+    return "pass " + " ".join(f"--column {shlex.quote(f'{f}={n}')}" for f, n in names.items())
+
+
+def _on(date: pl.Series, time: pl.Series | None, clock: str) -> pl.Series:
+    """Return the column of times, with the date put before each that matches `clock`."""
     if time is None:
         return date
     if isinstance(time.dtype, pl.Datetime):
         return time
     time = time.cast(pl.String)
     dated = date.cast(pl.String).str.replace(r"[ T]00:00(:00(\.0+)?)?$", "") + " " + time
-    return dated.zip_with(time.str.contains(_ONLY_A_CLOCK).fill_null(False), time)
+    return dated.zip_with(time.str.contains(clock).fill_null(False), time)

@@ -33,6 +33,12 @@ def degrees(column: pl.Series) -> pl.Series:
     return numbers
 
 
+def from_e7(column: pl.Series) -> pl.Series:
+    """Return degrees from degrees times 10^7, undoing any 32-bit overflow."""
+    numbers = degrees(column)
+    return pl.Series((numbers - 2.0**32 * (numbers > 1.8e9)).to_numpy() / 1e7)
+
+
 def of_points(geometry: pl.Series) -> tuple[pl.Series, pl.Series]:
     """Return the y and x of points given as WKT, WKB or structs. Other shapes give nulls."""
     if isinstance(geometry.dtype, pl.Struct) and {"x", "y"} <= set(geometry.struct.fields):
@@ -63,9 +69,19 @@ def from_crs(crs: str, y: pl.Series, x: pl.Series) -> tuple[pl.Series, pl.Series
     return pl.Series(lat), pl.Series(lon)
 
 
-def are_not_degrees(lat: pl.Series, lon: pl.Series) -> bool:
-    """Return whether most positions have a coordinate that is too large to be in degrees."""
-    return 2 * ((lat.abs() > 360) | (lon.abs() > 360)).sum() > lat.count()
+def why_not_degrees(lat: pl.Series, lon: pl.Series) -> str | None:
+    """Return advice if most positions have a coordinate that is too large to be in degrees."""
+
+    def most_exceed(limit: float) -> bool:
+        return 2 * ((lat.abs() > limit) | (lon.abs() > limit)).sum() > lat.count()
+
+    if most_exceed(4e7):  # No map is wider than the equator, in metres.
+        return "if they are degrees times 10^7, name the columns latitudeE7 and longitudeE7"
+    if most_exceed(18_000):
+        return "if they are metres, name their system with --crs EPSG:NUMBER"
+    if most_exceed(360):
+        return "if they are degrees and minutes run together, convert them to decimal degrees"
+    return None
 
 
 def why_swapped(lat: pl.Series, lon: pl.Series) -> str | None:

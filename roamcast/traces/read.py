@@ -14,6 +14,7 @@ import polars as pl
 from roamcast.models.errors import RoamcastError
 from roamcast.traces import table
 from roamcast.traces.external_sort import Trace, ahead
+from roamcast.traces.file_users import FileUsers
 from roamcast.traces.formats import Format, format_of
 from roamcast.traces.formats.raw import TABLE_ROWS, numbered
 from roamcast.traces.hints import Hints
@@ -21,6 +22,8 @@ from roamcast.traces.interpret import Interpreter, Origin
 from roamcast.traces.rejections import SHOWN, RejectionLog, origins
 from roamcast.traces.rollover import Rollovers
 from roamcast.traces.sources import NotATrace, Source, reading, sources_in
+
+_log = logging.getLogger("roamcast.traces")
 
 
 def read(
@@ -37,16 +40,23 @@ def read(
     no row at all is usable.
     """
     with ExitStack() as stack:
-        reader = _Reader(hints or Hints(), rejections or RejectionLog())
-        trace = Trace(reader.tables(sources_in(names, stack)))
+        sources = sources_in(names, stack)
+        reader = _Reader(sources, hints or Hints(), rejections or RejectionLog())
+        trace = Trace(reader.tables())
     passed_over = reader.passed_over
     if not len(trace):
         why = next(iter(passed_over), f"{names[0]} holds no file")
         raise RoamcastError(why if len(passed_over) < 2 else f"no file holds a trace; {why}")
     for why in passed_over[:SHOWN]:
-        reader.rejections.note(f"passed over {why.partition('; ')[0]}")
+        reader.rejections.note(f"passed over a file: {why.partition('; ')[0]}")
     if passed_over[SHOWN:]:
         reader.rejections.note(f"passed over {len(passed_over) - SHOWN:,} more files")
+    for note in reader.rejections.left_out_notes():
+        reader.rejections.note(note)
+    if "user" not in reader.hints.columns and (
+        joined := reader.file_users.joined(reader.rejections.note)
+    ):
+        trace = Trace(rows.with_columns(pl.col("user").replace(joined)) for rows in trace)
     if (rollovers := Rollovers(trace, trace.span_ms)).rows:
         reader.rejections.note(rollovers.note)
         return Trace(map(rollovers.corrected, trace))
@@ -58,17 +68,19 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
 
     The second result is a count for each reason. Raises `RoamcastError` if a required column is
     missing, if the frame is ambiguous, or if it has unreadable rows and no usable ones. A GPS
-    week rollover is corrected, with a warning in the log.
+    week rollover is corrected. That, and rows that are left out, get a warning in the log.
     """
     rejections, name = RejectionLog(), "the frame"
     raw = numbered(raw, 0).with_columns(origins(rejections.add_file(name, "row")))
     rows = Interpreter(Origin(name, "user", lambda: iter([raw])), hints, rejections).usable(raw)
     if rows.is_empty() and rejections.examples:
         raise RoamcastError(f"{rejections.examples[0]}; no row is usable")
+    for note in rejections.left_out_notes():
+        _log.warning("%s", note)
     rows = table.in_time_order(rows)
     span_ms = rows["time"][-1] - rows["time"][0] if len(rows) else 0
     if (rollovers := Rollovers([rows], span_ms)).rows:
-        logging.getLogger("roamcast.traces").warning("%s", rollovers.note)
+        _log.warning("%s", rollovers.note)
         rows = table.in_time_order(rollovers.corrected(rows))
     return rows, rejections.unread
 
@@ -76,13 +88,14 @@ def read_frame(raw: pl.DataFrame, hints: Hints) -> tuple[pl.DataFrame, Counter[s
 class _Reader:
     """Reads files into event tables, and keeps in `passed_over` why any file was skipped."""
 
-    def __init__(self, hints: Hints, rejections: RejectionLog) -> None:
-        self.hints, self.rejections = hints, rejections
+    def __init__(self, sources: list[Source], hints: Hints, rejections: RejectionLog) -> None:
+        self._sources, self.hints, self.rejections = sources, hints, rejections
+        self.file_users = FileUsers([] if hints.user else sources)
         self.passed_over: list[str] = []
 
-    def tables(self, sources: list[Source]) -> Iterator[pl.DataFrame]:
+    def tables(self) -> Iterator[pl.DataFrame]:
         """Yield the usable rows of each file as event tables."""
-        for form, alike in groupby(self._recognised(sources), key=lambda found: found[0]):
+        for form, alike in groupby(self._recognised(self._sources), key=lambda found: found[0]):
             files = [source for _, source in alike]
             # Data sets come in thousands of small files, where the overhead of a table for each
             # would outweigh the rows. So files whose format fixes the columns are read together.
@@ -115,14 +128,22 @@ class _Reader:
         """Yield the event tables of files that share a format. Raises `NotATrace` if all fail."""
         rejections, source, usable = self.rejections, files[0], 0
         shown, passed_over = len(rejections.examples), len(self.passed_over)
-        again = partial(form.read, source, self.hints)
+        again = partial(form.read, replace(source), self.hints)  # A copy, so as to count once.
         origin = Origin(source, source.user, again, not form.has_fields, form.has_nulls)
-        hints = replace(self.hints, columns={}, crs=None) if form.has_fields else self.hints
+        hints = self.hints
+        if form.has_fields:
+            hints = replace(hints, columns={}, crs=None, time_format=None)
         interpreter = Interpreter(origin, hints, rejections)
         with reading(source):
             for rows in map(interpreter.usable, ahead(_gathered(self._raw(form, files)))):
                 usable += len(rows)
+                if form.fills_user or not interpreter.has_users:
+                    self.file_users.add(rows)
                 yield rows
+        for file in files:
+            rejections.left_out.update(file.left_out)
+            for note in file.notes:
+                rejections.note(note)
         if not usable and len(self.passed_over) - passed_over < len(files):
             why = next(iter(rejections.examples[shown:]), f"{source}: {form.why_empty}")
             raise NotATrace(f"{why}; no row is usable")

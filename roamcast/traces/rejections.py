@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import polars as pl
 
-from roamcast.traces import table, times
+from roamcast.traces import table
 from roamcast.traces.formats.raw import CRS, DETAIL, LINE, REASON, TEXT
 from roamcast.traces.table import ORIGIN
 
@@ -25,12 +25,14 @@ class RejectionLog:
     """Collects the rows that could not be read, and the events that the engine rejected.
 
     `unread` counts the unreadable rows by reason. `examples` describes a few rejections of either
-    kind. The keys of `notes` are remarks for the user, such as assumptions made about a file.
+    kind. `left_out` counts, by a description, the rows that are sound but are not events. The keys
+    of `notes` are remarks for the user, such as assumptions made about a file.
     """
 
     def __init__(self, write: Callable[[pl.DataFrame], object] | None = None) -> None:
         """Call `write`, if given, with all rejected rows, in tables with the `REJECTED` columns."""
         self.unread: Counter[str] = Counter()
+        self.left_out: Counter[str] = Counter()
         self.examples: list[str] = []
         self.notes: dict[str, None] = {}
         self._write = write
@@ -41,16 +43,23 @@ class RejectionLog:
         """Add a remark for the user, unless the same one is already there."""
         self.notes[text] = None
 
+    def left_out_notes(self) -> list[str]:
+        """Return a remark for each kind of row that was left out."""
+        return [f"left out {what}: {n:,}" for what, n in self.left_out.items() if n]
+
     def add_file(self, name: str, unit: str) -> int:
         """Register a file and return its number. `unit` is "line", "row" or "item"."""
         self._files.append((name.encode(errors="replace").decode(), unit))
         return len(self._files) - 1
 
-    def screen(self, raw: pl.DataFrame, given: pl.DataFrame, rows: pl.DataFrame) -> pl.DataFrame:
+    def screen(
+        self, raw: pl.DataFrame, given: pl.DataFrame, rows: pl.DataFrame, time_hint: str
+    ) -> pl.DataFrame:
         """Return the usable rows of the event table `rows`, with their `ORIGIN`, and log the rest.
 
         `raw` holds the same rows as they were read, and `given` holds their fields before parsing.
-        Both serve to describe what is wrong. Blank rows are dropped without being logged.
+        Both serve to describe what is wrong, and `time_hint` follows a time that cannot be used.
+        Blank rows are dropped without being logged.
         """
         faults, rows = table.faults(rows), rows.with_columns(raw[ORIGIN])
         bad = faults.is_not_null()
@@ -64,7 +73,8 @@ class RejectionLog:
         )
         value = given.select(pl.coalesce(values).fill_null("").str.head(60)).to_series()
         is_time = field.is_in(table.TIMES)
-        hint = pl.when(is_time).then(pl.lit(f" ({times.HINT})")).otherwise(pl.lit(""))
+        hint = pl.when(is_time).then(pl.lit(f" ({time_hint})")).otherwise(pl.lit(""))
+        detail = pl.when(value == "").then(pl.lit("it has no " + field))
         own = raw.select(pl.exclude(ORIGIN, CRS, LINE, REASON, DETAIL, TEXT).exclude(pl.Binary))
         found = raw.select(
             ORIGIN,
@@ -73,7 +83,11 @@ class RejectionLog:
                 REASON,
                 pl.when(is_time).then(pl.lit("bad_time")).otherwise(pl.lit("bad_field")),
             ),
-            detail=_or(raw, DETAIL, pl.lit("cannot use " + field + " '" + value + "'") + hint),
+            detail=_or(
+                raw,
+                DETAIL,
+                detail.otherwise(pl.lit("cannot use " + field + " '" + value + "'") + hint),
+            ),
             row=_or(raw, TEXT, pl.lit(own.to_struct().struct.json_encode())),
         )
         # Spreadsheets leave blank rows behind. Those are not events, so they are not reported.

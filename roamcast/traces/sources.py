@@ -16,7 +16,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path, PurePath
 from typing import IO, cast
@@ -38,6 +38,12 @@ _MONTHLY = {
     r"/\d{4}/\d{4}_[A-Z]+\.json$": (2, 1),
     r"/\d{4}_[A-Z]+\.json$": (1, 1),
 }
+# This matches a date in a path, with any folders for its year and month, and any time after it.
+_DATE = re.compile(
+    r"((?<=/)20\d\d/(\d\d/)?)?[-_ ]?(?<!\d)"
+    r"((19|20)\d\d([-_./]?[01]\d[-_./]?[0-3]\d|[-_][01]\d)|[0-3]\d[-_.][0-3]\d[-_.]20\d\d)"
+    r"([T_ -]?[0-2]?\d([-_.:h]?[0-5]\d){1,2}(Z|[ap]m)?)?(?!\d)"
+)
 
 
 class NotATrace(RoamcastError):
@@ -53,6 +59,10 @@ class Source:
     on_disk: Path | None = None  # Where the content is on disk, if it needs no unpacking.
     named: bool = True  # Whether the file was asked for, not just found in a folder or archive.
     user: str = ""  # The user to assign to rows that name none.
+    series: str = ""  # The same without any date, which files such as one a day have in common.
+    # The file's reader counts here what is sound but is not an event, and adds any remarks.
+    left_out: Counter[str] = field(default_factory=Counter, init=False)
+    notes: list[str] = field(default_factory=list, init=False)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -159,7 +169,9 @@ def sources_in(names: Sequence[Path], stack: ExitStack) -> list[Source]:
     for path, named in paths_in(names).items():
         with reading(path):
             sources += _unpacked(_from_disk(path, named, stack), stack)
-    _name_users(sources)
+    users, series = _names(sources, has_dates=True), _names(sources, has_dates=False)
+    for source, user, undated in zip(sources, users, series, strict=True):
+        source.user, source.series = user, undated
     return sources
 
 
@@ -211,8 +223,8 @@ def _is_hidden(path: PurePath) -> bool:
     return any(part.startswith(".") or part == "__MACOSX" for part in path.parts)
 
 
-def _name_users(sources: list[Source]) -> None:
-    """Name each file's user after the file, with as many folders as it takes to be unique.
+def _names(sources: list[Source], has_dates: bool) -> Iterator[str]:
+    """Yield a user's name for each file: its own, with as many folders as it takes to be unique.
 
     The monthly files of one export share a user.
     """
@@ -223,14 +235,17 @@ def _name_users(sources: list[Source]) -> None:
         for pattern, (up, depth) in _MONTHLY.items():
             if re.search(pattern, path):
                 return parts[:-up], depth
+        if not has_dates:
+            undated = _DATE.sub("", "/".join(parts[1:])).split("/")
+            parts = parts[0], *filter(None, (part.strip("-_ ") for part in undated))
         return parts, 1
 
     owners = list(map(owner, sources))
     endings = Counter(parts[i:] for parts in dict(owners) for i in range(len(parts)))
-    for source, (parts, depth) in zip(sources, owners, strict=True):
+    for parts, depth in owners:
         while endings[parts[-depth:]] > 1:
             depth += 1
-        source.user = "/".join(parts[-depth:]).encode(errors="replace").decode()
+        yield "/".join(parts[-depth:]).encode(errors="replace").decode()
 
 
 def _until_closed(text: IO[str], quote: str) -> str:

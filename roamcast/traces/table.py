@@ -18,7 +18,7 @@ from roamcast.stream.messages.events import END_OF_TIME_MS, MAX_ID_LENGTH, MAX_O
 from roamcast.traces.factorise import factorise
 from roamcast.traces.hints import OPTIONAL
 from roamcast.traces.positions import degrees
-from roamcast.traces.times import TimeParser
+from roamcast.traces.times import TimeParser, as_text
 
 ORIGIN = "#origin"  # This column packs the file and line that a row came from into one number.
 TIMES = ("time", "until")
@@ -40,7 +40,7 @@ def normalise(given: pl.DataFrame, clock: TimeParser | None = None) -> pl.DataFr
     decimal_comma = given["lat"].head(1000).cast(pl.String).str.contains(",").any()
     for column in given:
         if column.name in TEXTS:
-            columns[column.name] = _text(column)
+            columns[column.name] = as_text(column)
         elif column.name == "time":
             columns["time"], zone_offset_min = clock.read(column)
         elif column.name == "until":
@@ -145,14 +145,6 @@ def _without_empty_columns(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _bad_time(name: str) -> pl.Expr:
     return ~pl.col(name).is_between(1, END_OF_TIME_MS - 1).fill_null(name == "until")
-
-
-def _text(column: pl.Series) -> pl.Series:
-    """Convert a column to strings, with null in place of an empty one."""
-    if column.dtype.is_float():  # pandas stores integer ids as floats once one is missing.
-        column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-    column = column.cast(pl.String)
-    return column.replace("", None) if column.str.len_bytes().min() == 0 else column
 
 
 def _number(column: pl.Series, decimal_comma: bool) -> pl.Series:

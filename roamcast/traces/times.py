@@ -24,6 +24,7 @@ from roamcast.traces.hints import DateOrder
 
 HINT = "write times in ISO 8601, such as 2024-05-01T08:00:00+02:00, or as epoch seconds or ms"
 HINT += "; in a spreadsheet, format them as dates"
+FORMAT_HINT = "; or say how they are spelt with --time-format"
 MAX_CHARACTERS = 80  # Longer texts are not given to the lenient parser.
 FIRST_EPOCH_S = 1e8  # A smaller number in a text column is read as a date, such as 20240501.
 
@@ -31,6 +32,13 @@ _AFTER_THE_HOUR = r"^([0-5]?\d)(?::([0-5]?\d)(?:[.,](\d{1,3})\d*)?)?([^\d:].*)?$
 _OFFSET_WITHOUT_MINUTES = r"(T[\d.,]+[+-]\d\d)"
 _DAY_AND_MONTH = re.compile(
     r"(?<![\w.:/-])(?<!\d{4} )(\d\d?)([./ -]) ?(\d\d?)\2 ?(\d{4}|\d\d)(?![\d:/-])"
+)
+# This matches a date such as 110524, with the same groups as `_DAY_AND_MONTH`.
+_PACKED_DATE = re.compile(r"^(\d\d)()(\d\d)((?:19|20)?\d\d)(?=[ T]\d)")
+# dateutil guesses the order of each date afresh, so it is given only those that leave no choice.
+_PLAIN_DATE = re.compile(
+    r"(?i)(?<![\d:.])\d{4}(?:[./ -] ?(?:0?[1-9]|1[0-2])[./ -] ?\d|(?:0[1-9]|1[0-2])[0-3]\d)"
+    r"|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 )
 _RESPELLINGS = {
     r"^(\S{6}.*[ T]\d\d?)\.(\d\d)\.(\d\d)\b": "$1:$2:$3",
@@ -56,10 +64,16 @@ class TimeParser:
 
     `timezone` applies to times that have no zone of their own. Without it they are read as UTC,
     and `assumed_utc` is set. `order` is the order of day, month and year in ambiguous dates.
+    With `time_format`, only times that are spelt in that way are read.
     """
 
-    def __init__(self, timezone: str | None = None, order: DateOrder | None = None) -> None:
-        self.timezone, self.order = timezone, order
+    def __init__(
+        self,
+        timezone: str | None = None,
+        order: DateOrder | None = None,
+        time_format: str | None = None,
+    ) -> None:
+        self.timezone, self.order, self.time_format = timezone, order, time_format
         self.assumed_utc = False
 
     def read(self, column: pl.Series) -> tuple[pl.Series, pl.Series | None]:
@@ -73,15 +87,18 @@ class TimeParser:
             if column.dtype.time_zone:
                 return _with_offsets(column)
             return self._localised(column.dt.epoch("ms"))
+        if self.time_format:
+            texts = as_text(column).str.strip_chars().replace("", None)
+            times_ms, is_text = pl.Series(dtype=pl.Int64).clear(len(texts)), texts.is_not_null()
+            if not is_text.any():
+                return times_ms, None
+            return _with_some(times_ms, None, is_text, *self._from_texts(texts.filter(is_text)))
         if column.dtype.is_numeric():
             return _from_numbers(column.cast(pl.Float64).fill_nan(None)), None
         texts = column.cast(pl.String)
         if texts.str.contains(":", literal=True).all() and not texts.has_nulls():
             return self._from_texts(texts)
-        texts = texts.str.strip_chars().replace("", None)
-        if texts.str.contains(_ODD).any():
-            for odd, usual in _RESPELLINGS.items():
-                texts = texts.str.replace(odd, usual)
+        texts = _respelt(texts.str.strip_chars().replace("", None))
         numbers = texts.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
         is_text = texts.is_not_null() & (numbers < FIRST_EPOCH_S).fill_null(True)
         times_ms = _from_numbers(numbers)
@@ -91,9 +108,9 @@ class TimeParser:
         return _with_some(times_ms, None, is_text, read_ms, offsets_min)
 
     def _from_texts(self, texts: pl.Series) -> tuple[pl.Series, pl.Series | None]:
-        hours, hour_of, within_ms = _by_hour(texts)
-        parsed = np.array([_parse(hour, self.order) for hour in hours]).reshape(-1, 2)
-        hours_ms, offsets_min = parsed.T
+        hours, hour_of, within_ms = _whole(texts) if self.time_format else _by_hour(texts)
+        parsed = [_parse(hour, self.order, self.time_format) for hour in hours]
+        hours_ms, offsets_min = np.array(parsed).reshape(-1, 2).T
         readable = ~np.isnan(hours_ms)[hour_of] & (within_ms >= 0)
         ms = np.nan_to_num(hours_ms).astype(np.int64)[hour_of] + within_ms
         times_ms, offsets = pl.Series(np.where(readable, ms, UNREADABLE)), None
@@ -120,18 +137,45 @@ class TimeParser:
         return times_ms.set(times_ms.is_null() & wall_ms.is_not_null(), UNREADABLE), offsets_min
 
 
+def as_text(column: pl.Series) -> pl.Series:
+    """Convert a column to strings, with null in place of an empty one."""
+    if column.dtype.is_float():  # pandas stores integers as floats once one is missing.
+        column = column.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+    column = column.cast(pl.String)
+    return column.replace("", None) if column.str.len_bytes().min() == 0 else column
+
+
 def order_in(columns: Iterable[pl.Series]) -> DateOrder | None:
-    """Return the order of day and month, or None if the dates prove neither order or both."""
-    orders: set[DateOrder] = set()
-    for column in columns:
-        for hour in _by_hour(column.cast(pl.String).drop_nulls())[0]:
-            if (date := _DAY_AND_MONTH.search(hour)) and (date[2] == "/" or len(date[4]) == 4):
-                first, second = int(date[1]), int(date[3])
-                if second <= 12 < first <= 31:
-                    orders.add("dmy")
-                elif first <= 12 < second <= 31:
-                    orders.add("mdy")
-    return orders.pop() if len(orders) == 1 else None
+    """Return the one order of day, month and year that all the dates show, or else None."""
+    dates = {
+        (int(date[1]), date[2], int(date[3]), date[4])
+        for column in columns
+        for hour in _by_hour(_respelt(column.cast(pl.String).drop_nulls()))[0]
+        if (date := _DAY_AND_MONTH.search(hour))
+    }
+    is_dmy = any(second <= 12 < first <= 31 for first, _, second, _ in dates)
+    if any(first <= 12 < second <= 31 for first, _, second, _ in dates):
+        return None if is_dmy else "mdy"
+    marks = {mark for _, mark, _, _ in dates}
+    firsts, lasts = {date[0] for date in dates}, {date[3] for date in dates}
+    # A short year may come first: it often does between dashes, and it changes less than a day.
+    if all(len(last) == 2 for last in lasts) and (marks - {".", "/"} or len(firsts) < len(lasts)):
+        return None
+    return "dmy" if is_dmy or marks == {"."} else None
+
+
+def _respelt(texts: pl.Series) -> pl.Series:
+    """Rewrite the spellings that the parsers would misread."""
+    if texts.str.contains(_ODD).any():
+        for odd, usual in _RESPELLINGS.items():
+            texts = texts.str.replace(odd, usual)
+    return texts
+
+
+def _whole(texts: pl.Series) -> tuple[list[str], Array, Array]:
+    """Return what `_by_hour` does, but without splitting the times."""
+    distinct, index = factorise(texts)
+    return distinct.to_list(), index, np.zeros(len(texts), np.int64)
 
 
 def _by_hour(texts: pl.Series) -> tuple[list[str], Array, Array]:
@@ -161,19 +205,29 @@ def _by_hour(texts: pl.Series) -> tuple[list[str], Array, Array]:
 
 
 @lru_cache(maxsize=1 << 17)
-def _parse(text: str, order: DateOrder | None) -> tuple[float, float]:
+def _parse(text: str, order: DateOrder | None, time_format: str | None) -> tuple[float, float]:
     """Return a time's epoch milliseconds and its UTC offset in minutes.
 
     A time without a zone is read as UTC, and its offset is NaN. Both are NaN if it is unreadable.
     """
     try:
-        moment = _moment(text.strip(), order)
+        moment = _as_spelt(text, time_format) if time_format else _moment(text.strip(), order)
         offset = moment.utcoffset()
     except ValueError, ArithmeticError:
         return np.nan, np.nan
     since = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
     offset_min = np.nan if offset is None else offset / timedelta(minutes=1)
     return since // timedelta(milliseconds=1), offset_min
+
+
+def _as_spelt(text: str, time_format: str) -> datetime:
+    """Parse a time in a format of `strptime`. Raises ValueError if it does not fit."""
+    moment = datetime.strptime(text, time_format)
+    # Digits that run together cannot be told apart once a leading zero is lost, as in 10524.
+    is_packed = re.fullmatch(r"((%[YymdjHMS]){2,}[^%]?)+", time_format)
+    if is_packed and len(moment.strftime(time_format)) != len(text):
+        raise ValueError(text)
+    return moment
 
 
 def _moment(text: str, order: DateOrder | None) -> datetime:
@@ -183,12 +237,14 @@ def _moment(text: str, order: DateOrder | None) -> datetime:
     except ValueError:
         if len(text) > MAX_CHARACTERS or re.fullmatch(r"[-+]?\d*[.,]?\d*", text):
             raise
-    text = _DAY_AND_MONTH.sub(lambda date: _year_first(date, order), _ZONE_NAME.sub("", text), 1)
-    if re.match(r"\d{4}[./-](1[3-9]|[2-9]\d)", text):  # dateutil would read this month as a day.
+    text = _ZONE_NAME.sub("", text)
+    if date := _PACKED_DATE.match(text) or _DAY_AND_MONTH.search(text):
+        text = text.replace(date[0], _year_first(date, order), 1)
+    if not _PLAIN_DATE.search(text):
         raise ValueError(text)
     # dateutil fills in missing parts from a default, so two defaults reveal an incomplete date.
     one, other = (
-        parser.parse(text, default=datetime(*day), tzinfos=_offset_s)
+        parser.parse(text, default=datetime(*day), tzinfos=_offset_s, yearfirst=order == "ymd")
         for day in ((2000, 1, 1), (2004, 3, 2))
     )
     if one != other:
@@ -199,8 +255,8 @@ def _moment(text: str, order: DateOrder | None) -> datetime:
 def _year_first(date: re.Match[str], order: DateOrder | None) -> str:
     """Rewrite a numeric date as year-month-day. Raises `Undecided` if its order is unknown."""
     first, mark, second, last = date.groups()
-    # Nobody puts the month first between dots, but with dashes 24-05-01 may be from 2024.
-    certain = mark == "." or (int(first) == int(second) and (mark == "/" or len(last) == 4))
+    # Both orders agree on 05/05/24, but with dashes 05-05-01 may be from 2005.
+    certain = int(first) == int(second) and (mark in ("/", ".") or len(last) == 4)
     if order is None and not certain:
         raise Undecided(date[0])
     parts = dict(zip(order or "dmy", (first, second, last), strict=True))

@@ -10,7 +10,7 @@ import ijson
 
 from roamcast.models.errors import RoamcastError
 from roamcast.traces.columns import count_known
-from roamcast.traces.sources import Source
+from roamcast.traces.sources import NotATrace, Source
 
 
 def items(source: Source, path: str) -> Iterator[tuple[int, Any]]:
@@ -24,7 +24,25 @@ def items(source: Source, path: str) -> Iterator[tuple[int, Any]]:
             yield n, item
     except ijson.JSONError as error:
         why = str(error).strip("b'").splitlines()[0].split("\\n")[0]
-        raise RoamcastError(f"{source} is not whole JSON after {n:,} items: {why}") from None
+        # Other text, such as a log or a file of settings, may begin with a bracket too.
+        kind = RoamcastError if n or "json" in source.suffix else NotATrace
+        raise kind(f"{source} is not whole JSON after {n:,} items: {why}") from None
+
+
+def rows_in(item: Any, chosen: Mapping[str, str]) -> list[Any]:
+    """Return the rows of a frame that pandas wrote by columns, by index or split, or else `item`.
+
+    The keys of the rows become the column `index`.
+    """
+    match item:
+        case {"columns": list(names), "data": list(rows)} if {list} == set(map(type, rows)):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+    parts = list(item.values()) if type(item) is dict else []
+    if not parts or any(type(part) is not dict or part.keys() != parts[0].keys() for part in parts):
+        return [item]
+    if count_known(parts[0], chosen) > count_known(item, chosen):
+        return [{"index": key} | row for key, row in item.items()]
+    return [{"index": key} | {name: item[name][key] for name in item} for key in parts[0]]
 
 
 def path_of_items(source: Source, chosen: Mapping[str, str]) -> str:

@@ -1,12 +1,14 @@
 """This module reads Google Timeline exports, from Takeout and from Android and iOS phones."""
 
 import re
-from collections.abc import Iterator
+from bisect import bisect
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Any
 
 import polars as pl
 
+from roamcast.models.units import HOUR_MS
 from roamcast.stream.messages.device_formats import at
 from roamcast.stream.messages.events import parse_time
 from roamcast.traces.formats import documents
@@ -19,6 +21,9 @@ is_semantic = re.compile(r'\s*\{\s*"timelineObjects"').match
 is_android = re.compile(r'\s*\{\s*"(semanticSegments|rawSignals|userLocationProfile)"').match
 is_ios = re.compile(r'(?s)\s*\[(?=.*"startTime").*"geo:').match
 
+GAP_MS = 2 * HOUR_MS  # A longer time between visits is more than a journey, so its fixes are read.
+_JOURNEYS = "Google's journeys between visits"
+_COVERED = "Google's fixes from hours that its visits or raw signals cover"
 _NUMBERS = re.compile(r"-?\d+(?:\.\d+)?").findall
 
 
@@ -59,58 +64,86 @@ def semantic(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
             **_named(place),
         }
 
-    visits = (
-        (n, at(item, "placeVisit")) for n, item in documents.items(source, "timelineObjects.item")
-    )
-    return tables_of(stay(n, visit) for n, visit in visits if visit)
+    def stays() -> Iterator[Record]:
+        for n, item in documents.items(source, "timelineObjects.item"):
+            if visit := at(item, "placeVisit"):
+                yield stay(n, visit)
+            else:
+                source.left_out[_JOURNEYS] += 1
+
+    return tables_of(stays())
 
 
 def android(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
-    """Yield the visits in an Android phone's export, or its fixes if it has no visits."""
+    """Yield the visits in an Android phone's export, and its fixes where it has no visits."""
     return tables_of(_timeline(source, "semanticSegments.item"))
 
 
 def ios(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
-    """Yield the visits in an iPhone's export, or its fixes if it has no visits."""
+    """Yield the visits in an iPhone's export, and its fixes where it has no visits."""
     return tables_of(_timeline(source, "item"))
 
 
 def _timeline(source: Source, path: str) -> Iterator[Record]:
-    """Yield the visits that Google found in the segments at `path`, or else the fixes."""
-    has_visits = False
+    """Yield the visits in the segments at `path`, then raw signals, then the points of paths.
+
+    All three may tell of the same hours, so each is used only where those before it are silent.
+    """
+    spans_ms: list[tuple[int, int]] = []
+    for records in _visits(source, path), _signals(source), (paths := _paths(source, path)):
+        is_covered = _cover(spans_ms)
+        for record in records:
+            if is_covered(time_ms := parse_time(str(record["time"]))[0]):
+                source.left_out[_COVERED] += 1
+                continue
+            if time_ms > 0 and records is not paths:
+                spans_ms.append((time_ms, max(time_ms, parse_time(str(record.get("until")))[0])))
+            yield record
+
+
+def _cover(spans_ms: list[tuple[int, int]]) -> Callable[[int], bool]:
+    """Return a test of whether a time is in one of the spans, or in a short gap between two."""
+    edges_ms: list[int] = []
+    for start_ms, end_ms in sorted(spans_ms):
+        if edges_ms and start_ms - edges_ms[-1] < GAP_MS:
+            edges_ms[-1] = max(edges_ms[-1], end_ms + 1)
+        else:
+            edges_ms += start_ms, end_ms + 1
+    return lambda time_ms: bisect(edges_ms, time_ms) % 2 == 1
+
+
+def _visits(source: Source, path: str) -> Iterator[Record]:
     for n, segment in documents.items(source, path):
-        # Deeper levels are skipped: they are visits within a visit, such as a shop in a mall.
-        if (visit := at(segment, "visit")) and str(at(visit, "hierarchyLevel") or 0) == "0":
-            place, has_visits = at(visit, "topCandidate"), True
+        if not (visit := at(segment, "visit")):
+            source.left_out[_JOURNEYS] += bool(at(segment, "activity"))
+        elif str(at(visit, "hierarchyLevel") or 0) != "0":
+            source.left_out["Google's visits within a visit, such as a shop in a mall"] += 1
+        else:
+            place = at(visit, "topCandidate")
             where = at(place, "placeLocation", "latLng") or at(place, "placeLocation")
             stay = _fix(n, source.user, at(segment, "startTime"), where) | _named(place)
             offset_min = at(segment, "startTimeTimezoneUtcOffsetMinutes")
             yield stay | {"until": at(segment, "endTime"), "utc_offset_min": offset_min}
-    if not has_visits:
-        yield from _fixes(source, path)
 
 
-def _fixes(source: Source, path: str) -> Iterator[Record]:
-    """Yield the raw signals, and then the points of timeline paths that are older than those.
-
-    Google keeps raw signals for only a month. The paths that it derives from them go further back.
-    """
-    first_ms = float("inf")
+def _signals(source: Source) -> Iterator[Record]:
     for n, signal in documents.items(source, "rawSignals.item"):
         if position := at(signal, "position"):
-            time = at(position, "timestamp")
-            if (time_ms := parse_time(str(time))[0]) > 0:
-                first_ms = min(first_ms, time_ms)
             where = at(position, "LatLng") or at(position, "latLng")
-            yield _fix(n, source.user, time, where) | {"accuracy_m": at(position, "accuracyMeters")}
+            fix = _fix(n, source.user, at(position, "timestamp"), where)
+            yield fix | {"accuracy_m": at(position, "accuracyMeters")}
+        else:
+            source.left_out["Google's raw signals that are not positions"] += 1
+
+
+def _paths(source: Source, path: str) -> Iterator[Record]:
     for n, segment in documents.items(source, path):
         points = at(segment, "timelinePath")
         for point in points if type(points) is list else ():
             time = at(point, "time") or _later(
                 at(segment, "startTime"), at(point, "durationMinutesOffsetFromStartTime")
             )
-            if parse_time(str(time))[0] < first_ms:
-                yield _fix(n, source.user, time, at(point, "point"))
+            yield _fix(n, source.user, time, at(point, "point"))
 
 
 def _fix(n: int, user: str, time: object, where: object) -> Record:

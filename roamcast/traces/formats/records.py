@@ -5,6 +5,7 @@ The items may be plain objects, GeoJSON features, or the device messages of trac
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 from typing import Any
 
 import orjson
@@ -16,7 +17,8 @@ from roamcast.traces.formats.raw import CRS, LINE, Record, tables_of, unreadable
 from roamcast.traces.hints import Hints
 from roamcast.traces.sources import Source
 
-is_recorder = re.compile(r"\s*\d{4}-\d\d-\d\dT[\d:]+Z?\t[^\t\n]*\t").match
+is_recorder = re.compile(r"\s*\d{4}-\d\d-\d\dT[\d:]+Z?[\t ]+\S*[\t ]+\{").match
+_NOT_POSITIONS = "messages that hold no valid position"
 _CRS = re.compile(r'"crs"\s*:\s*\{[^}]*"name"\s*:\s*"([^"]+)"').search
 
 
@@ -32,17 +34,26 @@ def are_lines(source: Source, head: str) -> bool:
 
 def lines(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
     """Yield a file of JSON lines as raw tables. A line that is not JSON is marked as unreadable."""
-    return tables_of(_parsed(_lines(source), source.user))
+    return tables_of(_parsed(_lines(source), source))
 
 
 def recorder(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
     """Yield the locations in an OwnTracks Recorder `.rec` file as raw tables.
 
-    Each line has a time, a subtopic and a device message, separated by tabs.
+    Each line has a time, a subtopic and a device message, separated by tabs or spaces.
     """
-    parts = ((line, text.split("\t", 2)) for line, text in _lines(source))
-    located = ((line, p[-1]) for line, p in parts if len(p) < 3 or p[1].strip() == "*")
-    return tables_of(_parsed(located, source.user))
+
+    def located() -> Iterator[tuple[int, str]]:
+        for line, text in _lines(source):
+            match text.split(None, 2):
+                case [_, "*", message]:
+                    yield line, message
+                case [_, _, message] if message.startswith("{"):
+                    source.left_out[_NOT_POSITIONS] += 1
+                case _:
+                    yield line, text
+
+    return tables_of(_parsed(located(), source))
 
 
 def document(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
@@ -52,7 +63,14 @@ def document(source: Source, hints: Hints) -> Iterator[pl.DataFrame]:
     # Overland's features are recognised only by the `locations` around them, so each keeps that.
     if path == "locations.item" and '"Feature"' in head:
         items = ((n, {"locations": [feature]}) for n, feature in items)
-    tables = tables_of(record for n, item in items for record in _records(n, item, source.user))
+    elif not path:
+        rows = (
+            row
+            for _, item in documents.items(source, "")
+            for row in documents.rows_in(item, hints.columns)
+        )
+        items = enumerate(rows, 1)
+    tables = tables_of(record for n, item in items for record in _records(n, item, source))
     if (crs := _CRS(head)) and not crs[1].endswith(("CRS84", ":4326")):
         return (rows.with_columns(pl.lit(crs[1]).alias(CRS)) for rows in tables)
     return tables
@@ -63,7 +81,7 @@ def _lines(source: Source) -> Iterator[tuple[int, str]]:
         yield from enumerate(block.split("\n"), first)
 
 
-def _parsed(texts: Iterable[tuple[int, str]], user: str) -> Iterator[Record]:
+def _parsed(texts: Iterable[tuple[int, str]], source: Source) -> Iterator[Record]:
     """Yield the records in numbered lines of JSON, each of which holds an item or an array."""
     for line, text in texts:
         try:
@@ -73,20 +91,23 @@ def _parsed(texts: Iterable[tuple[int, str]], user: str) -> Iterator[Record]:
                 yield unreadable(line, "not_json", f"not JSON ({error.msg})", text)
         else:
             for element in item if type(item) is list else (item,):
-                yield from _records(line, element, user)
+                yield from _records(line, element, source)
 
 
-def _records(line: int, item: Any, user: str) -> list[Record]:
+def _records(line: int, item: Any, source: Source) -> list[Record]:
     """Return the records in one item, which is a device message, a feature or a plain object."""
     if type(item) is not dict:
         text = str(item)[:10_000]
         return [] if item is None else [unreadable(line, "bad_field", "not an object", text)]
     try:
-        records = device_formats.events_in(item, user)
+        records = device_formats.events_in(item, source.user)
     except device_formats.Encrypted as why:
         return [unreadable(line, "encrypted", str(why), orjson.dumps(item).decode())]
     if records is None:
         records = _of_feature(item) if item.get("type") == "Feature" else [item]
+    else:
+        sent = len(batch) if type(batch := item.get("locations")) is list else 1
+        source.left_out[_NOT_POSITIONS] += max(sent - len(records), 0)
     for record in records:
         record[LINE] = line
     return records
@@ -95,7 +116,7 @@ def _records(line: int, item: Any, user: str) -> list[Record]:
 def _of_feature(feature: Record) -> list[Record]:
     """Return a record for a GeoJSON point, or for each point of a line that has a time for each.
 
-    Any other feature gives one record without a position, which is rejected later.
+    Any other feature gives one record that is rejected later.
     """
     match feature.get("geometry"), feature.get("properties"):
         case {"type": "Point", "coordinates": [lon, lat, *_]}, dict(properties):
@@ -111,9 +132,8 @@ def _of_feature(feature: Record) -> list[Record]:
             shared["feature"] = feature.get("id")
             return [
                 record
-                for points, times in lines
-                if type(points) is list and type(times) is list
-                for point, time in zip(points, times, strict=False)
+                for points, times in (map(_listed, line) for line in lines)
+                for point, time in zip_longest(points, times)
                 for record in _of_feature(
                     {
                         "geometry": {"type": "Point", "coordinates": point},
@@ -121,9 +141,16 @@ def _of_feature(feature: Record) -> list[Record]:
                     }
                 )
             ]
+        case {"type": str(kind)}, _ if kind != "Point":
+            why = f"it is a {kind[:20]}, not a point or a line with a time for each point"
+            return [unreadable(0, "bad_field", why, orjson.dumps(feature).decode()[:10_000])]
         case _, dict(properties):
             return [_at(properties, None, None)]
     return [_at({}, None, None)]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if type(value) is list else [value]
 
 
 def _at(properties: Record, lat: object, lon: object) -> Record:
