@@ -24,6 +24,7 @@ _SUFFIXES = {"am_pm": "time", "north_south": "lat", "east_west": "lon"}
 # These are the ways in which a text file may spell a missing value.
 _NOTHING = "NA", "N/A", "n/a", "NULL", "null", "NaN", "nan", "NaT", "None", "\\N", "#N/A"
 # A table of stays may hold the journeys between them too, with a column that says which is which.
+_KINDS = r"(?i)type|kind|class|segment|event|state|status"
 _A_STAY = r"(?i)^(place.?)?(visit|stay(.?point)?|stop(ped)?|place|park(ed|ing)|stationary|still)$"
 _A_JOURNEY = (
     r"(?i)^(activity(.?segment)?|trip(.?leg)?|travel(l?ing)?|journey|mov(e|ing|ement)|transport"
@@ -117,10 +118,9 @@ class Interpreter:
 
     def _events_in(self, raw: pl.DataFrame, found: dict[str, str]) -> pl.DataFrame:
         """Return a raw table without its journeys and the rows marked invalid, and count those."""
-        if "until" in found and self._is_first:
-            texts = _others(raw, found).select(pl.col(pl.String, pl.Categorical, pl.Enum))
-            kinds = (c.name for c in texts if _holds(c, _A_STAY) and _holds(c, _A_JOURNEY))
-            self._kinds = next(kinds, None)
+        if "until" in found and not self._kinds:
+            named = (column for column in _others(raw, found) if re.search(_KINDS, column.name))
+            self._kinds = next((column.name for column in named if _holds(column, _A_STAY)), None)
         for name, pattern, what in (
             (found.get("valid"), "(?i)^(false|0)$", "rows marked as not valid"),
             (self._kinds, _A_JOURNEY, f"rows whose {self._kinds} says that they are journeys"),

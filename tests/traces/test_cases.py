@@ -153,6 +153,11 @@ def test_the_points_of_a_line_that_outnumber_its_times_are_counted(tmp_path):
     assert len(rows) == 1 and log.unread == {"bad_time": 2}
 
 
+def test_the_purpose_of_a_stay_does_not_make_it_a_journey(tmp_path):
+    content = (CASES / "18-trip-rows.csv").read_text().replace("Type", "Purpose")
+    assert len(read([file(tmp_path, content)])) == 5
+
+
 def test_journeys_are_counted_in_a_file_and_in_a_frame(caplog):
     case = CASES / "18-trip-rows.csv"
     assert rows_and_log(case)[1].left_out.total() == 2
