@@ -82,6 +82,7 @@ def subscribe(
     namespace: str = "roamcast",
     *,
     from_start: bool = False,
+    group: str | None = None,
     user: str | None = None,
     idle_s: float | None = None,
 ) -> Iterator[Forecast]:
@@ -95,16 +96,21 @@ def subscribe(
         namespace: The prefix of the topics' names. It must be the one that the workers use.
         from_start: Whether to begin with the oldest forecast that Kafka still holds. By default,
             only those published after iteration begins are yielded.
+        group: A name under which Kafka keeps this subscriber's position, so that the next one with
+            that name resumes there, whatever `from_start` says. A forecast counts as read once the
+            loop comes back for the next, so none is lost, but the last few may come again.
         user: The only user whose forecasts to yield, or None for all users.
         idle_s: Stop once no forecast has arrived for this many seconds, or never if None. Other
             users' forecasts count as arrivals, even if `user` is given.
 
     Raises:
-        RoamcastError: If `brokers` or `namespace` is invalid, no broker answers, or access to the
-            topic is denied.
+        RoamcastError: If `brokers`, `namespace` or `group` is invalid, no broker answers, or access
+            to the topic or the group is denied.
     """
     cluster = Cluster(brokers, namespace)
-    batches = clients.subscribe(cluster, from_start=from_start, user=user, idle_s=idle_s)
+    batches = clients.subscribe(
+        cluster, from_start=from_start, group=group, user=user, idle_s=idle_s
+    )
     with Background() as background, background.entered(aclosing(batches)):
         while (batch := background.wait_for(anext(batches, None))) is not None:
             yield from map(decode_forecast, batch)

@@ -65,6 +65,14 @@ def subscribe(
             help="Begin with the oldest message that Kafka still holds, instead of only new ones.",
         ),
     ] = False,
+    group: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Resume where the last subscriber with this name left off. --from-start then "
+            "counts only the first time.",
+        ),
+    ] = None,
     user: Annotated[
         str | None, typer.Option(help="Print only the messages about the user with this id.")
     ] = None,
@@ -88,7 +96,8 @@ def subscribe(
 ) -> None:
     """Print the workers' forecasts from Kafka as they arrive, as JSON lines.
 
-    A message that Kafka delivers twice is printed once.
+    A message that Kafka delivers twice is printed once. With --group, a restart
+    misses nothing, though it may repeat the last few messages.
     """
     from roamcast.stream.kafka import clients
     from roamcast.stream.kafka.cluster import Cluster
@@ -98,12 +107,16 @@ def subscribe(
 
     async def write_all() -> None:
         nonlocal written
-        batches = clients.subscribe(cluster, topic, from_start=from_start, user=user, idle_s=idle_s)
+        batches = clients.subscribe(
+            cluster, topic, from_start=from_start, group=group, user=user, idle_s=idle_s
+        )
         async with aclosing(batches):
             async for messages in batches:
-                sys.stdout.buffer.write(b"\n".join([*messages, b""]))
-                sys.stdout.buffer.flush()
-                written += len(messages)
+                for message in messages:
+                    # Taking the next message moves the group past this one, so it cannot wait.
+                    sys.stdout.buffer.write(message + b"\n")
+                    sys.stdout.buffer.flush()
+                    written += 1
 
     with suppress(KeyboardInterrupt):
         run(write_all())

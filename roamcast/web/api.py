@@ -17,7 +17,7 @@ from roamcast.web.ingest import Post, with_plus
 from roamcast.web.service import Service
 
 MAX_LISTENERS = 200  # The most clients that may listen to the streams at once.
-HEARTBEAT_S = 15  # How long a stream may be quiet before a keep-alive comment is sent.
+HEARTBEAT_S = 15  # How long a stream may be quiet before its position is sent.
 PAGE, MAX_PAGE = 100, 1000  # The usual and the largest number of items on a page of a list.
 UNKNOWN = "nothing is held about this user"
 
@@ -82,7 +82,10 @@ class Api:
         return json_reply({"known": await self._service.forget(request.match_info["user"])})
 
     async def listen(self, stream: Stream, request: web.Request) -> web.StreamResponse:
-        """Send a stream's new records as server-sent events, for everyone or only for `?user=`."""
+        """Send a stream's new records as server-sent events, for everyone or only for `?user=`.
+
+        With the header `Last-Event-ID`, begin with those that the client missed, or with a gap.
+        """
         broadcast = self._service.broadcast
         if len(broadcast.listeners) >= MAX_LISTENERS:
             raise Refusal(503, f"there are {MAX_LISTENERS} listeners already")
@@ -92,13 +95,16 @@ class Api:
         listener = Listener(stream, request.query.get("user"), request.transport.abort)
         headers = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}
         response, data = web.StreamResponse(headers=headers), b": listening\n\n"
-        with broadcast.listening(listener), suppress(ConnectionError):
+        last_id = request.headers.get("Last-Event-ID", "")
+        with broadcast.listening(listener, last_id), suppress(ConnectionError):
             await response.prepare(request)
             while True:
                 await response.write(data)
-                data = b":\n\n"  # An empty comment keeps proxies from closing a quiet stream.
-                with suppress(TimeoutError):
+                try:
                     data = await asyncio.wait_for(listener.take(), HEARTBEAT_S)
+                except TimeoutError:  # This also keeps proxies from closing a quiet stream.
+                    broadcast.send_position(listener)
+                    data = b":\n"
                 await self._service.watch(stream, wait=False)
         return response
 

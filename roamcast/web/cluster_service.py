@@ -7,7 +7,7 @@ import asyncio
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -23,6 +23,7 @@ from roamcast.models.registry import host_for
 from roamcast.state import codec
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
+from roamcast.state.redis.namespace import digest
 from roamcast.state.redis.partition import ResumeRequired
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
@@ -45,6 +46,7 @@ from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
 WATCHED_S = 600.0  # How long all workers' records are followed after someone last watched.
 STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
+SWEEP_S = 5.0  # How often a stream's memory is searched for users who were erased elsewhere.
 
 
 @dataclass
@@ -141,7 +143,8 @@ class ClusterService(Service):
     async def watch(self, stream: Stream, wait: bool = True) -> None:
         """Follow all workers' records on a topic for another `WATCHED_S` seconds.
 
-        With `wait`, return only once the subscription has started.
+        With `wait`, return only once the subscription has started, and the stream's memory holds
+        nothing of a user who has been erased.
         """
         watch = self._watches[stream]
         watch.watched_at = time.monotonic()
@@ -151,6 +154,7 @@ class ClusterService(Service):
         if wait:
             async with self._kafka():
                 await watch.subscribed.wait()
+            await self._sweep(stream)
 
     async def recheck(self) -> None:
         """Do nothing, since the worker clears its own problems when it recovers."""
@@ -170,6 +174,7 @@ class ClusterService(Service):
         If this ran all the time, each worker would pay to decode all the others' records.
         """
         batches = clients.subscribe(self._cluster, stream, started=watch.subscribed.set)
+        swept_at = time.monotonic()
         try:
             async with aclosing(batches):
                 async for batch in batches:
@@ -180,18 +185,25 @@ class ClusterService(Service):
                     else:
                         corrections = [msgspec.json.decode(c, type=Correction) for c in batch]
                         self.broadcast.send(stream, corrections)
+                    if time.monotonic() - swept_at > SWEEP_S:
+                        await self._sweep(stream)
+                        swept_at = time.monotonic()
         except (KafkaError, RoamcastError, Unavailable) as failure:
             log.warning("the map and the event streams cannot follow the %s: %s", stream, failure)
-            # Disconnect the listeners, or they would miss records without knowing it.
-            for listener in self.broadcast.listeners:
-                if listener.stream == stream:
-                    listener.cut_off()
         finally:
+            self.broadcast.interrupt(stream)
             if stream == "predictions":
                 self.broadcast.verdicts.clear()
                 self._positions = {}
 
-    async def _show(self, batch: list[bytes]) -> None:
+    async def _sweep(self, stream: Stream) -> None:
+        """Drop from a stream's memory the users whom another worker or a command has erased."""
+        if memory := self.broadcast.memories.get(stream):
+            users = memory.users()
+            times_ms = await self._redis(lambda: self._store.forgotten_ms(list(map(digest, users))))
+            memory.forget({user: ms for user, ms in zip(users, times_ms, strict=True) if ms})
+
+    async def _show(self, batch: Iterable[bytes]) -> None:
         """Broadcast forecasts, having dropped what the map may hold of a user just erased."""
         last_ms = await self._redis(self._store.last_forgetting_ms)
         if last_ms != self._forgetting_ms:

@@ -93,6 +93,23 @@ def _operation(
     }
 
 
+def _event_stream(records: str, schema: str) -> dict[str, Any]:
+    """Describe the operation that streams `records`, each of which has the named schema."""
+    operation = _operation(
+        f"Stream new {records} as server-sent events, each with an id and one {schema} as its data",
+        _TEXT,
+        "text/event-stream",
+        {"user": f"Send only the {records} of the user with this id"},
+        description="Two named events carry an id and no record. `position` gives the id to "
+        "resume from on a quiet stream, and `gap` says that the stream could not be resumed.",
+    )
+    about = "Begin with the events that followed this id, or with a `gap` if they are not all held"
+    operation["parameters"].append(
+        {"name": "Last-Event-ID", "in": "header", "description": about, "schema": _TEXT}
+    )
+    return operation
+
+
 def openapi() -> dict[str, Any]:
     """Return the OpenAPI 3.1 document for the HTTP API."""
     info, schemas = _common("roamcast")
@@ -179,24 +196,8 @@ def openapi() -> dict[str, Any]:
                     query={"user": "List only the rejections of the user with this id"},
                 )
             },
-            "/predictions": {
-                "get": _operation(
-                    "Stream new forecasts as server-sent events, each with one Forecast as "
-                    "its data",
-                    _TEXT,
-                    "text/event-stream",
-                    {"user": "Send only the forecasts of the user with this id"},
-                )
-            },
-            "/corrections": {
-                "get": _operation(
-                    "Stream new corrections to visits as server-sent events, each with one "
-                    "Correction as its data",
-                    _TEXT,
-                    "text/event-stream",
-                    {"user": "Send only the corrections of the user with this id"},
-                )
-            },
+            "/predictions": {"get": _event_stream("forecasts", "Forecast")},
+            "/corrections": {"get": _event_stream("corrections", "Correction")},
             "/healthz": {"get": health},
             "/metrics": {
                 "get": _operation(
