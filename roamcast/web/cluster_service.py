@@ -23,8 +23,8 @@ from roamcast.models.registry import host_for
 from roamcast.state import codec
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
-from roamcast.state.redis.namespace import digest
 from roamcast.state.redis.partition import ResumeRequired
+from roamcast.state.store import digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
 from roamcast.stream.engine.core import Engine

@@ -198,6 +198,13 @@ def openapi() -> dict[str, Any]:
             },
             "/predictions": {"get": _event_stream("forecasts", "Forecast")},
             "/corrections": {"get": _event_stream("corrections", "Correction")},
+            "/backup": {
+                "get": _operation(
+                    "Get a copy of the state file of `serve`. A worker answers 404",
+                    {},
+                    "application/vnd.sqlite3",
+                )
+            },
             "/healthz": {"get": health},
             "/metrics": {
                 "get": _operation(

@@ -239,3 +239,15 @@ def test_a_client_names_the_right_that_it_lacks(restricted, command, topic, gran
     log_in([(granted, "topic", live.topic(topic))] if granted else [])
     said = live.command(command, input=LINES, fails=True).said
     assert f"the right {named}" in said and live.topic(topic) in said and "Traceback" not in said
+
+
+def test_a_subscriber_needs_the_right_on_its_group(restricted):
+    live, log_in = restricted
+    command, group = ("subscribe", "--group", "NAME", "--idle-s", 0), f"{live.namespace}:NAME"
+    rights = rights_in_the_manual("`subscribe`", live.namespace)
+    for granted in [], [("Describe", "group", group)]:
+        log_in(rights + granted)
+        said = live.command(*command, fails=True).said
+        assert f"the right Read on group {group}:" in said and "Traceback" not in said
+    log_in(rights + rights_in_the_manual("`subscribe --group NAME`, in addition", live.namespace))
+    live.command(*command)

@@ -172,6 +172,7 @@ def test_a_token_for_posting_cannot_read(tmp_path):
             "/users/u/stays",
             "/predictions",
             "/corrections",
+            "/backup",
             "/metrics",
             "/map/everyone",
             "/map/user?id=u",
