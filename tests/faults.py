@@ -230,7 +230,8 @@ class Harness:
         for topic, wanted in expected.items():
             values = [record.value for record in records_on(self._cluster, topic)]
             sent = _by_id(values)
-            assert len(sent) == len(set(values)), "a resend had other bytes"
+            others = [(v, last) for v in values if (last := sent[orjson.loads(v)["id"]]) != v]
+            assert not others, ("a resend had other bytes", len(others), others[:3])
             assert sent.keys() == _by_id(wanted).keys(), f"{topic} were lost or invented"
             for name, message in _by_id(wanted).items():
                 self._assert_equal(sent[name], message)
