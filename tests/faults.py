@@ -5,6 +5,7 @@ python -m tests.faults [--faults 200] [--seed 0] [--model adaptive]
 
 import argparse
 import asyncio
+import math
 import multiprocessing
 import os
 import random
@@ -248,7 +249,7 @@ class Harness:
 
         Where a tick falls among the events depends on the faults, so the trace alone would not do.
         """
-        ends, deadline, events = [0] * PARTITIONS, time.monotonic() + 60, 0
+        ends, deadline, events = [0] * PARTITIONS, math.inf, 0
         while events < self._sent or len(timers.expired(engine.users, clock.now_ms())):
             assert time.monotonic() < deadline, "a timer was lost"
             new = [
@@ -259,6 +260,8 @@ class Harness:
             output = engine.process(decode_with_ticks(new, receipt.all_received_ms(new)).events)
             events += output.summary.events
             yield output
+            # The first round replays nearly everything, which may itself take minutes.
+            deadline = min(deadline, time.monotonic() + 60)
         assert events == self._sent
         servers.wait_until(
             lambda: all(map(int.__ge__, self._offsets(), ends, strict=True)), "the last records"
