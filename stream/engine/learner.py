@@ -78,6 +78,11 @@ class Learner:
             history.departed_ms = announced[0] or history.left_ms
         else:  # The visit that is now the latest may have had its departure announced.
             history.expected, history.departed_ms = None, history.left_ms
+        # A stay that had ended and now goes on must not use the id of its departure again.
+        history.is_resumed |= any(
+            was.since_ms == now.since_ms and was.until_ms < now.until_ms == ONGOING
+            for _, was, now in amendment.differences
+        )
 
     def _add(self, history: History, arrival: Arrival, error_m: float) -> None:
         if self._counts_crowd:

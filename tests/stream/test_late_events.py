@@ -100,6 +100,15 @@ def test_late_fixes_do_not_cut_a_stay_that_an_event_gave():
     assert stays_in(engine) == [(0, 19, 59), (2, 43, None)]
 
 
+def test_a_stay_that_late_fixes_reopen_departs_again_under_another_id():
+    live = [*stay(0, 60), event(61, 400), event(64, 400), *stay(200, 230)]
+    _, result = learned([*live, *stay(65, 200), *stay(230, 240), *drive(240, 250, 0, 4000)])
+    departures = [f["id"] for f in result.forecasts if f["id"].startswith(result.visits[0]["id"])][
+        1:
+    ]
+    assert len(set(departures)) == len(departures) == 2
+
+
 def test_a_late_check_in_during_a_presumed_stay_leaves_the_visits_in_order():
     engine, _ = learned([event(0), event(2)])
     engine.process(timers.told(engine.users, (START_S + 3600) * 1000))
