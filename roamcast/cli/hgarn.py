@@ -160,15 +160,10 @@ def worker(
     settings = Settings(zone_m=zone_m)
     require_torch()
 
-    import torch
+    from roamcast.stream.hgarn.job import HgarnJob, require_gpu
 
-    from roamcast.stream.hgarn.job import HgarnJob
-
-    if gpu and not torch.cuda.is_available():
-        raise RoamcastError(
-            "PyTorch finds no CUDA GPU: check the NVIDIA driver, or leave out --gpu"
-        )
-
+    if gpu:
+        require_gpu()
     working.run(lambda store: HgarnJob(model, settings, store, batch, deadline_ms / 1000))
 
 

@@ -134,3 +134,9 @@ class HgarnJob(Job):
         users, last_ms = [visit.user for visit in visits], self._main.last_forgetting_ms()
         ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)
         return list(compress(visits, ~ignored))
+
+
+def require_gpu() -> None:
+    """Raise `RoamcastError` unless PyTorch can use a CUDA GPU."""
+    if not torch.cuda.is_available():
+        raise RoamcastError("PyTorch finds no CUDA GPU: check the driver, or leave out --gpu")
