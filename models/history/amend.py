@@ -7,61 +7,33 @@ in wherever it belongs. This module changes no history: it returns what should c
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History, PlainSpot, Step, category_key
-from roamcast.models.history.late import GAP, Device, Gap, HeldEvent
-from roamcast.models.history.locate import EXCURSION_MS, located
+from roamcast.models.history.history import History
+from roamcast.models.history.late import GAP, Gap, HeldEvent
+from roamcast.models.history.late_finder import LateFinder
+from roamcast.models.history.spans import (
+    ONGOING,
+    Difference,
+    Span,
+    differences_of,
+    joined_up,
+    pieces_outside,
+    spans,
+)
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
-from roamcast.models.tracking import tracker
 from roamcast.models.tracking.jumps import STILL_M
-from roamcast.models.tracking.loop import Columns, Reason, track
+from roamcast.models.tracking.loop import Reason
 from roamcast.models.tracking.stays import STRAY_M
-from roamcast.models.tracking.tracker import ARRIVED, CONFIRMED, DEPARTED, LOST, TRACKER, Rules
+from roamcast.models.tracking.tracker import Rules
 from roamcast.models.units import SECOND_MS
 
-ONGOING = 2**62  # The end of a stay that is still under way.
 FOREIGN_FIXES = 2  # Fewer late fixes than this are never taken for those of another device.
 _NOWHERE = math.nan, math.nan  # The position at the end of a gap where there is no fix.
-
-
-@dataclass(slots=True)
-class Span:
-    """One visit, or a piece of one, in the form in which visits are cut and joined."""
-
-    place: str
-    lat: float
-    lon: float
-    since_ms: int
-    until_ms: int  # This is 0 for a check-in, and `ONGOING` for the stay under way.
-    unknown_ms: int  # How long the visit took to become certain, which is 0 if an event gave it.
-    error_m: float
-    category: int
-    utc_offset_min: int | None
-    found_late: bool = True
-    is_whole: bool = False  # Whether it is a visit of the history that nothing has been cut from.
-    explored: bool = False
-    gone_ms: int = 0  # When the user was first seen away, if that is known.
-
-    def as_event(self, now_ms: int) -> HeldEvent:
-        """Return the visit as a check-in or a known stay, which ends by `now_ms`."""
-        until_ms = now_ms if self.until_ms == ONGOING else self.until_ms
-        labels = self.place, None, self.utc_offset_min
-        return HeldEvent(self.since_ms, self.lat, self.lon, True, 0.0, until_ms, *labels)
-
-
-class Difference(NamedTuple):
-    """Says what became of one visit. `was` and `now` are the same if it is new or is gone."""
-
-    kind: Literal["retracted", "resumed", "found", "revised"]
-    was: Span
-    now: Span
 
 
 class Amendment(NamedTuple):
@@ -119,21 +91,7 @@ def rewinding(
 def withdrawal(history: History) -> Amendment:
     """Return the amendment that takes a history's latest visit back."""
     last = len(history.visits) - 1
-    return Amendment(last, [], _differences(spans(history, last), []), history.late.gaps.rows)
-
-
-def spans(history: History, first: int) -> list[Span]:
-    """Return a history's visits from a row on, none of whose places may have been dropped."""
-    errors_m, found = history.places.rows["error_m"].tolist(), []
-    for visit in history.visits.rows[first:].tolist():
-        _, since_ms, unknown_s, stay_s, category, row, offset_min, explored, found_late = visit
-        times_ms = since_ms, since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
-        spot: PlainSpot = history.spots[row]
-        rest = unknown_s * SECOND_MS, errors_m[row], category, offset_min, found_late
-        found.append(Span(*spot, *times_ms, *rest, is_whole=True, explored=explored))
-    if found and history.is_staying:
-        found[-1].until_ms = ONGOING
-    return found
+    return Amendment(last, [], differences_of(spans(history, last), []), history.late.gaps.rows)
 
 
 def _in_order(history: History) -> list[HeldEvent]:
@@ -221,14 +179,14 @@ def _refilled(
     first = min(max(first, _first_row(history)), len(history.visits))
     old = spans(history, first)
 
-    finder = _Finder(history, settings, rules)
+    finder = LateFinder(history, settings, rules)
     found = [finder.span_of(visit) for visit in visits] + finder.stays_in(runs)
     if wrong_from_ms != ONGOING:
         cuts.append((wrong_from_ms, ONGOING))
     cuts.sort()
     kept = [span for span in old if span.since_ms <= wrong_from_ms]
-    pieces = [piece for span in kept for piece in _outside(span, cuts)]
-    new = _joined(sorted(pieces + found, key=lambda span: span.since_ms), finder.device, rules)
+    pieces = [piece for span in kept for piece in pieces_outside(span, cuts)]
+    new = joined_up(sorted(pieces + found, key=lambda span: span.since_ms), finder.device, rules)
     by_id: dict[tuple[str, int], Span] = {}  # A stay that begins at a check-in is that check-in.
     new = [span for span in new if by_id.setdefault((span.place, span.since_ms), span) is span]
 
@@ -236,7 +194,7 @@ def _refilled(
     gaps = gaps[~np.isin(gaps["from_ms"], [gap[0] for gap in filled])]
     gaps = np.concatenate([gaps, np.array(finder.gaps, GAP)])
     gaps = gaps[gaps["from_ms"].argsort(kind="stable")]
-    return Amendment(first, new, _differences(old, new), gaps, finder.too_fast, n_foreign)
+    return Amendment(first, new, differences_of(old, new), gaps, finder.too_fast, n_foreign)
 
 
 def _is_elsewhere(gap: Gap, fixes: list[HeldEvent]) -> bool:
@@ -264,163 +222,3 @@ def _runs(filled: dict[Gap, list[HeldEvent]]) -> list[list[HeldEvent]]:
             runs.append([HeldEvent(from_ms, from_lat, from_lon)])
         runs[-1] += [*fixes, HeldEvent(to_ms, to_lat, to_lon)]
     return runs
-
-
-def _differences(old: list[Span], new: list[Span]) -> list[Difference]:
-    """Match new visits with old ones, and return all that differ, the retracted ones first.
-
-    A new visit that matches an old one takes over the time at which that was announced.
-    """
-    unmatched, differences = {(span.place, span.since_ms): span for span in old}, []
-    same_starts = [unmatched.pop((span.place, span.since_ms), None) for span in new]
-    for now, was in zip(new, same_starts, strict=True):
-        for key, other in () if was else unmatched.items():
-            overlaps = other.since_ms < now.until_ms and now.since_ms < other.until_ms
-            if overlaps and other.place == now.place:
-                was = unmatched.pop(key)
-                break
-        if was is None:
-            now.found_late = True
-            differences.append(Difference("found", now, now))
-            continue
-        now.found_late = was.found_late
-        if now.unknown_ms and not was.found_late:
-            now.unknown_ms = max(was.since_ms + was.unknown_ms - now.since_ms, SECOND_MS)
-        if was.since_ms != now.since_ms or abs(was.until_ms - now.until_ms) >= SECOND_MS:
-            differences.append(Difference("revised", was, now))
-    return [Difference("retracted", span, span) for span in unmatched.values()] + differences
-
-
-def _outside(span: Span, cuts: list[tuple[int, int]]) -> Iterator[Span]:
-    """Yield the pieces of a visit that lie outside some periods, given in order of their start.
-
-    A visit that an event gave is never cut.
-    """
-    for from_ms, to_ms in cuts if span.until_ms and span.unknown_ms else ():
-        if from_ms < span.until_ms and to_ms > span.since_ms:
-            if from_ms >= span.since_ms:
-                yield replace(span, until_ms=from_ms, is_whole=False)
-            if to_ms > span.until_ms or to_ms == ONGOING:
-                return
-            span = replace(span, since_ms=to_ms, found_late=True, is_whole=False)
-    yield span
-
-
-def _joined(spans: list[Span], device: Device, rules: Rules) -> list[Span]:
-    """Join neighbouring pieces of one stay, and leave out those that stay too short to be one."""
-    joined: list[Span] = []
-
-    def drop_a_remnant() -> None:
-        last = joined[-1]
-        if last.unknown_ms and not last.is_whole and last.until_ms - last.since_ms < rules.dwell_ms:
-            joined.pop()
-
-    for span in spans:
-        if joined and not _continues(joined[-1], span, device, rules):
-            drop_a_remnant()
-        if joined and _continues(last := joined[-1], span, device, rules):
-            # The piece that subscribers have heard of gives the stay its place.
-            named = span if last.found_late and not span.found_late else last
-            later = max(last, span, key=lambda piece: piece.until_ms)
-            joined[-1] = replace(named, since_ms=last.since_ms, is_whole=False)
-            joined[-1].until_ms, joined[-1].gone_ms = later.until_ms, later.gone_ms
-            joined[-1].unknown_ms = max(last.unknown_ms, span.unknown_ms)
-        else:
-            joined.append(span)
-    if joined:
-        drop_a_remnant()
-    return joined
-
-
-def _continues(last: Span, span: Span, device: Device, rules: Rules) -> bool:
-    """Tell whether a span is the same stay as the one before it."""
-    if not (last.until_ms and span.until_ms) or (last.is_whole and span.is_whole):
-        return False
-    # A stay that an event gave is joined only to what it touches.
-    allowed_ms = EXCURSION_MS if last.unknown_ms and span.unknown_ms else 0
-    away_ms = span.since_ms - (last.gone_ms or last.until_ms + device[0] * bool(allowed_ms))
-    if last.place == span.place:
-        return away_ms <= allowed_ms
-    apart_m = grid.distance_m(last.lat, last.lon, span.lat, span.lon, grid.shrink_at(last.lat))
-    # Pieces that touch have a fix in common, which may have snapped to either of two places.
-    return span.since_ms <= last.until_ms and apart_m <= 2 * rules.radius_m + span.error_m
-
-
-class _Finder:
-    """Finds and locates the visits in late events, with a tracker and a history of its own."""
-
-    def __init__(self, history: History, settings: Settings, rules: Rules) -> None:
-        self._known, self._settings, self._rules = history.copy(), settings, rules
-        self.device = history.late.device
-        self.gaps: list[Gap] = []  # The gaps that remain between the fixes.
-        self.too_fast = 0
-
-    def span_of(self, visit: HeldEvent) -> Span:
-        """Return the span of a check-in or of a known stay."""
-        time_ms, lat, lon, _, _, until_ms, place, category, offset_min = visit
-        labels = place, category, offset_min
-        return self._located(Step(time_ms, time_ms, until_ms, lat, lon, 0.0, *labels))
-
-    def stays_in(self, runs: list[list[HeldEvent]]) -> list[Span]:
-        """Return the stays in some runs of fixes, which are in order."""
-        for run in runs:  # The late fixes may be another device's, so its ways are learned first.
-            self._track(run)
-        return [span for run in runs for span in self._stays(run)]
-
-    def _track(self, run: list[HeldEvent]) -> tuple[Array, Array, Array]:
-        """Run fixes through a new tracker, and return their reasons, the changes and its row."""
-        times_ms, lats, lons, _, accuracies_m, *_, offsets_min = zip(*run, strict=True)
-        zeros, rows = np.zeros(len(run), np.int64), np.zeros(1, TRACKER)
-        times, lat, lon = np.array(times_ms), np.array(lats), np.array(lons)
-        offset_min, kinds = np.array(offsets_min, float), zeros.astype(np.uint8)
-        events = Columns(
-            zeros, times, lat, lon, np.array(accuracies_m), times, zeros, kinds, offset_min
-        )
-        rows["device"], named = self.device, self._settings.places
-        reasons, changes = track(
-            events, zeros, rows, self._rules, named.keys_at(lat, lon) if named else None
-        )
-        self.device = rows["device"].item(0)
-        return reasons, changes, rows[0]
-
-    def _stays(self, run: list[HeldEvent]) -> list[Span]:
-        """Return the stays in one run of fixes, and note the gaps that are left in it."""
-        reasons, changes, last = self._track(run)
-        self.too_fast += int(np.count_nonzero(reasons[1:-1] == Reason.TOO_FAST))
-        taken = [fix for fix, reason in zip(run, reasons.tolist(), strict=True) if not reason]
-        if taken and run[0] is not taken[0] and run[0].time_ms:
-            self.gaps.append((*run[0][:3], *taken[0][:3]))
-        stays: list[Span] = []
-        gap_starts = changes[["from_ms", "from_lat", "from_lon"]].tolist()
-        for change, gap_start in zip(changes.tolist(), gap_starts, strict=True):
-            event, _, flags, time_ms, left_ms, since_ms, lat, lon, error_m, offset_min, *_ = change
-            if flags & tracker.GAP:
-                self.gaps.append((*gap_start, *run[event][:3]))
-            if flags & DEPARTED:
-                stays[-1].until_ms, stays[-1].gone_ms = left_ms, time_ms
-            if flags & (ARRIVED | CONFIRMED):
-                offset = None if math.isnan(offset_min) else int(offset_min)
-                times_ms = since_ms + self._rules.dwell_ms, since_ms, int(last["inside_ms"])
-                step = Step(*times_ms, lat, lon, error_m, None, run[event].category, offset)
-                stays.append(self._located(step))
-            if flags & LOST:
-                stays[-1].until_ms = left_ms
-        if taken and run[-1] is not taken[-1]:
-            self.gaps.append((*taken[-1][:3], *run[-1][:3]))
-        return stays
-
-    def _located(self, step: Step) -> Span:
-        """Return the span of a visit, and make its place known to those that follow."""
-        known = self._known
-        step = located(known, step, self._settings)
-        if step.place not in known.rows and (arrival := known.recognise(step)):
-            known.arrive(arrival, step.error_m)
-        return Span(
-            *known.spots[known.rows[step.place or ""]],
-            step.since_ms,
-            step.until_ms,
-            step.time_ms - step.since_ms,
-            step.error_m,
-            category_key(step.category),
-            step.utc_offset_min,
-        )

@@ -7,8 +7,9 @@ from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError
 from roamcast.models.history import locate
-from roamcast.models.history.amend import ONGOING, Amendment
+from roamcast.models.history.amend import Amendment
 from roamcast.models.history.history import Arrival, History, Step
+from roamcast.models.history.spans import ONGOING
 from roamcast.models.host import ModelHost
 from roamcast.stream.engine.output import Output
 
@@ -67,10 +68,9 @@ class Learner:
                 if 0 < span.until_ms < ONGOING:
                     history.depart(span.until_ms)
                     span.until_ms = history.left_ms
+        # A place with no visit left was known from before it was once dropped.
         counts = history.places.rows["visits"]
-        counts[counts == 0] = (
-            1  # These are the places that were known from before they were dropped.
-        )
+        counts[counts == 0] = 1
         history.revision += 1
         if (history.key, history.since_ms) == current:
             history.departed_ms, history.is_resumed = announced

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from roamcast.models.history import amend, locate
-from roamcast.models.history.amend import Amendment, Difference
+from roamcast.models.history.amend import Amendment
 from roamcast.models.history.history import KEPT_VISITS, History, Step
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
+from roamcast.models.history.spans import Difference, spans
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.loop import Reason
 from roamcast.models.tracking.tracker import (
@@ -205,7 +206,7 @@ class Recorder:
 
     def _correct(self, kind: CorrectionKind, user: str, history: History, time_ms: int) -> None:
         """Publish a correction of the latest visit in a history."""
-        (span,) = amend.spans(history, len(history.visits) - 1)
+        (span,) = spans(history, len(history.visits) - 1)
         self._publish(user, history, Difference(kind, span, span), time_ms)
 
     def _publish(self, user: str, history: History, difference: Difference, time_ms: int) -> None:
@@ -238,9 +239,8 @@ class Recorder:
             for kind, span, _ in amendment.differences
             if kind == "retracted" and span.since_ms > change.time_ms
         ]
-        history.late.ahead = sorted(history.late.ahead + ahead, key=lambda e: e.time_ms)[
-            :KEPT_VISITS
-        ]
+        ahead = sorted(history.late.ahead + ahead, key=lambda event: event.time_ms)
+        history.late.ahead = ahead[:KEPT_VISITS]
         self._carry_out(user, history, amendment, change.time_ms)
 
     def _catch_up(self, user: str, history: History, change: Change) -> None:

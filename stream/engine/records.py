@@ -7,9 +7,9 @@ import msgspec
 
 from roamcast.models.base import Activity, Candidate, Place, Prediction, Zone
 from roamcast.models.geo import grid
-from roamcast.models.history.amend import ONGOING, Difference
 from roamcast.models.history.history import History
 from roamcast.models.history.purpose import Profile, profile
+from roamcast.models.history.spans import ONGOING, Difference
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
 from roamcast.stream.messages.encoding import to_datetime
