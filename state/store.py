@@ -1,12 +1,15 @@
 """What the Redis and SQLite stores have in common: how they are read, and what a commit holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from typing import Protocol
 
+import numpy as np
+
 from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.history import ModelState
+from roamcast.models.tables import Array
 
 SCAN = 5000  # How many entries a scan reads at a time.
 
@@ -66,3 +69,24 @@ class Store(UserStore, Protocol):
 def digest(user: str) -> bytes:
     """Return the hash that is stored in place of a forgotten user's id."""
     return blake2b(user.encode(), digest_size=16).hexdigest().encode()
+
+
+def is_cancelled(
+    users: Sequence[str],
+    times_ms: Array,
+    last_ms: int,
+    forgotten_ms: Callable[[list[bytes]], list[int]],
+) -> Array:
+    """Return for each event whether its user was forgotten at or after its time.
+
+    `forgotten_ms` looks up when users were forgotten, by `digest`, and gives 0 for never. Events
+    after `last_ms`, the latest erasure of anyone, need no look-up.
+    """
+    cancelled, old = np.zeros(len(users), bool), np.flatnonzero(times_ms <= last_ms)
+    if last_ms and len(old):
+        names = list(map(users.__getitem__, old.tolist()))
+        distinct = list(set(names))
+        by_user = dict(zip(distinct, forgotten_ms(list(map(digest, distinct))), strict=True))
+        erased_ms = np.array(list(map(by_user.__getitem__, names)))
+        cancelled[old] = (erased_ms > 0) & (times_ms[old] <= erased_ms)
+    return cancelled

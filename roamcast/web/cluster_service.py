@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequenc
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 from aiokafka.errors import KafkaError
@@ -125,6 +125,10 @@ class ClusterService(Service):
         self.broadcast.forget(user)
         known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
         return known
+
+    async def backup(self) -> IO[bytes]:
+        """Refuse, since a worker has no state file."""
+        raise Refusal(404, "a worker's state is in Redis: back that up with Redis's own tools")
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of the most recently active users of each partition."""

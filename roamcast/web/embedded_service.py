@@ -79,14 +79,11 @@ class EmbeddedService(Service):
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
-        is_forgotten = self._embedded.is_forgotten(decoded.events)
-        forgotten, kept = (
-            np.flatnonzero(is_forgotten).tolist(),
-            np.flatnonzero(~is_forgotten).tolist(),
-        )
+        is_forgotten = self._embedded.is_forgotten(decoded)
+        forgotten, kept = np.flatnonzero(is_forgotten).tolist(), np.flatnonzero(~is_forgotten)
         if forgotten:  # These are not among the kept rejections, which would hold their positions.
             self.monitor.summary.reject_unread("forgotten", len(forgotten))
-            decoded = decoded.take(kept)
+            decoded = decoded.take(kept.tolist())
         output, batch = self._process(decoded.events) if decoded.sources else (Output(), None)
         # These are kept before the pause below, so that an erasure during it finds them.
         self._rejections.add(decoded, output.rejected)
@@ -96,9 +93,8 @@ class EmbeddedService(Service):
             self._commit(batch)
         for unusable in decoded.unusable:
             self.monitor.summary.reject_unread(unusable.reason.name.lower())
-        return [(kept[i], why) for i, why in output.rejected] + [
-            (i, "forgotten") for i in forgotten
-        ]
+        rejected = [(int(kept[i]), why) for i, why in output.rejected]
+        return rejected + [(i, "forgotten") for i in forgotten]
 
     async def rejections(self, user: str | None) -> list[Rejection]:
         """Return the latest rejections of one user, or of everyone, newest first."""

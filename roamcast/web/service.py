@@ -8,7 +8,6 @@ from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.web.auth import Refusal
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import Rejection
 
@@ -66,7 +65,6 @@ class Service(Protocol):
 
         Raises `Refusal` if the state is not in a file.
         """
-        raise Refusal(404, "a worker's state is in Redis: back that up with Redis's own tools")
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of recently active users, with one item for each partition."""

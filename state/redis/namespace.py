@@ -6,15 +6,13 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings, check_namespace
 from roamcast.models.tables import Array
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.redis.connection import Connection
 from roamcast.state.redis.partition import PartitionStore
-from roamcast.state.store import digest
+from roamcast.state.store import is_cancelled
 
 # A worker that has sent no heartbeat for this long no longer counts as holding its partitions.
 HELD_S = 10
@@ -188,16 +186,7 @@ class RedisNamespace:
 
         `last_ms` is the result of `last_forgetting_ms`. Events after it need no look-up.
         """
-        ignored, old = np.zeros(len(users), bool), np.flatnonzero(times_ms <= last_ms)
-        if last_ms and len(old):
-            names = list(map(users.__getitem__, old.tolist()))
-            distinct = list(set(names))
-            by_user = dict(
-                zip(distinct, self.forgotten_ms(list(map(digest, distinct))), strict=True)
-            )
-            forgotten_ms = np.array(list(map(by_user.__getitem__, names)))
-            ignored[old] = (forgotten_ms > 0) & (times_ms[old] <= forgotten_ms)
-        return ignored
+        return is_cancelled(users, times_ms, last_ms, self.forgotten_ms)
 
     def _raise_mark(self) -> None:
         """Shut older releases out, before anything is written in the current format."""

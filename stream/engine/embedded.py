@@ -3,15 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.state.sqlite import SqliteStore
-from roamcast.state.store import digest
+from roamcast.state.store import digest, is_cancelled
 from roamcast.state.tracker_cache import idle_users
 from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
@@ -19,6 +17,7 @@ from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
+from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Forecast, Stay
@@ -48,6 +47,7 @@ class EmbeddedEngine:
         self._stateful = StatefulEngine(self.store, engine)
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
         self._forgotten_ms = self.store.forgotten_ms()
+        self._last_forgetting_ms = max(self._forgotten_ms.values(), default=0)
 
     @property
     def users(self) -> Users:
@@ -116,19 +116,22 @@ class EmbeddedEngine:
         held = export.held_in(self.store, user)
         return export.of(user, held, self._published(user))
 
-    def is_forgotten(self, events: Events) -> Array:
+    def is_forgotten(self, decoded: Decoded) -> Array:
         """Return for each event whether it is from before an erasure of its user."""
-        if not self._forgotten_ms:
-            return np.zeros(len(events), bool)
-        by_user = np.array([self._forgotten_ms.get(digest(user), 0) for user in events.users], int)
-        forgotten_ms = by_user[events.columns.user]
-        return (forgotten_ms > 0) & (erasure.dated_ms(events.columns) <= forgotten_ms)
+        events, known = decoded.events, self._forgotten_ms
+        return is_cancelled(
+            events.users,
+            erasure.dated_ms(events.columns),
+            self._last_forgetting_ms,
+            lambda digests: [known.get(each, 0) for each in digests],
+        )
 
     def forget(self, user: str, now_ms: int) -> bool:
         """Erase a user, note when, and return whether they were known."""
         known = self.export(user) is not None
         self.store.note_forgotten(user, now_ms)
         self._forgotten_ms[digest(user)] = now_ms
+        self._last_forgetting_ms = max(self._last_forgetting_ms, now_ms)
         if known:
             try:
                 self.store.commit(erasure.without([user], self.store), {})
