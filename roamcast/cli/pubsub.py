@@ -113,10 +113,11 @@ def subscribe(
         async with aclosing(batches):
             async for messages in batches:
                 for message in messages:
-                    # Taking the next message moves the group past this one, so it cannot wait.
                     sys.stdout.buffer.write(message + b"\n")
-                    sys.stdout.buffer.flush()
+                    if group:  # Taking the next message moves the group past this one.
+                        sys.stdout.buffer.flush()
                     written += 1
+                sys.stdout.buffer.flush()
 
     with suppress(KeyboardInterrupt):
         run(write_all())
