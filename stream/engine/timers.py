@@ -20,17 +20,22 @@ _UNSOUND = Reason.FUTURE, Reason.BAD_TIME, Reason.OUT_OF_RANGE, Reason.NULL_ISLA
 
 def passed(users: Users, time_ms: int) -> tuple[Events, Array]:
     """Return a tick for each timer that is due before an event time, and their users' slots."""
-    due_ms = users.trackers.rows["due_ms"]
-    slots = np.flatnonzero((due_ms > 0) & (due_ms < time_ms))
-    slots = slots[due_ms[slots].argsort(kind="stable")]
+    due_ms, slots = users.trackers.rows["due_ms"], _due_before(users, time_ms)
     return ticks([users.names[slot] for slot in slots.tolist()], due_ms[slots] + 1), slots
 
 
 def told(users: Users, time_ms: int) -> Events:
     """Return a tick at an event time for each user who is due by then, or has late events held."""
-    due = passed(users, time_ms)[1].tolist()
+    due = _due_before(users, time_ms).tolist()
     slots = dict.fromkeys(due + np.flatnonzero(users.trackers.rows["amend_s"]).tolist())
     return ticks([users.names[slot] for slot in slots], np.full(len(slots), time_ms))
+
+
+def _due_before(users: Users, time_ms: int) -> Array:
+    """Return the slots of the users whose timer is due before an event time, earliest first."""
+    due_ms = users.trackers.rows["due_ms"]
+    slots = np.flatnonzero((due_ms > 0) & (due_ms < time_ms))
+    return slots.take(due_ms[slots].argsort(kind="stable"))
 
 
 def expired(users: Users, now_ms: int) -> Events:
