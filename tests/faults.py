@@ -5,49 +5,36 @@ python -m tests.faults [--faults 200] [--seed 0] [--model adaptive]
 
 import argparse
 import asyncio
-import math
 import multiprocessing
 import os
 import random
 import signal
 import tempfile
 import time
-from collections import Counter
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
-import orjson
 import polars as pl
 import redis
 from confluent_kafka import Producer
 
-from roamcast.models.crowd.counts import CrowdCounts
-from roamcast.models.crowd.crowd import Crowd
-from roamcast.models.hgarn import folder
 from roamcast.models.settings import Settings
 from roamcast.models.units import HOUR_MS
 from roamcast.replay import as_records
 from roamcast.simulation import simulate
 from roamcast.simulation.delivery import delivered
 from roamcast.simulation.devices import reports_of
-from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.stream import clock
-from roamcast.stream.engine import timers
-from roamcast.stream.engine.core import Engine
-from roamcast.stream.hgarn.engine import HgarnEngine
-from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
-from roamcast.stream.kafka.ticks import decode_with_ticks
-from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
 from tests.support import brokers, servers
-from tests.support.deployment import PERSONAL, assert_alike, assert_same_state, records_on
 from tests.support.helpers import roamcast
 from tests.support.servers import STEPS
 from tests.support.switch import switch
+from tests.support.undisturbed import Comparison
 
 NAMESPACE, PARTITIONS, ROLES = "faults", 4, ("main", "hgarn")
 EVENTS_A_TICK, TICK_S = 10, 0.05
@@ -212,72 +199,8 @@ class Harness:
 
     def compare(self):
         """Returns what was compared."""
-        settings, added = Settings(self._model), CrowdCounts()
-        hgarn = HgarnEngine(folder.load(self._hgarn), settings)
-        engine = Engine(settings, Crowd(), batch_model=hgarn)
-        expected = {"predictions": [], "visits": [], "corrections": []}
-        for output in self._replay_of_the_topic(engine):
-            added.add(output.crowd_counts)
-            expected["predictions"] += map(encode, output.forecasts)
-            expected["visits"] += map(encode, output.visits)
-            expected["corrections"] += map(encode, output.corrections)
-        kinds = Counter(orjson.loads(correction)["kind"] for correction in expected["corrections"])
-        assert kinds["retracted"] and kinds["found"], "the load lacked timers or late events"
-        visits = Counter(r.partition for r in records_on(self._cluster, "visits"))
-        ends = [visits[partition] for partition in range(PARTITIONS)]
-        servers.wait_until(lambda: self._offsets(":hgarn") == ends, "the last visits")
-
-        resends = 0
-        for topic, wanted in expected.items():
-            values = [record.value for record in records_on(self._cluster, topic)]
-            sent = _by_id(values)
-            others = [(v, last) for v in values if (last := sent[orjson.loads(v)["id"]]) != v]
-            assert not others, ("a resend had other bytes", len(others), others[:3])
-            assert sent.keys() == _by_id(wanted).keys(), f"{topic} were lost or invented"
-            for name, message in _by_id(wanted).items():
-                self._assert_equal(sent[name], message)
-            resends += len(values) - len(sent)
-        assert_same_state(RedisNamespace(self._state, NAMESPACE), engine.users, added)
-        forecasts = len(expected["predictions"])
-        return (
-            f"{self._sent:,} events, {forecasts:,} forecasts, {kinds.total():,} corrections "
-            f"and {resends:,} resends"
-        )
-
-    def _replay_of_the_topic(self, engine):
-        """Yield the outputs for the locations topic, once the workers have sent every tick due.
-
-        Where a tick falls among the events depends on the faults, so the trace alone would not do.
-        """
-        ends, deadline, events = [0] * PARTITIONS, math.inf, 0
-        while events < self._sent or len(timers.expired(engine.users, clock.now_ms())):
-            assert time.monotonic() < deadline, "a timer was lost"
-            new = [
-                r for r in records_on(self._cluster, "locations") if r.offset >= ends[r.partition]
-            ]
-            for record in new:
-                ends[record.partition] = record.offset + 1
-            output = engine.process(decode_with_ticks(new, receipt.all_received_ms(new)).events)
-            events += output.summary.events
-            yield output
-            # The first round replays nearly everything, which may itself take minutes.
-            deadline = min(deadline, time.monotonic() + 60)
-        assert events == self._sent
-        servers.wait_until(
-            lambda: all(map(int.__ge__, self._offsets(), ends, strict=True)), "the last records"
-        )
-
-    def _assert_equal(self, sent, expected):
-        ours, theirs = orjson.loads(sent), orjson.loads(expected)
-        if "model" in ours:
-            assert ours["at"]["since"] <= ours["time"]
-        # An HGARN worker that is behind reads a history that late events have amended since.
-        if ours.get("model") == "hgarn" and ours["user"] not in self._late:
-            assert_alike([ours], [theirs])
-        elif ours.get("model", PERSONAL[0]) in PERSONAL:
-            assert sent == expected
-        else:  # each partition has learned its own weights
-            assert all(ours[field] == theirs[field] for field in ("visit", "time", "profile", "at"))
+        setup = self._cluster, self._state, self._model, self._hgarn
+        return Comparison(*setup, self._sent, self._late, self._offsets).compare()
 
     def _start_redis(self, port=None):
         options = "--dir", self._folder, "--repl-diskless-sync-delay", "0"
@@ -393,10 +316,6 @@ def _load(days, seed):
     rows = pl.concat(tables, how="diagonal", rechunk=True)
     rows = rows.sort(pl.col("time").cum_max().over("user"), maintain_order=True)
     return rows, set(users[3:9]), {users[i] for i in late}
-
-
-def _by_id(values):
-    return {orjson.loads(value)["id"]: value for value in values}
 
 
 def run(faults, model, hgarn, seed=0):
