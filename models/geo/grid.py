@@ -47,6 +47,12 @@ def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: flo
 
 
 @jit_inline
+def apart_m(lat: float, lon: float, to_lat: float, to_lon: float) -> float:
+    """Return `distance_m` for a caller that has no `shrink` at hand."""
+    return distance_m(lat, lon, to_lat, to_lon, shrink_at(lat))
+
+
+@jit_inline
 def _row_lat(row: int, side_m: int) -> float:
     """Return the latitude of the middle of a row."""
     return min((row + 0.5) * side_m / M_PER_DEGREE - 90.0, 90.0)
@@ -81,7 +87,7 @@ def cell_of_place(name: str, lat: float, lon: float) -> int:
     """
     if found := _CELL_NAME.fullmatch(name):
         cell = int(found[1]) << _COLUMN_BITS | int(found[2])
-        if distance_m(lat, lon, *centre_of(cell, PLACE_M), shrink_at(lat)) < _MAX_DRIFT_M:
+        if apart_m(lat, lon, *centre_of(cell, PLACE_M)) < _MAX_DRIFT_M:
             return cell
     return cell_of(lat, lon, PLACE_M)
 

@@ -202,15 +202,13 @@ def _is_elsewhere(gap: Gap, fixes: list[HeldEvent]) -> bool:
 
     They are then from a device that was left somewhere, and must not replace the stay.
     """
-
-    def metres(lat: float, lon: float, other_lat: float, other_lon: float) -> float:
-        return grid.distance_m(lat, lon, other_lat, other_lon, grid.shrink_at(lat))
-
+    if len(fixes) < FOREIGN_FIXES:
+        return False
+    spot = fixes[0].lat, fixes[0].lon
     return (
-        len(fixes) >= FOREIGN_FIXES
-        and metres(*gap[1:3], *gap[4:]) < STRAY_M
-        and metres(*gap[1:3], fixes[0].lat, fixes[0].lon) > 2 * STRAY_M
-        and all(metres(fix.lat, fix.lon, fixes[0].lat, fixes[0].lon) < STILL_M for fix in fixes)
+        grid.apart_m(*gap[1:3], *gap[4:]) < STRAY_M
+        and grid.apart_m(*gap[1:3], *spot) > 2 * STRAY_M
+        and all(grid.apart_m(fix.lat, fix.lon, *spot) < STILL_M for fix in fixes)
     )
 
 

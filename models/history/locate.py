@@ -97,7 +97,7 @@ def _named_place(history: History, step: Step, row: int, named: NamedPlaces) -> 
         return inside
     if row >= 0:
         _, lat, lon = history.spots[row]
-        is_there = grid.distance_m(lat, lon, step.lat, step.lon, grid.shrink_at(lat)) <= margin_m
+        is_there = grid.apart_m(lat, lon, step.lat, step.lon) <= margin_m
         if is_there and not named.at(lat, lon):
             return None
     if inside or not step.error_m:

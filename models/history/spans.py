@@ -136,6 +136,6 @@ def _continues(last: Span, span: Span, device: Device, rules: Rules) -> bool:
     away_ms = span.since_ms - (last.gone_ms or last.until_ms + device[0] * bool(allowed_ms))
     if last.place == span.place:
         return away_ms <= allowed_ms
-    apart_m = grid.distance_m(last.lat, last.lon, span.lat, span.lon, grid.shrink_at(last.lat))
+    apart_m = grid.apart_m(last.lat, last.lon, span.lat, span.lon)
     # Pieces that touch have a fix in common, which may have snapped to either of two places.
     return span.since_ms <= last.until_ms and apart_m <= 2 * rules.radius_m + span.error_m
