@@ -29,6 +29,7 @@ RENEW_S = 60.0
 PATIENCE_S = 5.0  # How long a running subscriber waits for Kafka to store its position.
 
 Offsets = dict[TopicPartition, int]  # The offset of the next record in each partition.
+_Message = tuple[bytes, TopicPartition, int]  # A message, with its partition and offset.
 
 
 async def publish(sender: Sender, decoded: Decoded) -> None:
@@ -90,19 +91,9 @@ async def subscribe(
                 if storing and storing.done():
                     storing.result()
                 asked_at = time.monotonic()
-                fresh, fetched = [], await reader.fetch()
+                fetched = await reader.fetch()
                 quiet_s = 0.0 if fetched else quiet_s + time.monotonic() - asked_at
-                for tp, records in fetched.items():
-                    for record in records:
-                        if key not in (None, record.key) or record.value is None:
-                            continue
-                        message = _rejection(record) if topic == "rejected" else record.value
-                        identity = hash(message if topic == "rejected" else _id_of(message))
-                        if identity not in seen:
-                            seen[identity] = None
-                            fresh.append((message, tp, record.offset))
-                while len(seen) > REMEMBERED_IDS:
-                    seen.popitem(last=False)
+                fresh = _unseen(fetched, topic, key, seen)
                 yield _handing_over(fresh, handled, dict(reader.offsets))
 
 
@@ -252,9 +243,29 @@ async def _storing(reader: _Reader, handled: Offsets) -> AsyncIterator[asyncio.T
             log.warning("Kafka did not store the group's last position: some messages may repeat")
 
 
-def _handing_over(
-    fresh: list[tuple[bytes, TopicPartition, int]], handled: Offsets, end: Offsets
-) -> Iterator[bytes]:
+def _unseen(
+    fetched: dict[TopicPartition, list[Any]],
+    topic: Topic,
+    key: bytes | None,
+    seen: OrderedDict[int, None],
+) -> list[_Message]:
+    """Return the messages that are not in `seen`, and add them to it. `key` selects one user's."""
+    fresh = []
+    for tp, records in fetched.items():
+        for record in records:
+            if key not in (None, record.key) or record.value is None:
+                continue
+            message = _rejection(record) if topic == "rejected" else record.value
+            identity = hash(message if topic == "rejected" else _id_of(message))
+            if identity not in seen:
+                seen[identity] = None
+                fresh.append((message, tp, record.offset))
+    while len(seen) > REMEMBERED_IDS:
+        seen.popitem(last=False)
+    return fresh
+
+
+def _handing_over(fresh: list[_Message], handled: Offsets, end: Offsets) -> Iterator[bytes]:
     """Yield a batch's messages, and move `handled` past each once the caller has come back."""
     for message, tp, offset in fresh:
         yield message
