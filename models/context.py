@@ -115,7 +115,7 @@ class Context:
         return _by_count(
             (self._as_the_user_has_it(row), returns + explorations)
             for row, returns, explorations in crowd.moves_from(self._history.key).tolist()
-            if crowd.spots[row] in crowd.public_spots and returns + explorations
+            if crowd.spots[row] in crowd.public_spots
         )
 
     def public_places(self, within_m: float) -> dict[Spot, int]:

@@ -1,6 +1,6 @@
 """The privacy rule: a forecast shows a user only their own places and the crowd's public ones.
 
-A place is public once three users have visited it. A place with fewer may be someone's home.
+A place is public once it has enough guests, who evidently live elsewhere. `Crowd` decides that.
 The engine applies the rule to every model's answer, so a model cannot break it by mistake.
 """
 
@@ -52,7 +52,7 @@ class UserInCrowd:
         return None
 
     def zone(self, zone: Zone) -> Zone:
-        """Allow a zone near a place that may be shown, or where three users have been.
+        """Allow a zone near a place that may be shown.
 
         Any other is replaced by the square around the user's current place.
         """

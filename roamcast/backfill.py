@@ -45,7 +45,8 @@ class Backfill:
         namespace.check(settings)
         numbers = range(max(namespace.partitions(), default=partitions - 1) + 1)
         self._namespace = namespace
-        self._stores = [namespace.claim(number, from_workers=False) for number in numbers]
+        with self._claimed():
+            self._stores = [namespace.claim(number, from_workers=False) for number in numbers]
         self._owners: dict[str, int] = {}
         # Users are committed in groups, each with its partition and what it adds to the crowd.
         self._groups: list[tuple[int, list[str], CrowdCounts]] = []
@@ -59,7 +60,7 @@ class Backfill:
                 crowd.absorb(store.share()[0])
                 TrackerCache(store, waiting).checkpoint(commit := Commit())
                 waiting.drop_trackers()
-                _commit(store, commit)
+                store.commit_in_place(commit)
         engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
         self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)
 
@@ -91,11 +92,11 @@ class Backfill:
         with self._claimed():
             for store in self._stores:
                 # Before any user is given an owner, this also finds out whether it is still ours.
-                _commit(store, Commit(model_states=learned | store.model_states()))
+                store.commit_in_place(Commit(model_states=learned | store.model_states()))
             for number, users, added in self._groups:
                 self._namespace.adopt(users, number)
                 commit = replace(self.engine.changes_of(users), crowd_counts=added)
-                _commit(self._stores[number], commit)
+                self._stores[number].commit_in_place(commit)
             for number in {number for number, _, _ in self._groups}:
                 self._journal_timers(number)
 
@@ -107,7 +108,7 @@ class Backfill:
             slots = timed[[self._owners.get(users.names[slot]) == owner for slot in timed]]
             if len(slots):
                 packed = codec.encode_trackers(users, slots)
-                _commit(self._stores[number], Commit(packed_trackers=packed))
+                self._stores[number].commit_in_place(Commit(packed_trackers=packed))
 
     @contextmanager
     def _claimed(self) -> Iterator[None]:
@@ -149,8 +150,3 @@ class _AllPartitions:
         for number, theirs in owned.items():
             found |= read(self._stores[number], theirs)
         return found
-
-
-def _commit(store: PartitionStore, commit: Commit) -> None:
-    """Write a commit that leaves the partition's offset and outbox as they are."""
-    store.commit(replace(commit, next_offset=store.offset, outbox=store.outbox()))

@@ -1,6 +1,5 @@
 """`Forecaster`: the engine for Python programs and notebooks."""
 
-import sqlite3
 from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
@@ -9,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+import apsw
 import polars as pl
 
 from roamcast import frames
@@ -214,7 +214,7 @@ class Forecaster:
         self._embedded.commit()
         try:
             self._embedded.store.save(Path(path))
-        except sqlite3.Error as error:
+        except apsw.Error as error:
             raise RoamcastError(f"cannot write {path}: {error}") from None
 
     @classmethod

@@ -147,7 +147,14 @@ def _events() -> pl.DataFrame:
     """Return a week of a small town, in which half the people report when they leave, too."""
     traces = map(simulate.stays_of, simulate.lives(_USERS, _DAYS, seed=0))
     mixed = [stays.drop("until") if i % 2 else stays for i, stays in enumerate(traces)]
-    return table.in_time_order(pl.concat(mixed, how="diagonal"))
+    events = table.in_time_order(pl.concat(mixed, how="diagonal"))
+    # So few people would make no place public in a week, so they all go to a market now and then.
+    at_market = pl.int_range(pl.len()).over("user") % 9 == 2
+    market = {"place": "market", "lat": events["lat"].mean(), "lon": events["lon"].mean()}
+    return events.with_columns(
+        pl.when(at_market).then(pl.lit(value)).otherwise(name).alias(name)
+        for name, value in market.items()
+    )
 
 
 def _require(condition: bool, fault: str) -> None:

@@ -7,14 +7,16 @@ Changing either takes a migration, for which docs/architecture.md has the steps.
 
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
+from compression import zstd
+from itertools import compress
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CountKey, CrowdCounts, CrowdPlace
-from roamcast.models.history.bloom import BloomFilter
+from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
 from roamcast.models.history.purpose import Ieip, Moments, Stmp, moments_of, variance_from
@@ -41,7 +43,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     places: bytearray
     chain: bytearray
     visits: bytearray
-    dropped: bytearray
+    dropped: list[bytes]
     n_visits: int
     n_explorations: int
     stmp: tuple[bool, int, Moments, Moments]
@@ -60,7 +62,7 @@ _decode_history = msgspec.msgpack.Decoder(_History | bytes).decode
 _decode_trackers = msgspec.msgpack.Decoder(tuple[list[str], bytes]).decode
 _decode_crowd_place = msgspec.msgpack.Decoder(CrowdPlace).decode
 _decode_counts = msgspec.msgpack.Decoder(
-    tuple[dict[int, CrowdPlace], dict[CountKey, int], dict[tuple[int, int], int]]
+    tuple[dict[CountKey, int], dict[tuple[int, int], int]]
 ).decode
 _decode_model_states = msgspec.msgpack.Decoder(dict[str, ModelState]).decode
 
@@ -75,7 +77,7 @@ def encode_history(history: History) -> bytes:
             _packed(history.places.rows),
             _packed(history.chain.rows),
             _packed(history.visits.rows),
-            history.dropped.bits,
+            encode_dropped(history.dropped),
             history.n_visits,
             history.n_explorations,
             (stmp.exploring, stmp.run, moments_of(stmp.explore_runs), moments_of(stmp.return_runs)),
@@ -117,7 +119,7 @@ def decode_history(data: bytes) -> History:
         Table(np.frombuffer(stored.places, OWN_PLACE)),
         Table(np.frombuffer(stored.chain, TRANSITION)),
         Table(np.frombuffer(stored.visits, VISIT)),
-        BloomFilter(stored.dropped),
+        _decode_dropped(stored.dropped),
         stored.n_visits,
         stored.n_explorations,
         Stmp(exploring, run, variance_from(explore_runs), variance_from(return_runs)),
@@ -133,6 +135,21 @@ def decode_history(data: bytes) -> History:
     )
 
 
+def encode_dropped(dropped: DroppedPlaces) -> list[bytes]:
+    """Encode the differences between entries, each of their four bytes compressed by itself."""
+    if not dropped:
+        return []
+    steps = np.diff(dropped.entries, prepend=np.uint32(0))
+    return [zstd.compress(plane.tobytes(), 1) for plane in steps.view(np.uint8).reshape(-1, 4).T]
+
+
+def _decode_dropped(planes: list[bytes]) -> DroppedPlaces:
+    if not planes:
+        return DroppedPlaces()
+    steps = np.stack([np.frombuffer(zstd.decompress(plane), np.uint8) for plane in planes], 1)
+    return DroppedPlaces(steps.view("<u4").cumsum(dtype=np.uint32))
+
+
 def encode_trackers(users: Users, slots: Array) -> bytes:
     """Encode the trackers in `slots` as one journal entry."""
     names = list(map(users.names.__getitem__, slots.tolist()))
@@ -142,6 +159,16 @@ def encode_trackers(users: Users, slots: Array) -> bytes:
 def decode_trackers(users: Users, data: bytes) -> Array:
     """Load the trackers of a journal entry into `users`, and return their slots."""
     return _restore(users, *_decode_trackers(read_value("journal entry", data)))
+
+
+def journal_entry_without(users: Set[str], data: bytes) -> bytes | None:
+    """Return a journal entry without these users' trackers, or None if it has none of them."""
+    names, packed = _decode_trackers(read_value("journal entry", data))
+    if users.isdisjoint(names):
+        return None
+    kept = [name not in users for name in names]
+    trackers = np.frombuffer(packed, f"V{TRACKER.itemsize}")[kept]
+    return _encode((list(compress(names, kept)), trackers.tobytes()))
 
 
 def encode_each_tracker(users: Users, slots: Array) -> dict[str, bytes]:
@@ -158,13 +185,16 @@ def decode_each_tracker(users: Users, stored: Mapping[str, bytes]) -> None:
 
 
 def encode_counts(counts: CrowdCounts) -> bytes:
-    """Encode crowd counts as one value, for the change log."""
-    return _encode((counts.places, counts.totals, counts.latest_ms))
+    """Encode crowd counts as one value, for the change log.
+
+    The places are left out, so that an erased user's are not named there.
+    """
+    return _encode((counts.totals, counts.latest_ms))
 
 
 def decode_counts(data: bytes) -> CrowdCounts:
     """Decode the crowd counts in an entry of the change log."""
-    return CrowdCounts(*_decode_counts(read_value("crowd counts", data)))
+    return CrowdCounts({}, *_decode_counts(read_value("crowd counts", data)))
 
 
 def encode_count_key(count_key: CountKey) -> bytes:
@@ -200,34 +230,27 @@ def count_fields(added: CrowdCounts) -> list[dict[bytes, Any]]:
     others: dict[bytes, int] = {}
     for count_key, n in added.totals.items():
         (visitors if count_key[0] >= VISITORS else others)[encode_count_key(count_key)] = n
-    places = {_place_field(key): _encode(place) for key, place in added.places.items()}
+    places = {place_field(key): _encode(place) for key, place in added.places.items()}
     return [places, visitors, others, {_LANE.pack(*at): t for at, t in added.latest_ms.items()}]
 
 
 def counts_from_fields(
-    counts: Iterable[tuple[bytes, float]],
-    latest_ms: Iterable[tuple[bytes, float]],
-    read_places: Callable[[list[bytes]], Mapping[bytes, bytes]],
+    counts: Iterable[tuple[bytes, float]], latest_ms: Iterable[tuple[bytes, float]]
 ) -> CrowdCounts:
-    """Build crowd counts from the fields that were read from Redis.
+    """Build crowd counts, without their places, from the fields that were read from Redis.
 
-    `read_places` is given the fields of the places that have a count of arrivals or visitors, and
-    returns their stored values. Raises `CorruptState` if a field is malformed.
+    Raises `CorruptState` if a field is malformed.
     """
     try:
-        share = CrowdCounts(
+        return CrowdCounts(
             totals={_COUNT_KEY.unpack(count_key): int(n) for count_key, n in counts},
             latest_ms={_LANE.unpack(lane): int(time_ms) for lane, time_ms in latest_ms},
         )
     except struct.error:
         raise CorruptState from None
-    keys = {_place_field(key): key for kind, key, _ in share.totals if kind in (ARRIVALS, VISITORS)}
-    for field, data in read_places(list(keys)).items():
-        share.places[keys[field]] = decode_crowd_place(data)
-    return share
 
 
-def _place_field(key: int) -> bytes:
+def place_field(key: int) -> bytes:
     """Return the field of a crowd place, which is also that of its visitor count."""
     return encode_count_key((VISITORS, key, 0))
 

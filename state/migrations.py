@@ -1,9 +1,9 @@
 """Converting stored values from older formats, each at the moment when it is read.
 
-Every value carries its format, so old and new values can stand side by side in one store. There
-is thus no conversion pass that a crash could interrupt: a value is written in the current format
-when it next changes, in an ordinary commit. Redis, SQLite and `Forecaster.load` all read through
-`read_value`.
+Every value carries its format, so old and new values can stand side by side in one store. A value
+is written in the current format when it next changes, in an ordinary commit.
+Redis, SQLite and `Forecaster.load` all read through
+`read_value`. Only the crowd, which spans many values, needs a pass of its own: see `recount.py`.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,6 +12,7 @@ from typing import Any, Literal
 import msgspec
 import numpy as np
 
+from roamcast.models.crowd.counts import CrowdPlace
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import OWN_PLACE, VISIT
 from roamcast.models.history.late import HeldEvent
@@ -76,7 +77,8 @@ def _history_1_to_2(data: bytes) -> bytes:
     """Format 2 adds presumed stays, late events, and what each model keeps about the user.
 
     Format 1 held back the visits that followed a leap in time. They become late events, which the
-    user's next change enters. It recorded no gaps, so late fixes cannot amend its visits.
+    user's next change enters. It recorded no gaps, so late fixes cannot amend its visits. The
+    user's roles and dropped places are left to `recount`.
     """
     history = v1.decode_history(data)
     visits, held = history.visits.copy(), list[HeldEvent]()
@@ -103,7 +105,7 @@ def _history_1_to_2(data: bytes) -> bytes:
     )
     ended = visits[-1:][visits["stay_s"][-1:] >= 0]
     departed_ms = int((ended["since_ms"] + 1000 * ended["stay_s"].astype(int)).sum())
-    return _pack((*history[:-1], None, None, departed_ms, False, late, 0, {}))
+    return _pack((*history[:4], [], *history[5:-1], None, None, departed_ms, False, late, 0, {}))
 
 
 def _trackers_1_to_2(trackers: Array, before_leaps: Array) -> bytes:
@@ -137,8 +139,8 @@ MIGRATIONS: list[Migration] = [
         "trackers": lambda data: _trackers_1_to_2(*np.split(v1.decode_trackers(data), [1])),
         "journal entry": _journal_entry_1_to_2,
         "model states": _model_states_1_to_2,
-        "crowd place": lambda data: _pack(v1.decode_crowd_place(data)),
-        "crowd counts": lambda data: _pack(v1.decode_crowd_counts(data)),
+        "crowd place": lambda data: _pack(CrowdPlace.of(*v1.decode_crowd_place(data))),
+        "crowd counts": lambda data: _pack(v1.decode_crowd_counts(data)[1:]),
         "outbox": lambda data: _pack(v1.decode_outbox(data)),
         "hgarn user state": lambda data: _pack((*v1.decode_hgarn_user_state(data), 0, b"")),
     },

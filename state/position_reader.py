@@ -26,14 +26,16 @@ class PositionReader:
 
     def __init__(self, stored: Store) -> None:
         self._stored, self._users = stored, Users()
-        self._first_entry: list[bytes] = []
+        # The journal's first entry changes with a checkpoint, and the number with an erasure.
+        self._version: tuple[list[bytes], int] = [], 0
         self._entries_read = 0
 
     def latest(self, most: int) -> UserPositions:
         """Catch up with the store, and return up to `most` users who were heard from last."""
         first = self._stored.journal(0, 0)
-        if not first or first != self._first_entry:  # A checkpoint may have replaced the journal.
-            self._users, self._first_entry, self._entries_read = Users(), first, 0
+        version = first, self._stored.erasures()
+        if not first or version != self._version:
+            self._users, self._version, self._entries_read = Users(), version, 0
             for stored in self._stored.all_trackers():
                 codec.decode_each_tracker(self._users, stored)
                 if len(self._users.names) >= most:

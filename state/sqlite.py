@@ -3,20 +3,21 @@
 Its values are encoded in the same way as those in Redis.
 """
 
-import sqlite3
+import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
+import apsw
 import orjson
 
-from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.crowd.counts import VISITORS, CrowdCounts, CrowdPlace
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
-from roamcast.state import codec
+from roamcast.state import codec, sqlite_file
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.store import SCAN, Commit, digest
 
@@ -38,19 +39,23 @@ CREATE TABLE latest (key, lane, time_ms, PRIMARY KEY (key, lane)) WITHOUT ROWID;
 # These tables have a row for each user.
 _BY_USER = "trackers", "histories", "forecasts"
 _FORGOTTEN = "forgotten "  # The names in `meta` that record an erasure begin with this.
+_NO_ROOM = (
+    "the user is erased, but a file of 0.2.0 may hold old copies of their data until it has been "
+    "rewritten once: make room for twice its size, and erase them again"
+)
 
 
 class SqliteStore:
     """Stores users' state, their latest forecasts and the crowd in SQLite, as a `Store`."""
 
-    def __init__(self, db: sqlite3.Connection, name: object) -> None:
+    def __init__(self, db: apsw.Connection, name: object) -> None:
         self._db, self._name = db, name
-        self._is_mark_current = False
+        self._is_mark_current, self._erasures = False, 0
 
     @classmethod
     def in_memory(cls, rule: str) -> SqliteStore:
         """Create an empty store that has no file, for visits that are found with `rule`."""
-        store = cls(sqlite3.connect(":memory:", check_same_thread=False), "memory")
+        store = cls(sqlite_file.connect(None), "memory")
         store._create(rule)
         return store
 
@@ -64,8 +69,8 @@ class SqliteStore:
         try:
             if rule and not path.exists():
                 path.touch(0o600)
-            db = sqlite3.connect(f"{path.absolute().as_uri()}?mode=rw", timeout=1, uri=True)
-        except (OSError, sqlite3.Error) as error:
+            db = sqlite_file.connect(path)
+        except (OSError, apsw.Error) as error:
             raise RoamcastError(f"cannot open {path}: {error}") from None
         store = cls(db, path)
         try:
@@ -81,13 +86,13 @@ class SqliteStore:
 
     def copy_in_memory(self) -> SqliteStore:
         """Return a copy of the store that is held in memory, independent of the file."""
-        self._db.backup(db := sqlite3.connect(":memory:", check_same_thread=False))
-        return SqliteStore(db, self._name)
+        self._copy_to(db := sqlite_file.connect(None))
+        return SqliteStore(db, str(self._name))
 
     def save(self, path: Path) -> None:
         """Copy this store to a state file, replacing what the file holds in one transaction."""
         with closing(SqliteStore.open(path, "to be replaced")) as other:
-            self._db.backup(other._db)
+            self._copy_to(other._db)
 
     def snapshot(self) -> IO[bytes]:
         """Return a temporary state file, already unlinked, that holds all that is committed."""
@@ -112,7 +117,7 @@ class SqliteStore:
         with self._db:
             self._write("meta", {name: data})
 
-    def commit(self, commit: Commit, forecasts: Mapping[str, bytes]) -> None:
+    def commit(self, commit: Commit, forecasts: Mapping[str, bytes] | None = None) -> None:
         """Write a commit and users' latest forecasts to disk, all at once or not at all.
 
         `forecasts` maps users to JSON. An empty value means that the user's latest forecast no
@@ -121,13 +126,18 @@ class SqliteStore:
         with self._db as db:
             if not self._is_mark_current and commit != Commit():
                 self._raise_mark()
+            if commit.recount:
+                self._note_recount(commit.recount)
+            if edits := commit.journal_edits.items():
+                query = "UPDATE journal SET data = ?2 WHERE id = ?1 + (SELECT min(id) FROM journal)"
+                db.executemany(query, edits)
             if commit.checkpoint:
                 self._write("trackers", commit.checkpoint)
                 db.execute("DELETE FROM journal")
             if commit.packed_trackers:
                 db.execute("INSERT INTO journal (data) VALUES (?)", (commit.packed_trackers,))
             self._write("histories", commit.histories)
-            self._write("forecasts", forecasts)
+            self._write("forecasts", forecasts or {})
             if commit.model_states:
                 self._write("meta", {"weights": codec.encode_model_states(commit.model_states)})
             if commit.crowd_counts.totals:
@@ -135,15 +145,30 @@ class SqliteStore:
             if commit.erased:
                 for table in _BY_USER:
                     db.executemany(f"DELETE FROM {table} WHERE name = ?", zip(commit.erased))
-                # A forecast of a new place may name one that the erasure has just made private.
-                db.execute("DELETE FROM forecasts WHERE instr(data, ?)", (b'"new":true',))
-                self._write("meta", {"unscrubbed": "yes"})
+                self._erasures += 1
 
     def scrub(self) -> None:
-        """Rewrite the file if users were erased, since deleted data stays in its free space."""
+        """Make sure that the file holds no byte of what has been deleted.
+
+        Format 1 left old rows in the file's free space, so such a file is rewritten, once. That
+        raises `apsw.FullError`, and does not try, if the disk lacks room for two more copies.
+        """
+        sqlite_file.flush(self._db)
         if self.meta("unscrubbed"):
-            self._db.executescript("VACUUM; PRAGMA wal_checkpoint(TRUNCATE)")
+            path = self._name
+            if isinstance(path, Path) and shutil.disk_usage(path).free < 2 * path.stat().st_size:
+                raise apsw.FullError(_NO_ROOM)
+            self._db.execute("VACUUM")
             self.set_meta("unscrubbed", "")
+            sqlite_file.flush(self._db)
+
+    def erasures(self) -> int:
+        """Return how many commits have erased users since the store was opened."""
+        return self._erasures
+
+    def is_recounted(self) -> bool:
+        """Tell whether the stored crowd is known to be the sum of the stored histories."""
+        return bool(self.meta("recounted"))
 
     def note_forgotten(self, user: str, time_ms: int) -> None:
         """Record when a user was forgotten, under a hash of their id."""
@@ -179,13 +204,10 @@ class SqliteStore:
 
     def all_trackers(self) -> Iterator[dict[str, bytes]]:
         """Yield every user's tracker as of the last checkpoint, up to `SCAN` at a time."""
-        last, query = (
-            "",
-            f"SELECT name, data FROM trackers WHERE name > ? ORDER BY name LIMIT {SCAN}",
-        )
-        while rows := self._db.execute(query, (last,)).fetchall():
-            last = rows[-1][0]
-            yield dict(rows)
+        query = f"SELECT name, data FROM trackers WHERE name > ? ORDER BY name LIMIT {SCAN}"
+        trackers = {"": b""}
+        while trackers := dict(self._db.execute(query, (max(trackers),))):
+            yield trackers
 
     def histories(self, users: Sequence[str]) -> dict[str, bytes]:
         """Return the encoded histories of those users who have one."""
@@ -199,15 +221,13 @@ class SqliteStore:
         """Return what each model has learned across users, by the model's name."""
         return codec.decode_model_states(self._read("meta", ["weights"]).get("weights"))
 
-    def visitors(self, keys: Sequence[CountKey]) -> list[int]:
-        """Return the stored number of visitors under each key, or 0 where there is none."""
-        query = "SELECT total(n) FROM counts WHERE (kind, a, b) = (?, ?, ?)"
-        return [int(self._db.execute(query, key).fetchone()[0]) for key in keys]
+    def users_with_histories(self) -> list[str]:
+        """Return every user who has a history."""
+        return [user for (user,) in self._db.execute("SELECT name FROM histories")]
 
-    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
-        """Yield every stored count of moves and of arrivals, with its key."""
-        rows = self._db.execute(f"SELECT * FROM counts WHERE kind < {VISITORS}")
-        return (((kind, a, b), n) for kind, a, b, n in rows)
+    def latest_ms(self) -> dict[tuple[int, int], int]:
+        """Return when places were last explored, as `CrowdCounts.latest_ms` has it."""
+        return {(key, lane): ms for key, lane, ms in self._db.execute("SELECT * FROM latest")}
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         """Yield each place that the store's users have visited, with its key."""
@@ -219,26 +239,26 @@ class SqliteStore:
         return CrowdCounts(
             dict(self.all_places()),
             {(kind, a, b): n for kind, a, b, n in self._db.execute("SELECT * FROM counts")},
-            {(key, lane): ms for key, lane, ms in self._db.execute("SELECT * FROM latest")},
+            self.latest_ms(),
         )
 
     def _lock_and_check(self, rule: str | None) -> None:
         """Lock the file and check what it holds, or create the tables if it is new."""
         db = self._db
         try:
-            db.execute("PRAGMA locking_mode = EXCLUSIVE")
             is_ours = db.execute("PRAGMA application_id").fetchone() == (_APPLICATION_ID,)
             if not is_ours and (not rule or db.execute("SELECT 1 FROM sqlite_master").fetchall()):
-                raise sqlite3.DatabaseError("it holds something else")
-            db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL")
+                raise apsw.Error("it holds something else")
+            sqlite_file.use_log(db)
             if rule and not is_ours:
                 self._create(rule)
             if db.execute("PRAGMA user_version").fetchone() != (TABLES,):
                 raise RoamcastError(f"{self._name} is of a later release: upgrade roamcast")
             self.check("")
-            self.scrub()
-        except sqlite3.Error as error:
-            if "locked" in str(error):
+            with suppress(apsw.FullError):  # A crash may have interrupted an erasure.
+                sqlite_file.flush(db)
+        except apsw.Error as error:
+            if isinstance(error, apsw.BusyError):
                 raise RoamcastError(
                     f"{self._name} is in use: stop `roamcast serve`, or ask it over HTTP"
                 ) from None
@@ -253,14 +273,28 @@ class SqliteStore:
             self._write("meta", {"format": raised_mark(mark)})
 
     def _create(self, rule: str) -> None:
-        self._db.executescript(f"BEGIN; {_SCHEMA}")
-        self.set_meta("format", new_mark(rule))
+        with self._db:
+            self._db.execute(_SCHEMA)
+            self._write("meta", {"format": new_mark(rule), "recounted": "yes"})
+
+    def _copy_to(self, db: apsw.Connection) -> None:
+        with db.backup("main", self._db, "main") as backup:
+            backup.step()
+
+    def _note_recount(self, step: str) -> None:
+        """Begin or end the recount of a file of format 1, within a transaction."""
+        if step == "begin":
+            self._db.execute("DELETE FROM landmarks; DELETE FROM counts; DELETE FROM latest")
+            # A new place in a stored forecast may be a home.
+            self._db.execute("DELETE FROM forecasts WHERE instr(data, ?)", (b'"new":true',))
+        else:
+            self._write("meta", {"recounted": "yes", "unscrubbed": "yes"})
 
     def _add_counts(self, added: CrowdCounts) -> None:
         """Add counts to the stored crowd, and delete the places that have no visitor left."""
         execute_many = self._db.executemany
         places = ((key, codec.encode_crowd_place(place)) for key, place in added.places.items())
-        execute_many("INSERT OR IGNORE INTO landmarks VALUES (?, ?)", places)
+        execute_many("INSERT OR REPLACE INTO landmarks VALUES (?, ?)", places)
         execute_many(
             "INSERT INTO counts VALUES (?, ?, ?, ?) "
             "ON CONFLICT (kind, a, b) DO UPDATE SET n = n + excluded.n",
@@ -268,8 +302,12 @@ class SqliteStore:
         )
         lowered = [count_key for count_key, n in added.totals.items() if n <= 0]
         execute_many("DELETE FROM counts WHERE (kind, a, b) = (?, ?, ?) AND n <= 0", lowered)
-        left = zip(lowered, self.visitors(lowered), strict=True)
-        deserted = [(key,) for (kind, key, _), n in left if kind == VISITORS and not n]
+        query = "SELECT 1 FROM counts WHERE (kind, a, b) = (?, ?, ?)"
+        deserted = [
+            (count_key[1],)
+            for count_key in lowered
+            if count_key[0] == VISITORS and not self._db.execute(query, count_key).fetchall()
+        ]
         execute_many("DELETE FROM landmarks WHERE key = ?", deserted)
         execute_many("DELETE FROM latest WHERE key = ?", deserted)
         execute_many(

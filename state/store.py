@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
-from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.crowd.counts import CrowdCounts, CrowdPlace
 from roamcast.models.history.history import ModelState
 from roamcast.models.tables import Array
 
@@ -19,8 +19,7 @@ class Commit:
     """The changes that a store writes all at once or not at all.
 
     A `checkpoint` of trackers empties the journal, and `packed_trackers` are then appended to it.
-    A field that is empty leaves its part unchanged,
-    except for `outbox`.
+    A field that is empty leaves its part unchanged, except for `outbox`.
     """
 
     next_offset: int = 0
@@ -31,7 +30,10 @@ class Commit:
     histories: Mapping[str, bytes] = field(default_factory=dict)
     model_states: Mapping[str, ModelState] = field(default_factory=dict)  # Replaces every model's.
     crowd_counts: CrowdCounts = field(default_factory=CrowdCounts)  # Adds to what is stored.
-    erased: Sequence[str] = ()  # Users. It takes a checkpoint to get them out of the journal.
+    erased: Sequence[str] = ()  # The users whose trackers and histories are deleted.
+    journal_edits: Mapping[int, bytes] = field(default_factory=dict)  # Replaces entries, by index.
+    # "begin" deletes the stored crowd, and "end" records that it has been counted afresh.
+    recount: Literal["", "begin", "end"] = ""
 
 
 class UserStore(Protocol):
@@ -51,16 +53,22 @@ class UserStore(Protocol):
 
 
 class Store(UserStore, Protocol):
-    """A `UserStore` that can also be scanned, as erasure and expiry need."""
+    """A `UserStore` that can also be scanned, as expiry, the map and an upgrade need."""
 
     def all_trackers(self) -> Iterator[dict[str, bytes]]:
         """Yield every user's tracker as of the last checkpoint, about `SCAN` at a time."""
 
-    def visitors(self, keys: Sequence[CountKey]) -> list[int]:
-        """Return the stored number of visitors under each key."""
+    def erasures(self) -> int:
+        """Return a number that changes whenever users are erased."""
 
-    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
-        """Yield every stored count of moves and of arrivals."""
+    def is_recounted(self) -> bool:
+        """Tell whether the stored crowd is known to be the sum of the stored histories."""
+
+    def users_with_histories(self) -> list[str]:
+        """Return every user who has a history."""
+
+    def latest_ms(self) -> dict[tuple[int, int], int]:
+        """Return when places were last explored, as `CrowdCounts.latest_ms` has it."""
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         """Yield each place that the store's users have visited, with its key."""

@@ -73,9 +73,14 @@ class TrackerCache:
         slots = np.concatenate([np.empty(0, int), *self._journaled])
         commit.checkpoint = codec.encode_each_tracker(self._users, distinct(slots))
         timed = self._users.with_timers()
-        timed = timed[~np.isin(timed, self._users.find(commit.erased))]
         commit.packed_trackers = codec.encode_trackers(self._users, timed) if len(timed) else b""
         self._journal_bytes, self._journaled = 0, [timed]
+
+    def drop(self, names: Sequence[str]) -> None:
+        """Drop users from memory, once they have been erased from the store."""
+        slots = np.concatenate([np.empty(0, int), *self._journaled])
+        self._journaled = [slots[~np.isin(slots, self._users.find(names))]]
+        self._users.remove(names)
 
     def _load(self, names: Sequence[str], slots: Array) -> list[str]:
         unknown = (slots == UNKNOWN).nonzero()[0].tolist()

@@ -32,6 +32,13 @@ class Users:
         self.names = [self.names[slot] for slot in kept.tolist()]
         self._slots, self.trackers = dict(zip(self.names, count())), Table(self.trackers.rows[kept])
 
+    def remove(self, names: Sequence[str]) -> None:
+        """Remove users' histories and trackers. Their slots stay blank, and are not used again."""
+        for name in names:
+            self.histories.pop(name, None)
+            if (slot := self._slots.pop(name, None)) is not None:
+                self.names[slot], self.trackers.rows[slot] = "", 0
+
     def with_timers(self) -> Array:
         """Return the slots of the users who wait for a presumed arrival or for an amendment."""
         trackers = self.trackers.rows

@@ -20,15 +20,8 @@ from roamcast.models.adaptive.situation import (
     share,
     timeliness,
 )
-from roamcast.models.crowd.crowd import (
-    LANES,
-    MOST_VISITED,
-    NEWEST,
-    TILE_PLACES,
-    TILE_SIDES_M,
-    CrowdTables,
-    tile_key,
-)
+from roamcast.models.crowd.crowd import LANES, CrowdTables
+from roamcast.models.crowd.tiles import MOST_VISITED, NEWEST, TILE_PLACES, TILE_SIDES_M, tile_key
 from roamcast.models.geo import grid
 from roamcast.models.jit import f32, jit, jit_fastmath, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array, bucket, find, top
@@ -166,12 +159,8 @@ def _mark(marked: Array, row: int) -> bool:
 
 @jit_inline
 def _is_fresh(crowd: CrowdTables, marked: Array, row: int) -> bool:
-    """Tell whether a place is public and not yet marked, and if so mark it.
-
-    The count of visitors is checked because a place stays in its tiles' lists when a visitor is
-    erased, although it may then be private again.
-    """
-    return bool(crowd.places[row].visitors >= crowd.min_visitors and _mark(marked, row))
+    """Tell whether a place is public and not yet marked, and if so mark it."""
+    return bool(crowd.places[row].is_public and _mark(marked, row))
 
 
 @jit_inline_ir

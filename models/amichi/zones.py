@@ -31,7 +31,7 @@ def personal_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
 def joint_zone(history: History, crowd: Crowd, side_m: int) -> Zone:
     """Return the zone that all users have most often explored from the current place.
 
-    A zone is passed over unless it is public or holds one of the user's own places. If no zone is
+    A zone is passed over unless it holds a public place or one of the user's own. If no zone is
     left, return the `personal_zone`.
     """
     moves = crowd.moves_from(history.key)

@@ -1,34 +1,46 @@
 """The counts that users add to the crowd, in the form in which they are stored and exchanged.
 
-The numbers are all sums and maxima, so the shares of several partitions add up in any order. A
-place is public once three users have visited it, and only then may it be shown to other users.
+The crowd is the sum of what the users' histories remember: what a history drops is subtracted, so
+subtracting the rest erases its user. The numbers are all sums and maxima, so the shares of several
+partitions add up in any order.
 """
 
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from roamcast.models.geo import grid, localtime
-from roamcast.models.history.history import History
-from roamcast.models.settings import ZONE_SIDES_M
+from roamcast.models.history import roles
+from roamcast.models.history.history import History, PlainSpot
+from roamcast.models.tables import Array
 
-# The kinds of count. Each count is identified by its kind and by two numbers.
+# The kinds of count. Each count is identified by its kind and by two numbers. Format 1 used the
+# kind 4, for zones.
 RETURNS, EXPLORATIONS = 0, 1  # Moves, by the keys of their origin and their target.
 ARRIVALS = 2  # Arrivals, by the key of a place and the part of the day.
 VISITORS = 3  # Distinct users, by the key of a place. The second number is always 0.
-ZONE_VISITORS = 4  # Distinct users, by the length of a zone's side and its grid cell.
-NOWHERE = 0  # The key that stands for the origin of a user's first visit.
+RESIDENTS = 5  # Those of the visitors who live there. The second number is always 0.
+GUESTS = 6  # Those who live elsewhere, by the key of a place and the position that they gave it.
 type CountKey = tuple[int, int, int]  # One of the kinds above, and its two numbers.
+
+_MICRO, _LON_BITS = 1_000_000, 29  # A position is packed in millionths of a degree.
 
 
 class CrowdPlace(NamedTuple):
-    """Describes a place as the crowd knows it. Its `category` is a hash of the name, or 0."""
+    """Describes a place as the crowd knows it. Its `category` is a hash of the name, or 0.
+
+    Its position is the centre of its grid cell, so that no one visitor's coordinates are kept.
+    """
 
     name: str
     lat: float
     lon: float
     category: int
+
+    @classmethod
+    def of(cls, name: str, lat: float, lon: float, category: int) -> CrowdPlace:
+        """Describe a place that a visitor has at this position."""
+        return cls(name, *grid.centre_of_place(name, lat, lon), category)
 
 
 @dataclass(slots=True)
@@ -37,60 +49,81 @@ class CrowdCounts:
 
     places: dict[int, CrowdPlace] = field(default_factory=dict)  # The places, by their keys.
     totals: dict[CountKey, int] = field(default_factory=dict)
-    # When a public place was last explored, by its key and a "lane". Each exploration falls in one
-    # of four lanes, so that the maxima give about the four latest times and still merge freely.
+    # When a place was last explored, by its key and a "lane". Each exploration falls in one of four
+    # lanes, so that the maxima give about the four latest times and still merge freely.
     latest_ms: dict[tuple[int, int], int] = field(default_factory=dict)
 
     def add(self, other: CrowdCounts) -> None:
-        """Merge other counts into these. A place that both describe keeps its description here."""
-        for key, place in other.places.items():
-            self.places.setdefault(key, place)
+        """Merge other counts into these. Of two descriptions of a place, theirs is kept."""
+        self.places |= other.places
         for count_key, n in other.totals.items():
             self.totals[count_key] = self.totals.get(count_key, 0) + n
         for key_and_lane, time_ms in other.latest_ms.items():
             self.latest_ms[key_and_lane] = max(self.latest_ms.get(key_and_lane, 0), time_ms)
 
 
-def of_move(
-    origin: int, key: int, explored: bool, since_ms: int, utc_offset_min: int
-) -> list[CountKey]:
-    """Return the keys of the two counts that a move raises, one for it and one for its arrival.
+def of_history(history: History) -> Counter[CountKey]:
+    """Return all that a user adds to the crowd's counts."""
+    counts = Counter(of_visits(history.visits.rows, len(history.visits)))
+    places = history.places.rows[["key", "role"]].tolist()
+    for (key, role), spot in zip(places, history.spots, strict=True):
+        counts.update([(VISITORS, key, 0), *of_role(role, key, spot)])
+    return counts
 
-    `origin` and `key` are the keys of the places where the move began and ended.
+
+def share_of(history: History) -> CrowdCounts:
+    """Return all that a user adds to the crowd's counts, with the places that those refer to."""
+    places = zip(history.places.rows[["key", "category"]].tolist(), history.spots, strict=True)
+    described = {key: CrowdPlace.of(*spot, category) for (key, category), spot in places}
+    return CrowdCounts(described, dict(of_history(history)))
+
+
+def negated_counts(history: History) -> CrowdCounts:
+    """Return negative counts that cancel all that a user has added."""
+    return CrowdCounts(totals={count_key: -n for count_key, n in of_history(history).items()})
+
+
+def of_visits(visits: Array, n: int) -> list[CountKey]:
+    """Return the counts that the first `n` visits raise: their arrivals, and the moves from them.
+
+    A visit whose place has been dropped counts for nothing.
     """
-    return [
-        (EXPLORATIONS if explored else RETURNS, origin, key),
-        (ARRIVALS, key, localtime.daypart(since_ms, utc_offset_min)),
-    ]
+    counts, origin = [], None
+    rows = visits[: n + 1][["key", "place", "explored", "since_ms", "utc_offset_min"]].tolist()
+    for i, (key, place, explored, since_ms, utc_offset_min) in enumerate(rows):
+        if place >= 0 and origin is not None:
+            counts.append(of_move(origin, key, explored))
+        if place >= 0 and i < n:
+            counts.append(of_arrival(key, since_ms, utc_offset_min))
+        origin = key if place >= 0 else None
+    return counts
 
 
-def negated_counts(history: History, places: Iterable[tuple[int, CrowdPlace]] = ()) -> CrowdCounts:
-    """Return negative counts that cancel what a user added, as far as their history records it.
-
-    Without this, someone who was erased and came back twice would count as three visitors, and
-    make their own home public. A full history drops places and keeps only a Bloom filter of them.
-    Pass the crowd's `places` to have those found again, so that their visitor is cancelled too.
-    """
-    visits = history.visits.rows[["key", "explored", "since_ms", "utc_offset_min"]].tolist()
-    moves = zip([NOWHERE, *(key for key, *_ in visits)], visits, strict=False)
-    counts = Counter(count_key for origin, visit in moves for count_key in of_move(origin, *visit))
-    # The move to the oldest remembered visit cannot be cancelled, since its origin is not known.
-    if len(visits) < history.n_visits:
-        del counts[of_move(NOWHERE, *visits[0])[0]]
-    spots = {key: place[:3] for key, place in places if history.has_dropped(*place[:3])}
-    spots |= zip(history.places.rows["key"].tolist(), history.spots, strict=True)
-    counts.update((VISITORS, key, 0) for key in spots)
-    counts.update(
-        {
-            (ZONE_VISITORS, side_m, grid.cell_of(lat, lon, side_m))
-            for _, lat, lon in spots.values()
-            for side_m in ZONE_SIDES_M
-        }
-    )
-    return CrowdCounts(totals={count_key: -n for count_key, n in counts.items()})
+def of_move(origin: int, key: int, explored: bool) -> CountKey:
+    """Return the count that a move raises, given the keys of the places at its two ends."""
+    return EXPLORATIONS if explored else RETURNS, origin, key
 
 
-def places_in(count_key: CountKey) -> tuple[int, ...]:
-    """Return the keys of the places that a count of moves or of arrivals refers to."""
-    kind, a, b = count_key
-    return (a,) if kind == ARRIVALS else (a, b)
+def of_arrival(key: int, since_ms: int, utc_offset_min: int) -> CountKey:
+    """Return the count that an arrival at a place raises."""
+    return ARRIVALS, key, localtime.daypart(since_ms, utc_offset_min)
+
+
+def of_role(role: int, key: int, spot: PlainSpot) -> list[CountKey]:
+    """Return the count, if any, that a user's role at one of their places raises."""
+    if role == roles.GUEST:
+        return [(GUESTS, key, _packed_position(*spot))]
+    return [(RESIDENTS, key, 0)] if role == roles.RESIDENT else []
+
+
+def position_in(packed: int) -> tuple[float, float]:
+    """Return the latitude and longitude in a count of guests. `packed` must not be 0."""
+    lat, lon = divmod(packed, 1 << _LON_BITS)
+    return (lat - 90 * _MICRO) / _MICRO, (lon - 180 * _MICRO) / _MICRO
+
+
+def _packed_position(name: str, lat: float, lon: float) -> int:
+    """Return a position as one number, or 0 for a grid cell, which each user has elsewhere."""
+    if name.startswith(grid.CELL_PREFIX):
+        return 0
+    return round((lat + 90) * _MICRO) << _LON_BITS | round((lon + 180) * _MICRO)

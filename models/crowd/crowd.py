@@ -1,48 +1,45 @@
 """The crowd as models read it: the sum of all partitions' counts, in bounded memory.
 
-To find public places near a point, the globe is cut into grid cells of several sizes, called
-tiles. Each tile lists its most visited public places, and those that were explored most recently.
+The crowd also decides which places are public, and at which position each is shown.
 """
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from roamcast.models.crowd.counts import (
     ARRIVALS,
-    NOWHERE,
+    GUESTS,
+    RESIDENTS,
     RETURNS,
     VISITORS,
-    ZONE_VISITORS,
     CountKey,
     CrowdCounts,
     CrowdPlace,
-    negated_counts,
+    of_arrival,
     of_move,
+    position_in,
 )
+from roamcast.models.crowd.tiles import TILE_SIDES_M, Tiles
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS
-from roamcast.models.history.history import Arrival, History, PlainSpot, category_key
+from roamcast.models.history.history import Arrival, History, PlainSpot
 from roamcast.models.jit import jit, jit_inline
-from roamcast.models.tables import Array, Index, Table, bucket, find
+from roamcast.models.settings import ZONE_SIDES_M
+from roamcast.models.tables import Array, Index, Table, bucket
 
-# A place is public once this many users have visited it. A place with fewer may be a home, and is
-# never named to other users.
-MIN_VISITORS = 3
-# Past any of these three limits, the crowd is thinned: the less visited half or so is dropped.
+# A place is public once it has this many guests, and as many again for each of its residents. It
+# is shown at the centre of its grid cell, unless this many guests gave it the very same position.
+MIN_GUESTS = 5
+# Past either of these limits, the crowd is thinned: the less visited half or so is dropped.
 MAX_PLACES = 200_000
-MAX_ZONES = 200_000
 MAX_MOVES = 2_000_000
 
-# A public place keeps the times of up to this many recent explorations, one in each "lane". An
+# A place keeps the times of up to this many recent explorations, one in each "lane". An
 # exploration's lane follows from the user's number of visits, and a lane keeps its latest time.
 LANES = 4
-TILE_SIDES_M = (500, 2000, 8000, 64_000)
-TILE_PLACES = 12  # The length of each of a tile's lists.
-MOST_VISITED, NEWEST = 0, 1  # The indices of a tile's two lists of public places.
+TIMED_VISITORS = 3  # The times are kept only once the place has this many visitors.
 
 # How a place or a category is used: its distinct visitors, its visits, and its visits in each part
 # of the day. A category's counts are the sums of those of its places.
@@ -55,12 +52,17 @@ CROWD_PLACE = np.dtype(
         ("latest_ms", "i8", LANES),  # The time of the latest exploration in each lane.
         ("category", "i4"),  # The `category_key` of the place.
         *_USE,
+        ("guests", "i4"),
+        ("residents", "i4"),
+        ("tiles", "i4", len(TILE_SIDES_M)),  # The rows of its tiles, once it has been public.
+        ("is_public", "?"),
     ],
     align=True,
 )
 # The numbers of returns and explorations from one place to the place in row `target`.
 MOVE = np.dtype([("target", "i4"), ("returns", "i4"), ("explorations", "i4")])
 _NO_MOVES = np.empty(0, MOVE)
+_DESERTED: PlainSpot = "", 0.0, 0.0  # Stands for a place whose visitors have all gone.
 
 
 class CrowdTables(NamedTuple):
@@ -74,7 +76,6 @@ class CrowdTables(NamedTuple):
     # The next two are indexed by a hash. Two categories may share a row, which only blurs them.
     categories: Array  # The visitors, visits and arrivals of each category, indexed by `bucket`.
     sequels: Array  # The number of moves from one category to another, indexed by `sequel`.
-    min_visitors: int  # The number of visitors that makes a place public.
 
 
 class Crowd:
@@ -85,54 +86,50 @@ class Crowd:
     too low, though never too high.
     """
 
-    def __init__(self, min_visitors: int = MIN_VISITORS) -> None:
-        self.min_visitors = min_visitors
-        self._zone_visitors: Counter[tuple[int, int]] = Counter()
+    def __init__(self, hides_homes: bool = True) -> None:
+        """Without `hides_homes`, every place is public. That is only for reproducing a paper."""
+        self.hides_homes = hides_homes
         self._categories = np.zeros(1 << 13, _USE)
         self._sequels = np.zeros(1 << 18, np.int32)
+        # By a place's key, how many of its guests gave it each packed position.
+        self._positions: dict[int, Counter[int]] = {}
         self._hold([], np.empty(0, CROWD_PLACE), {})
 
     def absorb(self, added: CrowdCounts) -> None:
-        """Add counts that were made elsewhere, or before a restart."""
+        """Add counts, which may be negative."""
         for key, place in added.places.items():
             self._describe(key, place)
         for count_key, n in added.totals.items():
             self._count(count_key, n)
         for (key, lane), time_ms in added.latest_ms.items():
             if key in self._rows:
-                self._note_visit(key, lane, time_ms)
+                self._note_exploration(self._rows[key], lane, time_ms)
         self._thin()
 
-    def learn(self, history: History, visit: Arrival, added: CrowdCounts) -> None:
+    def learn(self, history: History, visit: Arrival, category: int, added: CrowdCounts) -> None:
         """Count a user's move to `visit`, both in this crowd and in `added`, for storing.
 
-        Call this before the visit is added to `history`.
+        Call this before the visit is added to `history`. `category` is its `category_key`.
         """
         self._thin()
-        key, origin = visit.key, history.key if history.n_visits else NOWHERE
-        counts = of_move(origin, key, visit.explored, visit.since_ms, visit.utc_offset_min)
-        if visit.explored:
+        key, is_first = visit.key, visit.place not in history.rows
+        counts = [of_arrival(key, visit.since_ms, visit.utc_offset_min)]
+        if history.here >= 0:
+            counts.append(of_move(history.key, key, visit.explored))
+        if is_first:
             counts.append((VISITORS, key, 0))
-        if visit.place not in history.rows or key not in self._rows:
-            counts += [(ZONE_VISITORS, *zone) for zone in history.new_zones(visit.lat, visit.lon)]
-            self._describe(key, added.places.setdefault(key, _crowd_place(visit)))
+        if is_first or key not in self._rows:
+            place = CrowdPlace.of(visit.place, visit.lat, visit.lon, category)
+            self._describe(key, place)
+            category = int(self.places.rows["category"][self._rows[key]])  # Its first visitor's.
+            added.places[key] = place._replace(category=category)
         for count_key in counts:
             added.totals[count_key] = added.totals.get(count_key, 0) + 1
             self._count(count_key, 1)
-        if visit.explored and self._rows[key] in self._tiles_of:
+        if visit.explored and self.places.rows["visitors"][self._rows[key]] >= TIMED_VISITORS:
             lane = history.n_visits % LANES
             added.latest_ms[key, lane] = max(added.latest_ms.get((key, lane), 0), visit.since_ms)
-            self._note_visit(key, lane, visit.since_ms)
-
-    @contextmanager
-    def recounting(self, history: History, added: CrowdCounts) -> Iterator[None]:
-        """Follow what the block takes out of a history or moves in it, here and in `added`."""
-        counts = Counter(negated_counts(history).totals)
-        yield
-        counts.subtract(negated_counts(history).totals)
-        difference = CrowdCounts(totals={count_key: n for count_key, n in counts.items() if n})
-        self.absorb(difference)
-        added.add(difference)
+            self._note_exploration(self._rows[key], lane, visit.since_ms)
 
     def moves_from(self, key: int) -> Array:
         """Return a `MOVE` row for each place that anyone has gone to next from a place.
@@ -148,58 +145,104 @@ class Crowd:
             self.places.rows,
             self._place_index.slots,
             self.moves_from(key),
-            self._tiles.rows,
-            self._tile_index.slots,
+            self._tiles.lists.rows,
+            self._tiles.index.slots,
             self._categories,
             self._sequels,
-            self.min_visitors,
         )
 
     def public_rows_near(self, lat: float, lon: float, radius_m: float) -> Array:
         """Return the rows of the public places within a distance of a point, by scanning all."""
-        return _public_rows_near(self.places.rows, self.min_visitors, lat, lon, float(radius_m))
+        return _public_rows_near(self.places.rows, lat, lon, float(radius_m))
 
     def may_name_zone(self, side_m: int, cell: int) -> bool:
-        """Tell whether enough users have visited a zone for it to be shown to anyone."""
-        return self._zone_visitors[side_m, cell] >= self.min_visitors
+        """Tell whether a zone of the grid holds a public place, and so may be shown to anyone."""
+        return self._public_zones[side_m, cell] > 0
 
     def _describe(self, key: int, place: CrowdPlace) -> None:
-        """Add a row for a place, unless it has one already."""
+        """Give a place a row, or describe it afresh if all its visitors had gone."""
         if key not in self._rows:
-            name, lat, lon, category = place
-            row = self._rows[key] = self.places.append((key, lat, lon, 0, category, 0, 0, 0))
-            self._place_index.add(key, row)
-            self.spots.append((name, lat, lon))
+            self._rows[key] = self.places.append(0)
+            self._place_index.add(key, self._rows[key])
+            self.spots.append(_DESERTED)
+        if self.spots[row := self._rows[key]] is _DESERTED:
+            self.spots[row] = place[:3]
+            _describe(self.places.rows, row, key, place.lat, place.lon, place.category)
 
     def _count(self, count_key: CountKey, n: int) -> None:
         """Add `n`, which may be negative, to one count and to all that is derived from it."""
         kind, a, b = count_key
         places = self.places.rows
-        if kind == ZONE_VISITORS:
-            self._zone_visitors[a, b] += n
-        elif (row := self._rows.get(a if kind in (ARRIVALS, VISITORS) else b)) is None:
-            return  # The place has been thinned out or erased.
-        elif kind == ARRIVALS:
+        if (row := self._rows.get(a if kind >= ARRIVALS else b)) is None:
+            return  # The place has been thinned out.
+        if kind == ARRIVALS:
             _count_arrivals(places, self._categories, row, b, n)
-        elif kind == VISITORS:
-            if _count_visitors(places, self._categories, row, n) >= self.min_visitors:
-                self._list(row)
-            elif n < 0:
-                self.public_spots.discard(self.spots[row])
+        elif kind > ARRIVALS:
+            self._count_users(row, count_key, n)
         elif (origin := self._rows.get(a)) is not None:
             moves = self._moves.get(a)
             if moves is None:
                 moves = self._moves[a] = Table(_NO_MOVES)
-            move = (row, n, 0) if kind == RETURNS else (row, 0, n)
-            if not _recount(moves.rows, *move) and n > 0:
+            move, before = (row, n, 0) if kind == RETURNS else (row, 0, n), len(moves.rows)
+            if (left := _recount(moves.rows, *move)) > before:
                 moves.append(move)
-                self._n_moves += 1
+            elif left < before:
+                moves.rows = moves.rows[:left]
+            self._n_moves += left - before
             _count_sequel(places, self._sequels, origin, row, n)
 
+    def _count_users(self, row: int, count_key: CountKey, n: int) -> None:
+        """Add to a place's visitors, guests or residents, and decide again how it is shown."""
+        kind, key, position = count_key
+        places = self.places.rows
+        visitors, is_public = _count_users(places, self._categories, row, kind, n, self.hides_homes)
+        if kind == GUESTS and position:
+            self._count_position(row, key, position, n)
+        if is_public != places["is_public"][row]:
+            self._show(row, is_public)
+        elif is_public and kind == VISITORS:
+            (self._tiles.promote if n > 0 else self._tiles.demote)(places, row)
+        if kind == VISITORS and not visitors:
+            self.spots[row] = _DESERTED
+
+    def _count_position(self, row: int, key: int, position: int, n: int) -> None:
+        """Count the guests who gave a place a position, and move it to where most agree."""
+        guests = self._positions.setdefault(key, Counter())
+        before, guests[position] = guests[position], guests[position] + n
+        if guests[position] <= 0:
+            del guests[position]
+        if not guests:
+            del self._positions[key]
+        if max(before, before + n) >= MIN_GUESTS and self.spots[row] is not _DESERTED:
+            most, agreed = max(zip(guests.values(), guests, strict=True), default=(0, 0))
+            name, *_ = spot = self.spots[row]
+            lat, lon = position_in(agreed) if most >= MIN_GUESTS else grid.centre_of_place(*spot)
+            if (name, lat, lon) != spot:
+                if self.places.rows["is_public"][row]:
+                    self._show(row, False)  # The caller shows it again, at its new position.
+                self.spots[row] = name, lat, lon
+                self.places.rows["lat"][row], self.places.rows["lon"][row] = lat, lon
+
+    def _show(self, row: int, is_public: bool) -> None:
+        """Make a place public, or private again."""
+        places, spot = self.places.rows, self.spots[row]
+        places["is_public"][row], (_, lat, lon) = is_public, spot
+        for side_m in ZONE_SIDES_M:
+            self._public_zones[side_m, grid.cell_of(lat, lon, side_m)] += 1 if is_public else -1
+        if is_public:
+            self.public_spots.add(spot)
+            self._tiles.add(places, row, lat, lon)
+        else:
+            self.public_spots.discard(spot)
+            self._tiles.demote(places, row)
+
+    def _note_exploration(self, row: int, lane: int, time_ms: int) -> None:
+        """Record the time of an exploration, and rank the place again if it is public."""
+        if _raise_latest(self.places.rows, row, lane, time_ms):
+            self._tiles.promote(self.places.rows, row)
+
     def _thin(self) -> None:
-        """Drop the least visited zones, places and moves, if they have passed their limits."""
-        if len(self._zone_visitors) > MAX_ZONES:
-            self._zone_visitors = Counter(dict(self._zone_visitors.most_common(MAX_ZONES // 2)))
+        """Drop the least visited places and moves, if they have passed their limits."""
         if len(self.spots) <= MAX_PLACES and self._n_moves <= MAX_MOVES:
             return
         places = self.places.rows
@@ -224,59 +267,19 @@ class Crowd:
         self.places = Table(places)
         self._moves, self._n_moves = moves, sum(map(len, moves.values()))
         self._rows: dict[int, int] = {key: row for row, key in enumerate(places["key"].tolist())}
-        self._place_index, self._tile_index = Index(), Index()
-        self._tiles = Table(np.empty((0, 2, TILE_PLACES), np.int32))
-        self._tiles_of: dict[int, Array] = {}  # The rows of the tiles that hold each public place.
+        self._positions = {key: n for key, n in self._positions.items() if key in self._rows}
+        self._place_index, self._tiles = Index(), Tiles()
+        self._public_zones: Counter[tuple[int, int]] = Counter()  # By their side and grid cell.
         for key, row in self._rows.items():
             self._place_index.add(key, row)
-        for row in np.flatnonzero(places["visitors"] >= self.min_visitors).tolist():
-            self._list(row)
-
-    def _note_visit(self, key: int, lane: int, time_ms: int) -> None:
-        """Record the time of an exploration, and rank the place again if it is public."""
-        row = self._rows[key]
-        if _raise_latest(self.places.rows, row, lane, time_ms) >= self.min_visitors:
-            self._list(row)
-
-    def _list(self, row: int) -> None:
-        """Mark a place as public, and give it its rank in each tile that holds it."""
-        self.public_spots.add(self.spots[row])
-        tiles = self._tiles_of.get(row)
-        if tiles is None:
-            _, lat, lon = self.spots[row]
-            keys = [tile_key(lat, lon, side_m) for side_m in TILE_SIDES_M]
-            for key in keys:
-                if find(self._tile_index.slots, key) < 0:
-                    self._tile_index.add(key, self._tiles.append(-1))
-            tiles = self._tiles_of[row] = np.array([find(self._tile_index.slots, k) for k in keys])
-        _promote(self.places.rows, self._tiles.rows, tiles, row)
-
-
-@jit_inline
-def tile_key(lat: float, lon: float, side_m: int) -> int:
-    """Return the key of the tile with this side that holds a point."""
-    return grid.cell_of(lat, lon, side_m) << 16 | side_m
+        for row in np.flatnonzero(places["is_public"]).tolist():
+            self._show(row, True)
 
 
 @jit_inline
 def sequel(sequels: Array, category: int, next_category: int) -> int:
     """Return the index at which `sequels` counts the moves from one category to another."""
     return bucket(category * 0x1000003 + next_category, len(sequels))
-
-
-def shown_at(place: str, lat: float, lon: float) -> tuple[float, float]:
-    """Return the position at which a place is shown to other users.
-
-    A grid cell is shown at its centre, which hides the door that its first visitor used.
-    """
-    if place.startswith(grid.CELL_PREFIX):
-        return grid.centre_of(grid.cell_of_place(place, lat, lon), grid.PLACE_M)
-    return lat, lon
-
-
-def _crowd_place(visit: Arrival) -> CrowdPlace:
-    lat, lon = shown_at(visit.place, visit.lat, visit.lon)
-    return CrowdPlace(visit.place, lat, lon, category_key(visit.category))
 
 
 def _times(moves: Array) -> Array:
@@ -291,30 +294,39 @@ def _plus(count: int, n: int) -> int:
 
 
 @jit
-def _public_rows_near(
-    places: Array, min_visitors: int, lat: float, lon: float, radius_m: float
-) -> Array:
+def _describe(places: Array, row: int, key: int, lat: float, lon: float, category: int) -> None:
+    place = places[row]
+    place.key, place.lat, place.lon, place.category = key, lat, lon, category
+    place.latest_ms[:] = 0
+
+
+@jit
+def _public_rows_near(places: Array, lat: float, lon: float, radius_m: float) -> Array:
     rows, n, shrink = np.empty(len(places), np.int64), 0, grid.shrink_at(lat)
     for row in range(len(places)):
         place = places[row]
-        if (
-            place.visitors >= min_visitors
-            and grid.distance_m(lat, lon, place.lat, place.lon, shrink) <= radius_m
-        ):
+        if place.is_public and grid.distance_m(lat, lon, place.lat, place.lon, shrink) <= radius_m:
             rows[n] = row
             n += 1
     return rows[:n]
 
 
 @jit
-def _recount(moves: Array, target: int, returns: int, explorations: int) -> bool:
-    """Add to the counts of the move to `target`, or return False if `moves` has no such move."""
-    for move in moves:
+def _recount(moves: Array, target: int, returns: int, explorations: int) -> int:
+    """Add to the counts of the move to `target`, and return how many rows `moves` should have.
+
+    That is one more if the move has to be appended, and one fewer if nobody makes it any longer.
+    """
+    for i in range(len(moves)):
+        move = moves[i]
         if move.target == target:
             move.returns = _plus(move.returns, returns)
             move.explorations = _plus(move.explorations, explorations)
-            return True
-    return False
+            if move.returns or move.explorations:
+                return len(moves)
+            moves[i] = moves[-1]
+            return len(moves) - 1
+    return len(moves) + (returns + explorations > 0)
 
 
 @jit
@@ -327,12 +339,20 @@ def _count_arrivals(places: Array, categories: Array, row: int, daypart: int, n:
 
 
 @jit
-def _count_visitors(places: Array, categories: Array, row: int, n: int) -> int:
-    """Add `n` visitors to a place and to its category, and return the place's new number."""
+def _count_users(
+    places: Array, categories: Array, row: int, kind: int, n: int, hides_homes: bool
+) -> tuple[int, bool]:
+    """Add `n` users of a kind to a place, and return its visitors and whether it may be public."""
     place = places[row]
-    category = categories[bucket(place.category, len(categories))]
-    place.visitors, category.visitors = _plus(place.visitors, n), _plus(category.visitors, n)
-    return int(place.visitors)
+    if kind == VISITORS:
+        category = categories[bucket(place.category, len(categories))]
+        place.visitors, category.visitors = _plus(place.visitors, n), _plus(category.visitors, n)
+    elif kind == GUESTS:
+        place.guests = _plus(place.guests, n)
+    elif kind == RESIDENTS:
+        place.residents = _plus(place.residents, n)
+    is_no_home = place.guests >= MIN_GUESTS * (1 + place.residents)
+    return int(place.visitors), bool(place.visitors and (is_no_home or not hides_homes))
 
 
 @jit
@@ -342,36 +362,7 @@ def _count_sequel(places: Array, sequels: Array, origin: int, target: int, n: in
 
 
 @jit
-def _raise_latest(places: Array, row: int, lane: int, time_ms: int) -> int:
-    """Keep the later time in one of a place's lanes, and return its number of visitors."""
+def _raise_latest(places: Array, row: int, lane: int, time_ms: int) -> bool:
+    """Keep the later time in one of a place's lanes, and return whether the place is public."""
     places[row].latest_ms[lane] = max(places[row].latest_ms[lane], time_ms)
-    return int(places[row].visitors)
-
-
-@jit_inline
-def _standing(places: Array, row: int, by: int) -> tuple[int, int]:
-    """Return the value by which a place is ranked in the list `by`, with its key to break ties."""
-    place = places[row]
-    return (place.visitors if by == MOST_VISITED else place.latest_ms.max()), place.key
-
-
-@jit
-def _promote(places: Array, tiles: Array, holding: Array, row: int) -> None:
-    """Move a place up to its rank in both lists of each of the tiles in `holding`.
-
-    Unless a user is erased, a place's standing only ever rises. So each list holds the true top
-    places, in whatever order the counts arrived.
-    """
-    for by in (MOST_VISITED, NEWEST):
-        standing = _standing(places, row, by)
-        for tile in holding:
-            listed = tiles[tile, by]
-            at = 0
-            while at < TILE_PLACES - 1 and listed[at] not in (row, -1):
-                at += 1
-            if listed[at] not in (row, -1) and _standing(places, listed[at], by) > standing:
-                continue
-            while at and _standing(places, listed[at - 1], by) < standing:
-                listed[at] = listed[at - 1]
-                at -= 1
-            listed[at] = row
+    return bool(places[row].is_public)

@@ -92,6 +92,11 @@ def cell_of_place(name: str, lat: float, lon: float) -> int:
     return cell_of(lat, lon, PLACE_M)
 
 
+def centre_of_place(name: str, lat: float, lon: float) -> tuple[float, float]:
+    """Return the centre of a place's 200 m cell, which gives no one visitor's position away."""
+    return centre_of(cell_of_place(name, lat, lon), PLACE_M)
+
+
 def name_of(cell: int) -> str:
     """Return the place id of a 200 m cell, such as `cell-75480-71739`."""
     row, column = divmod(cell, 1 << _COLUMN_BITS)

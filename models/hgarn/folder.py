@@ -1,10 +1,11 @@
 """This module saves and loads a model folder, which holds a trained HGARN.
 
-In format 1, the folder has one safetensors file, with the settings and vocabulary in its header. A
+The folder has one safetensors file, with the settings and vocabulary in its header. A
 single file can be replaced atomically while a worker is watching it.
 """
 
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -21,7 +22,7 @@ from roamcast.models.hgarn.attention import Edges
 from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.model import HGARN, Graph
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE = "model.safetensors"
 
 
@@ -38,7 +39,7 @@ class Vocabulary:
         lats: The latitude at which each location is shown to other users.
         lons: The longitude at which each location is shown to other users.
         activity_of: The number of each location's activity.
-        visitors: How many users have been to each location.
+        is_public: Whether each location may be shown to users who have not been there.
         visit_rule: The options with which the visits were found. It is empty for check-ins.
     """
 
@@ -50,7 +51,7 @@ class Vocabulary:
     lats: list[float]
     lons: list[float]
     activity_of: list[int]
-    visitors: list[int]
+    is_public: list[bool]
     visit_rule: str
 
 
@@ -82,7 +83,7 @@ def save(folder: Path, trained: Trained) -> None:
 def load(folder: Path) -> Trained:
     """Load the model in a folder onto the CPU, in evaluation mode.
 
-    Raises RoamcastError if the model is missing, unreadable, damaged or of another format.
+    Raises RoamcastError if the model is missing, unreadable, damaged or of a later format.
     """
     path = folder / MODEL_FILE
     if not path.is_file():
@@ -91,16 +92,28 @@ def load(folder: Path) -> Trained:
         )
     tensors, header = read(path)
     with _reading(path):
-        if header["format"] != FORMAT:
+        if header["format"] > FORMAT:
             raise RoamcastError(
-                f"{folder} holds model format {header['format']}, and this release reads format "
-                f"{FORMAT}: upgrade roamcast"
+                f"{folder} holds model format {header['format']}, and this release reads formats "
+                f"up to {FORMAT}: upgrade roamcast"
             )
+        if header["format"] == 1:
+            _hide_locations(header["vocabulary"], folder)
         vocabulary = Vocabulary(**header["vocabulary"])
         graph = Graph(*(Edges(**under(f"graph.{layer}.", tensors)) for layer in Graph._fields))
         model = HGARN(Config(**header["config"]), len(vocabulary.users), graph)
         model.load_state_dict(under("weights.", tensors))
         return Trained(model.eval(), vocabulary, header["id"])
+
+
+def _hide_locations(vocabulary: dict[str, Any], folder: Path) -> None:
+    """Convert a vocabulary of format 1, which cannot tell a café from a large family's home."""
+    vocabulary["is_public"] = [False] * len(vocabulary.pop("visitors"))
+    logging.getLogger("roamcast").warning(
+        "The model in %s does not know which places are homes, and so suggests no new place: "
+        "train it again.",
+        folder,
+    )
 
 
 def write(path: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:

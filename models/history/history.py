@@ -4,18 +4,18 @@ import copy
 from dataclasses import dataclass, field
 from functools import lru_cache
 from hashlib import blake2b
+from typing import Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
 from roamcast.models.geo import grid, localtime
-from roamcast.models.history.bloom import BloomFilter
+from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.late import LateEvents
 from roamcast.models.history.purpose import Ieip, Stmp
 from roamcast.models.history.transitions import TRANSITION, recount
 from roamcast.models.jit import jit
-from roamcast.models.settings import ZONE_SIDES_M
 from roamcast.models.tables import Array, Table
 from roamcast.models.units import SECOND_MS
 
@@ -23,6 +23,9 @@ KEPT_VISITS = 512  # The number of latest visits that a history always keeps.
 SPARE_VISITS = 32  # Old visits are dropped this many at a time, so that the table is seldom copied.
 MAX_PLACES = 384
 MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take more than this.
+# To keep a history under 64 kB, both limits fall as it remembers more dropped places. They would
+# reach 0 at this many, which is well over what it can remember.
+NO_ROOM_DROPPED = 40_000
 MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
 
@@ -41,6 +44,7 @@ OWN_PLACE = np.dtype(
         ("visits", "u4"),  # How many visits the user has made to the place.
         ("last", "u4"),  # The number of the latest of them. A user's visits are numbered from 1.
         ("error_m", "u2"),  # How far off the position may be.
+        ("role", "u1"),  # Whether the user lives there, as one of the numbers in `roles`.
     ]
 )
 VISIT = np.dtype(
@@ -119,8 +123,7 @@ class History:
     places: Table = field(default_factory=lambda: Table(np.empty(0, OWN_PLACE)))
     chain: Table = field(default_factory=lambda: Table(np.empty(0, TRANSITION)))
     visits: Table = field(default_factory=lambda: Table(np.empty(0, VISIT)))
-    # The places that have been dropped from `places`, and the zones that they lie in.
-    dropped: BloomFilter = field(default_factory=BloomFilter)
+    dropped: DroppedPlaces = field(default_factory=DroppedPlaces)  # What `places` had no room for.
     n_visits: int = 0  # The number of visits ever made, including those that have been dropped.
     n_explorations: int = 0
     stmp: Stmp = field(default_factory=Stmp)
@@ -163,6 +166,17 @@ class History:
         """The share of the user's visits that were explorations. There must have been a visit."""
         return self.n_explorations / self.n_visits
 
+    @property
+    def is_full_of_places(self) -> bool:
+        """Whether the table of places is full."""
+        room = 1 - len(self.dropped.entries) / NO_ROOM_DROPPED
+        return len(self.names) >= room * MAX_PLACES or self._name_bytes > room * MAX_NAME_BYTES
+
+    @property
+    def is_full_of_visits(self) -> bool:
+        """Whether the table of visits is full."""
+        return len(self.visits.rows) == KEPT_VISITS + SPARE_VISITS
+
     def copy(self) -> History:
         """Return a copy that shares nothing that either of the two would change."""
         new = copy.copy(self)
@@ -173,7 +187,7 @@ class History:
             self.visits.copy(),
         )
         new.stmp, new.ieip, new.late = self.stmp.copy(), self.ieip.copy(), self.late.copy()
-        new.dropped, new.model_states = BloomFilter(self.dropped.bits), self.model_states.copy()
+        new.model_states = self.model_states.copy()
         return new
 
     def with_presumed(self) -> History:
@@ -214,19 +228,15 @@ class History:
             name, lat, lon, step.category, step.since_ms, step.time_ms, offset_min, explored, key
         )
 
-    def new_zones(self, lat: float, lon: float) -> list[tuple[int, int]]:
-        """Return the side and cell of each zone that holds a point and is new to the user."""
-        cells = _new_cells(self.places.rows, lat, lon).tolist()
-        zones = zip(ZONE_SIDES_M, cells, strict=True)
-        return [zone for zone in zones if zone[1] >= 0 and _zone_name(*zone) not in self.dropped]
+    def drop_places(self) -> None:
+        """Drop the least used places, and remember only that the user has been to them."""
+        keep = self._worth_keeping(self.places, "visits")
+        self.dropped = self.dropped.including(self.names[row] for row in np.flatnonzero(~keep))
+        self._keep_places(keep)
 
-    def has_dropped(self, name: str, lat: float, lon: float) -> bool:
-        """Tell whether a place was once dropped from the table of places.
-
-        One of the place's zones must be in the Bloom filter too, which all but rules out a mistake.
-        """
-        zones = (_zone_name(side_m, grid.cell_of(lat, lon, side_m)) for side_m in ZONE_SIDES_M)
-        return name in self.dropped and any(zone in self.dropped for zone in zones)
+    def drop_visits(self) -> None:
+        """Drop the oldest `SPARE_VISITS` visits."""
+        self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
 
     def arrive(self, visit: Arrival, error_m: float = 0.0) -> None:
         """Record the beginning of a visit, and drop old rows from any table that is full.
@@ -235,17 +245,19 @@ class History:
         """
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = astuple(visit)
         category = category_key(visit.category)
+        if name not in self.rows and self.is_full_of_places:
+            self.drop_places()
+        if self.is_full_of_visits:
+            self.drop_visits()
         row = self.rows.get(name)
         if row is None:
-            row = self._add_place(name, (key, lat, lon, category, 0, 0, int(error_m)))
+            row = self._add_place(name, (key, lat, lon, category, 0, 0, int(error_m), 0))
         self.n_visits += 1
         self.n_explorations += explored
         if _count_visit(self.places.rows, self.chain.rows, self.here, row, self.n_visits):
             if len(self.chain.rows) == MAX_TRANSITIONS:
                 self.chain = Table(self.chain.rows[self._worth_keeping(self.chain, "count")])
             self.chain.append((self.here, row, 1, self.n_visits))
-        if len(self.visits.rows) == KEPT_VISITS + SPARE_VISITS:
-            self.visits = Table(self.visits.rows[SPARE_VISITS:].copy())
         unknown_s = _seconds(time_ms - since_ms)
         visit_row = key, since_ms, unknown_s, -1, category, row, utc_offset_min, explored, False
         self.visits.append(visit_row)
@@ -310,9 +322,7 @@ class History:
         self.known_ms = self.since_ms + unknown_s * SECOND_MS
         self.left_ms = self.since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
 
-    def _add_place(self, name: str, place: tuple[int, float, float, int, int, int, int]) -> int:
-        if len(self.names) == MAX_PLACES or self._name_bytes > MAX_NAME_BYTES:
-            self._drop_places()
+    def _add_place(self, name: str, place: tuple[Any, ...]) -> int:
         self.rows[name] = len(self.names)
         self.names.append(name)
         self.spots.append((name, place[1], place[2]))
@@ -330,16 +340,6 @@ class History:
         keep = np.zeros(len(table), bool)
         keep[order[: int(len(table) * KEPT_SHARE)]] = True
         return keep
-
-    def _drop_places(self) -> None:
-        """Move the least used places into the Bloom filter."""
-        keep = self._worth_keeping(self.places, "visits")
-        for row in np.flatnonzero(~keep):
-            name, lat, lon = self.spots[row]
-            self.dropped.add(name)
-            for side_m in ZONE_SIDES_M:
-                self.dropped.add(_zone_name(side_m, grid.cell_of(lat, lon, side_m)))
-        self._keep_places(keep)
 
     def _keep_places(self, keep: Array) -> None:
         """Remove the places that a mask leaves out, and renumber the rest everywhere."""
@@ -364,10 +364,6 @@ class History:
 
 def _seconds(duration_ms: int) -> int:
     return min(max(duration_ms // SECOND_MS, 0), 2**31 - 1)
-
-
-def _zone_name(side_m: int, cell: int) -> str:
-    return f"zone-{side_m}-{cell}"
 
 
 @jit
@@ -404,17 +400,3 @@ def _has_near(places: Array, lat: float, lon: float, radius_m: float) -> bool:
         if grid.distance_m(place.lat, place.lon, lat, lon, shrink) < radius_m:
             return True
     return False
-
-
-@jit
-def _new_cells(places: Array, lat: float, lon: float) -> Array:
-    """Return a point's cell at each zone size, or -1 where one of the places is in that cell."""
-    cells = np.empty(len(ZONE_SIDES_M), np.int64)
-    for i, side_m in enumerate(ZONE_SIDES_M):
-        cells[i] = grid.cell_of(lat, lon, side_m)
-        for place in places:
-            same_row = abs(place.lat - lat) * grid.M_PER_DEGREE <= side_m
-            if same_row and grid.cell_of(place.lat, place.lon, side_m) == cells[i]:
-                cells[i] = -1
-                break
-    return cells

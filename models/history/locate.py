@@ -1,6 +1,7 @@
 """Deciding which place a stay is at, and improving the place's position with the stay."""
 
 import math
+from itertools import product
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from roamcast.models.geo import grid
 from roamcast.models.history.history import History, Step
 from roamcast.models.jit import jit
-from roamcast.models.settings import ZONE_SIDES_M, Settings
+from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.tracking.device import MIN_ERROR_M
 from roamcast.models.units import MINUTE_MS
@@ -19,9 +20,10 @@ if TYPE_CHECKING:
 
 # A stay goes on if the user is back at its place this soon after they were first seen away.
 EXCURSION_MS = 30 * MINUTE_MS
-EDGE_M = (
-    25.0  # A stay this near the edge of a named place, beyond its error, may be on either side.
-)
+# A stay this near the edge of a named place, beyond its error, may be on either side.
+EDGE_M = 25.0
+# Of a dropped place only the cell is known, so a stay this near that cell is taken to be there.
+DROPPED_M = 40.0
 SNAP_ERRORS = 1.3  # A stay may be at a place that is this many times their errors away.
 
 
@@ -43,7 +45,9 @@ def located(history: History, step: Step, settings: Settings) -> Step:
     if named and (place := _named_place(history, step, row, named)):
         category = place.category or step.category
         return replace(step, place=place.name, lat=place.lat, lon=place.lon, category=category)
-    name = history.names[row] if row >= 0 else grid.name_of(grid.cell_of(lat, lon, grid.PLACE_M))
+    name = (
+        history.names[row] if row >= 0 else _cell_name(history, lat, lon, min(radius_m, DROPPED_M))
+    )
     return replace(step, place=name)
 
 
@@ -78,13 +82,21 @@ def better_position(
     return lat, lon, error_m * math.sqrt(1 - share)
 
 
-@jit
-def share_all_zones(lat: float, lon: float, other_lat: float, other_lon: float) -> bool:
-    """Tell whether two points lie in the same zone at every size."""
-    for side_m in ZONE_SIDES_M:
-        if grid.cell_of(lat, lon, side_m) != grid.cell_of(other_lat, other_lon, side_m):
-            return False
-    return True
+def _cell_name(history: History, lat: float, lon: float, reach_m: float) -> str:
+    """Return the id of a stay that is at none of the places in a history's table.
+
+    That is its grid cell, unless a cell within `reach_m` holds a place that has been dropped.
+    """
+    name = grid.name_of(grid.cell_of(lat, lon, grid.PLACE_M))
+    if not history.dropped or name in history.rows or name in history.dropped:
+        return name
+    north = reach_m / grid.M_PER_DEGREE
+    east = min(north / grid.shrink_at(lat), 180.0)
+    for to_lat, to_lon in product((lat - north, lat + north), (lon - east, lon + east)):
+        cell = grid.cell_of(min(max(to_lat, -90.0), 90.0), grid.wrap(to_lon), grid.PLACE_M)
+        if (other := grid.name_of(cell)) in history.dropped and other not in history.rows:
+            return other
+    return name
 
 
 def _named_place(history: History, step: Step, row: int, named: NamedPlaces) -> NamedPlace | None:

@@ -45,7 +45,7 @@ AnyState = Annotated[
 REMAINS = """\
 What remains:
   - their records on the topics, until retention ends; workers and `rebuild` ignore them
-  - anonymous totals: places that others visit too, and what `adaptive` has learned
+  - when places that others visit too were last explored, and what `adaptive` has learned
   - trained HGARN models, which name them and their places until you train again
   - a hash of their id, with this time
   - Redis's own files and backups, until those are rewritten"""
@@ -172,9 +172,10 @@ def _require_state(store: RedisNamespace) -> None:
 
 async def _mark(cluster: Cluster, user: str, time_ms: int) -> None:
     """Write an erasure marker for the user to every partition of the locations topic."""
+    from roamcast.state.store import digest
     from roamcast.stream.admin.erasure import marker
     from roamcast.stream.kafka.sending import sender
 
     async with sender(cluster) as sending:
         partitions = range(await sending.partitions("locations"))
-        await sending.send(marker(user, time_ms, partition) for partition in partitions)
+        await sending.send(marker(digest(user), time_ms, partition) for partition in partitions)

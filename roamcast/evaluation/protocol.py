@@ -9,7 +9,6 @@ from typing import Literal
 
 import polars as pl
 
-from roamcast.models.crowd.crowd import MIN_VISITORS
 from roamcast.models.history.history import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
@@ -52,7 +51,7 @@ class Trial:
         moments: The moments at which forecasts are scored.
         repeats_apart: Whether a move to the current place is left out of the `all` figures.
         per_user: Whether each user weighs the same in a figure, rather than each move.
-        min_visitors: How many users must have visited a place before it is shown to others.
+        hides_homes: Whether the privacy rule applies. Without it, every place is public.
         sampled: Whether a sample of the unscored moves is forecast too, for learning curves.
     """
 
@@ -63,7 +62,7 @@ class Trial:
     moments: tuple[Moment, ...] = ("arrived", "departed", "given")
     repeats_apart: bool = False
     per_user: bool = False
-    min_visitors: int = MIN_VISITORS
+    hides_homes: bool = True
     sampled: bool = False
 
 

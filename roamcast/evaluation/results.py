@@ -58,7 +58,7 @@ def evaluate(
         from roamcast.stream.hgarn.engine import HgarnEngine
 
         trial = _unseen_by(trained, trial, protocol)
-        hgarn = HgarnEngine(trained, trial.settings, min_visitors=trial.min_visitors)
+        hgarn = HgarnEngine(trained, trial.settings, hides_homes=trial.hides_homes)
         names = [hgarn.name, *names]
     scored = trial.visits.filter("scored")
     if scored.is_empty():

@@ -197,7 +197,7 @@ def run_trial(
     """
     moves = moves_of(trial)
     questions = _Questions(trial, models, moves)
-    engine = Engine(trial.settings, Crowd(trial.min_visitors), models, plan=questions.plan)
+    engine = Engine(trial.settings, Crowd(trial.hides_homes), models, plan=questions.plan)
     hgarn_states: dict[str, HgarnUserState] = {}
     frames = [pl.DataFrame(schema=_ANSWERS)]
     answers: list[tuple[Any, ...]] = []

@@ -3,6 +3,7 @@
 A location is a place in the vocabulary, which means that it has an embedding of its own.
 """
 
+from collections import defaultdict
 from typing import NamedTuple
 
 import polars as pl
@@ -10,14 +11,18 @@ import torch
 
 from roamcast.evaluation import hgarn_protocol
 from roamcast.evaluation.protocol import stream_trial
-from roamcast.models.crowd.crowd import shown_at
+from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
+from roamcast.models.geo import grid
 from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.folder import Vocabulary
 from roamcast.models.hgarn.model import UNKNOWN, Graph, slot_and_weekday
 from roamcast.models.hgarn.training import Sequences
+from roamcast.models.history.history import Arrival, History, place_key
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS
+from roamcast.stream.engine.learner import Learner
+from roamcast.stream.engine.output import Output
 from roamcast.training import graph
 from roamcast.training.activities import with_activities
 
@@ -89,13 +94,14 @@ def number(
     locations = (
         visits.filter("recurs")
         .group_by("number")
-        .agg(
-            pl.col("place", "key", "lat", "lon", "activity").first(),
-            visitors=pl.col("user").n_unique(),
-        )
+        .agg(pl.col("place", "key", "lat", "lon", "activity").first())
         .sort("number")
     )
-    shown = [shown_at(*row) for row in locations.select("place", "lat", "lon").iter_rows()]
+    public = {place_key(*spot): spot[1:] for spot in _crowd_of(visits).public_spots}
+    shown = [
+        public.get(key) or grid.centre_of_place(*spot)
+        for key, *spot in locations.select("key", "place", "lat", "lon").iter_rows()
+    ]
     users = visits.group_by("user", maintain_order=True).agg(pl.len(), pl.col("time").max())
     vocabulary = Vocabulary(
         users=["", *users["user"]],
@@ -106,7 +112,7 @@ def number(
         lats=[0.0, *(lat for lat, _ in shown)],
         lons=[0.0, *(lon for _, lon in shown)],
         activity_of=[UNKNOWN, *locations["activity"]],
-        visitors=[0, *locations["visitors"]],
+        is_public=[False, *(key in public for key in locations["key"])],
         visit_rule=visit_rule,
     )
     sequences = Sequences(
@@ -117,3 +123,17 @@ def number(
     )
     layers = graph.build(locations, visits.filter(~pl.col("held_out")), len(activities), config)
     return Dataset(sequences, vocabulary, layers)
+
+
+def _crowd_of(visits: pl.DataFrame) -> Crowd:
+    """Return the crowd that an engine would have after these visits, to tell what is public."""
+    crowd, histories = Crowd(), defaultdict[str, History](History)
+    learner = Learner(crowd, True, [], Output())
+    fields = "user", "place", "lat", "lon", "time", "utc_offset_min", "explored", "key", "left"
+    for row in visits.select(fields).iter_rows():
+        user, name, lat, lon, since_ms, offset_min, explored, key, left_ms = row
+        arrival = Arrival(name, lat, lon, None, since_ms, since_ms, offset_min, explored, key)
+        learner.enter(histories[user], arrival, 0.0)
+        if left_ms:
+            histories[user].depart(left_ms)
+    return crowd

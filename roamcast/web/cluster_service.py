@@ -212,7 +212,7 @@ class ClusterService(Service):
         last_ms = await self._redis(self._store.last_forgetting_ms)
         if last_ms != self._forgetting_ms:
             self.broadcast.verdicts.clear()
-            self._positions, self._spare_replica, self._forgetting_ms = {}, None, last_ms
+            self._forgetting_ms = last_ms
         forecasts = list(map(decode_forecast, batch))
         self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
 

@@ -2,13 +2,13 @@
 
 import asyncio
 import logging
-import sqlite3
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+import apsw
 import msgspec
 import numpy as np
 
@@ -140,7 +140,7 @@ class EmbeddedService(Service):
         """Return a state file with all that has been acknowledged, for the caller to close."""
         try:
             return self._embedded.store.snapshot()
-        except (OSError, sqlite3.Error, RoamcastError) as error:  # The state itself is unharmed.
+        except (OSError, apsw.Error, RoamcastError) as error:  # The state itself is unharmed.
             raise Unavailable(f"there is no room for a copy beside the state: {error}") from None
 
     async def positions(self) -> list[UserPositions]:
@@ -214,7 +214,7 @@ class EmbeddedService(Service):
                 self._embedded.resume()
                 self._batch = _Batch()
             yield self._embedded
-        except sqlite3.Error as error:
+        except apsw.Error as error:
             self._batch.is_lost = True
             why = self.monitor.problems["store"] = f"SQLite failed: {error}"
             raise Unavailable(why) from None

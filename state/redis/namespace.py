@@ -10,12 +10,12 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings, check_namespace
 from roamcast.models.tables import Array
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
+from roamcast.state.recount import recount
 from roamcast.state.redis.connection import Connection
-from roamcast.state.redis.partition import PartitionStore
+from roamcast.state.redis.partition import HELD_S, PartitionStore
 from roamcast.state.store import is_cancelled
 
-# A worker that has sent no heartbeat for this long no longer counts as holding its partitions.
-HELD_S = 10
+NOTICE_S = 2.0  # Workers read the format mark every second.
 
 # This script gives partition ARGV[1] each listed user who has no owner, and returns every owner.
 _ADOPT = """
@@ -27,7 +27,6 @@ end
 return owners
 """
 # This script sets a key to ARGV[2] only if it still holds ARGV[1].
-NOTICE_S = 2.0  # Workers read the format mark every second.
 _REPLACE = """
 if redis.call('GET', KEYS[1]) == ARGV[1] then redis.call('SET', KEYS[1], ARGV[2]) end
 """
@@ -119,7 +118,8 @@ class RedisNamespace:
         """Take a partition over, so that no earlier holder can commit to it, and return its store.
 
         If `from_workers` is False, raises `RoamcastError` instead of taking it from a running
-        worker. Raises `StateLost` if some of the partition's keys are missing.
+        worker. Raises `StateLost` if some of the partition's keys are missing. A crowd of format 1
+        is counted afresh, and `Fenced` is raised if someone else claims the partition meanwhile.
         """
         stored, listed = self.partition(number), f"{self._prefix}:partitions"
         known = bool(self.client.sismember(listed, number))
@@ -134,6 +134,8 @@ class RedisNamespace:
         if not known:
             self.client.sadd(listed, number)
         stored.before_first_commit = self._raise_mark
+        if self._prefix == self.namespace:  # HGARN's partitions have no crowd.
+            recount(stored, stored.commit_in_place)
         return stored
 
     def clear(self) -> None:
@@ -181,12 +183,9 @@ class RedisNamespace:
         found = self.client.zrevrange(self._forgotten, 0, 0, withscores=True)
         return int(found[0][1]) if found else 0
 
-    def is_ignored(self, users: Sequence[str], times_ms: Array, last_ms: int) -> Array:
-        """Return for each event whether its user was forgotten at or after its time.
-
-        `last_ms` is the result of `last_forgetting_ms`. Events after it need no look-up.
-        """
-        return is_cancelled(users, times_ms, last_ms, self.forgotten_ms)
+    def is_ignored(self, users: Sequence[str], times_ms: Array) -> Array:
+        """Return for each event whether its user was forgotten at or after its time."""
+        return is_cancelled(users, times_ms, self.last_forgetting_ms(), self.forgotten_ms)
 
     def _raise_mark(self) -> None:
         """Shut older releases out, before anything is written in the current format."""

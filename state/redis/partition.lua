@@ -5,14 +5,18 @@ local places, visitors, counts, latest, change_log = unpack(KEYS, 7)
 local action, holder, offset = unpack(ARGV, 1, 3)
 local now_s = tonumber(redis.call('TIME')[1])
 
+if action == 'time' then return now_s end
+
 -- Return a 0 or 1 for each key after `meta`, to say whether it exists. Every write stores this in
--- the field 'census', so that an evicted key is not mistaken for an empty one.
+-- the field 'census', so that an evicted key is not mistaken for an empty one. The change log is
+-- left out, since it expires.
 local function existing_keys()
   local found = ''
-  for i = 2, #KEYS do found = found .. redis.call('EXISTS', KEYS[i]) end
+  for i = 2, #KEYS - 1 do found = found .. redis.call('EXISTS', KEYS[i]) end
   return found
 end
 local held = redis.call('HMGET', meta, 'holder', 'offset', 'census', 'beat_s')
+held[3] = held[3] and held[3]:sub(1, #KEYS - 2) -- Format 1 counted the change log too.
 
 if action == 'claim' then
   local known, idle_s = ARGV[4] == '1', tonumber(ARGV[5])
@@ -32,9 +36,9 @@ if held[1] ~= holder or held[2] ~= offset or held[3] ~= existing_keys() then ret
 local function commit()
   local next_holder, next_offset, messages, packed_trackers, new_states, crowd_counts,
     change_log_s = unpack(ARGV, 4, 10)
-  local bookmark = ARGV[11]
+  local bookmark, recount = ARGV[11], ARGV[12]
   -- The other arguments are lists, each given as its length followed by its items.
-  local at = 12
+  local at = 13
   local function next_list()
     local first, last = at + 1, at + tonumber(ARGV[at])
     at = last + 1
@@ -61,11 +65,19 @@ local function commit()
   redis.call('HSET', meta, 'holder', next_holder, 'offset', next_offset)
   if bookmark ~= '' then redis.call('HSET', meta, 'bookmark', bookmark) end
   if messages == '' then redis.call('DEL', outbox) else redis.call('SET', outbox, messages) end
+  if recount == 'begin' then
+    -- Skipping a number of the change log makes its readers read the whole share again.
+    redis.call('UNLINK', places, visitors, counts, latest, change_log)
+    redis.call('HINCRBY', meta, 'tallies', 1)
+  elseif recount == 'end' then
+    redis.call('HSET', meta, 'recounted', 1)
+  end
+  each_pair(function(index, entry) redis.call('LSET', journal, index, entry) end)
   if in_bulk('HSET', trackers, next_list()) then redis.call('DEL', journal) end
   if packed_trackers ~= '' then redis.call('RPUSH', journal, packed_trackers) end
   in_bulk('HSET', histories, next_list())
   if new_states ~= '' then redis.call('SET', model_states, new_states) end
-  each_pair(function(place, encoded_place) redis.call('HSETNX', places, place, encoded_place) end)
+  in_bulk('HSET', places, next_list())
   each_pair(function(place, n)
     if add_or_remove(visitors, place, n) and redis.call('HDEL', places, place) == 1 then
       -- The place has no visitor left, so its latest visit times go too, in all four lanes.
@@ -79,16 +91,15 @@ local function commit()
   local first, last = next_list()
   if in_bulk('HDEL', trackers, first, last) then
     in_bulk('HDEL', histories, first, last)
-    -- The change log names the erased users' places too, so it is deleted. Skipping a number
-    -- makes its readers read the whole share again.
-    redis.call('DEL', change_log)
-    redis.call('HINCRBY', meta, 'tallies', 1)
-  elseif crowd_counts ~= '' then
+    redis.call('HINCRBY', meta, 'erasures', 1)
+  end
+  if crowd_counts ~= '' then
     local oldest_ms = string.format('%d', (now_s - change_log_s) * 1000)
     local number = redis.call('HINCRBY', meta, 'tallies', 1)
     local id = redis.call(
       'XADD', change_log, 'MINID', oldest_ms, '*', 'number', number, 'tally', crowd_counts)
     redis.call('HSET', meta, 'feed_id', id)
+    redis.call('EXPIRE', change_log, change_log_s)
   end
 end
 

@@ -1,18 +1,20 @@
 """The keys of one partition in Redis.
 
 They share a hash tag, so that a Redis Cluster keeps them on one node. Only the script partition.lua
-writes to them.
+writes to them, except to the `Requests`.
 """
 
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from itertools import chain
 from typing import Any, NamedTuple
 
-from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CrowdCounts, CrowdPlace
 from roamcast.models.history.history import ModelState
 from roamcast.state import codec
+from roamcast.state.redis.requests import Requests
 from roamcast.state.store import SCAN, Commit
 
 # The change log lists the recent additions to a partition's share of the crowd, and keeps them this
@@ -22,7 +24,11 @@ CHANGE_LOG_S = 60
 # counts and the latest times are the ones read.
 SHARE_VISITORS, SHARE_COUNTS, SHARE_LATEST = 200_000, 500_000, 200_000
 
+# A worker that has sent no heartbeat for this long no longer counts as holding its partitions.
+HELD_S = 10
+
 _SCRIPT = files(__package__).joinpath("partition.lua").read_text()
+_OF_PLACES = ARRIVALS, VISITORS
 
 
 class ResumeRequired(Exception):
@@ -69,6 +75,7 @@ class PartitionStore:
     def __init__(self, client: Any, namespace: str, number: int) -> None:
         self._client, self._script = client, client.register_script(_SCRIPT)
         self._keys = _Keys(*(f"{namespace}:{{{number}}}:{name}" for name in _Keys._fields))
+        self.requests = Requests(client, f"{namespace}:{{{number}}}")
         # The claim's token is random, since a counter would repeat if Redis lost its last writes.
         self._holder = secrets.token_hex(8)
         self.before_first_commit: Callable[[], None] | None = None
@@ -101,14 +108,22 @@ class PartitionStore:
             codec.encode_counts(added) if added.totals else b"",
             CHANGE_LOG_S,
         )
-        arguments.append(commit.bookmark)
-        tables: list[Mapping[Any, Any]] = [commit.checkpoint, commit.histories]
+        arguments += commit.bookmark, commit.recount
+        tables: list[Mapping[Any, Any]] = [
+            commit.journal_edits,
+            commit.checkpoint,
+            commit.histories,
+        ]
         for table in (*tables, *codec.count_fields(added)):
             arguments.append(2 * len(table))
             arguments.extend(chain.from_iterable(table.items()))
         self._write("commit", *arguments, len(commit.erased), *commit.erased)
         self._holder, self.offset = holder, commit.next_offset
         self.bookmark = commit.bookmark or self.bookmark
+
+    def commit_in_place(self, commit: Commit) -> None:
+        """Write a commit that leaves the partition's offset and outbox as they are."""
+        self.commit(replace(commit, next_offset=self.offset, outbox=self.outbox()))
 
     def clear_outbox(self) -> None:
         """Delete the outbox once the broker has its records. Does nothing if the claim is lost."""
@@ -121,6 +136,19 @@ class PartitionStore:
     def release(self) -> None:
         """Delete the heartbeat, so that the partition no longer counts as held by a worker."""
         self._run("release")
+
+    def is_held(self) -> bool:
+        """Tell whether a worker has sent a heartbeat for the partition lately."""
+        beat_s = self._client.hget(self._keys.meta, "beat_s")
+        return bool(beat_s and self._run("time") - int(beat_s) < HELD_S)
+
+    def erasures(self) -> int:
+        """Return how many commits have erased users."""
+        return int(self._client.hget(self._keys.meta, "erasures") or 0)
+
+    def is_recounted(self) -> bool:
+        """Tell whether the stored crowd is known to be the sum of the stored histories."""
+        return bool(self._client.hexists(self._keys.meta, "recounted"))
 
     def outbox(self) -> bytes:
         """Return the encoded records that are committed but may not have reached the broker."""
@@ -153,15 +181,10 @@ class PartitionStore:
         """Return every user who has a history here, or in an HGARN partition, a user state."""
         return [user.decode() for user in self._client.hkeys(self._keys.histories)]
 
-    def visitors(self, keys: Sequence[CountKey]) -> list[int]:
-        """Return the stored number of visitors under each key, or 0 where there is none."""
-        fields = list(map(codec.encode_count_key, keys))
-        return [int(n or 0) for n in self._client.zmscore(self._keys.visitors, fields)]
-
-    def all_counts(self) -> Iterator[tuple[CountKey, int]]:
-        """Yield every stored count of moves and of arrivals, with its key."""
-        for name, n in self._client.zscan_iter(self._keys.counts, count=SCAN):
-            yield codec.decode_count_key(name), int(n)
+    def latest_ms(self) -> dict[tuple[int, int], int]:
+        """Return when places were last explored, as `CrowdCounts.latest_ms` has it."""
+        lanes = self._client.zscan_iter(self._keys.latest, count=SCAN)
+        return codec.counts_from_fields((), lanes).latest_ms
 
     def all_places(self) -> Iterator[tuple[int, CrowdPlace]]:
         """Yield each place that the partition's users have visited, with its key."""
@@ -177,9 +200,7 @@ class PartitionStore:
             read.zrevrange(keys.latest, 0, SHARE_LATEST - 1, withscores=True)
             read.hmget(keys.meta, "tallies", "feed_id")
             visitors, counts, latest_ms, (additions, entry_id) = read.execute()
-        share = codec.counts_from_fields(
-            chain(visitors, counts), latest_ms, lambda fields: self._read(keys.landmarks, fields)
-        )
+        share = self._described(codec.counts_from_fields(chain(visitors, counts), latest_ms))
         return share, LogPosition(int(additions or 0), entry_id or b"0")
 
     def changes_since(self, position: LogPosition) -> tuple[list[CrowdCounts], LogPosition]:
@@ -193,11 +214,19 @@ class PartitionStore:
         for entry_id, entry in self._client.xrange(self._keys.feed, b"(" + position.feed_id):
             if int(entry[b"number"]) != position.additions + 1:
                 break
-            additions.append(codec.decode_counts(entry[b"tally"]))
+            additions.append(self._described(codec.decode_counts(entry[b"tally"])))
             position = LogPosition(position.additions + 1, entry_id)
         if not additions or position.additions < expected:
             raise ResumeRequired("another partition's share of the crowd has to be read again")
         return additions, position
+
+    def _described(self, counts: CrowdCounts) -> CrowdCounts:
+        """Fill in the places to which some counts add arrivals or visitors, and return them."""
+        keys = {key for (kind, key, _), n in counts.totals.items() if kind in _OF_PLACES and n > 0}
+        fields = {codec.place_field(key): key for key in keys}
+        for field, data in self._read(self._keys.landmarks, list(fields)).items():
+            counts.places[fields[field]] = codec.decode_crowd_place(data)
+        return counts
 
     def _run(self, action: str, *arguments: Any) -> Any:
         """Run an action of partition.lua with this instance's token and offset."""
@@ -206,9 +235,7 @@ class PartitionStore:
     def _write(self, action: str, *arguments: Any) -> None:
         """Run an action of partition.lua, and raise `Fenced` if the script refuses it."""
         if not self._run(action, *arguments):
-            raise Fenced(
-                "a partition was claimed by another worker or by `forget`, or Redis is behind"
-            )
+            raise Fenced("a partition was claimed by another process, or Redis is behind")
 
     def _read[Field: (str, bytes)](self, key: str, fields: Sequence[Field]) -> dict[Field, bytes]:
         values = self._client.hmget(key, fields) if fields else []

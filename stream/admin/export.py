@@ -96,7 +96,7 @@ def _history(history: History) -> dict[str, Any]:
         "places": [{"place": name, **place} for name, place in places],
         "visits": named(history.visits.rows, "place"),
         "transitions": named(history.chain.rows, "origin", "target"),
-        "dropped_places_filter": history.dropped.bits.hex(),
+        "dropped_places_filter": history.dropped.entries.tobytes().hex(),
         "exploring": stmp.exploring,
         "run": stmp.run,
         "explored_ms": ieip.explored_ms,

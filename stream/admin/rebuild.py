@@ -43,7 +43,7 @@ async def rebuild(cluster: Cluster, store: RedisNamespace, settings: Settings) -
                     owned[partition][user] = receipt.received_ms(record)
     for partition, received_ms in owned.items():
         users, times_ms = list(received_ms), np.array(list(received_ms.values()))
-        ignored = store.is_ignored(users, times_ms, store.last_forgetting_ms())
+        ignored = store.is_ignored(users, times_ms)
         store.adopt(list(compress(users, ~ignored)), partition)
     store.check(settings)
     return n

@@ -8,6 +8,8 @@ from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
+from roamcast.state.recount import recount
+from roamcast.state.removal import removal_of
 from roamcast.state.sqlite import SqliteStore
 from roamcast.state.store import digest, is_cancelled
 from roamcast.state.tracker_cache import idle_users
@@ -18,7 +20,7 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.decoding import Decoded
-from roamcast.stream.messages.encoding import encode
+from roamcast.stream.messages.encoding import decode_forecast, encode
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Forecast, Stay
 
@@ -41,6 +43,8 @@ class EmbeddedEngine:
 
     def resume(self) -> None:
         """Drop what has not been committed, and read the crowd and the model's state again."""
+        if self._models:  # An export leaves a file of an earlier release as it is.
+            recount(self.store, self.store.commit)
         crowd = Crowd()
         crowd.absorb(self.store.share())
         engine = Engine(self.settings, crowd, self._models, batch_model=self.hgarn)
@@ -133,10 +137,9 @@ class EmbeddedEngine:
         self._forgotten_ms[digest(user)] = now_ms
         self._last_forgetting_ms = max(self._last_forgetting_ms, now_ms)
         if known:
-            try:
-                self.store.commit(erasure.without([user], self.store), {})
-            finally:
-                self.resume()
+            recount(self.store, self.store.commit)
+            self.store.commit(removal := removal_of([user], self.store))
+            self._stateful.follow_removal(removal)
         self.store.scrub()
         return known
 
@@ -144,4 +147,10 @@ class EmbeddedEngine:
         return self._stateful.histories([user]).get(user)
 
     def _published(self, user: str) -> bytes | None:
-        return (self._latest if user in self._latest else self.store.forecasts([user])).get(user)
+        """Return the user's latest forecast, unless it names a place that is no longer public."""
+        json = (self._latest if user in self._latest else self.store.forecasts([user])).get(user)
+        if json and b'"new":true' in json:
+            new = {(p.place, p.lat, p.lon) for p in decode_forecast(json).places if p.new}
+            if not new <= self._stateful.engine.crowd.public_spots:
+                return None
+        return json

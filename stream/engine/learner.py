@@ -1,14 +1,18 @@
 """Entering visits into a history, so that the crowd and the models stay in step with it."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from roamcast.models.crowd.counts import CrowdCounts
+import numpy as np
+
+from roamcast.models.crowd import counts
+from roamcast.models.crowd.counts import CountKey, CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError
-from roamcast.models.history import locate
+from roamcast.models.history import roles
 from roamcast.models.history.amend import Amendment
-from roamcast.models.history.history import Arrival, History, Step
+from roamcast.models.history.history import SPARE_VISITS, Arrival, History, Step, category_key
 from roamcast.models.history.spans import ONGOING
 from roamcast.models.host import ModelHost
 from roamcast.stream.engine.output import Output
@@ -36,17 +40,7 @@ class Learner:
                 model.learn(history, self._crowd, arrival)
             except ModelError as error:
                 self._output.model_error = self._output.model_error or error
-        self._add(history, arrival, error_m)
-
-    def move_place(
-        self, history: History, row: int, lat: float, lon: float, error_m: float
-    ) -> None:
-        """Give one of a user's places a better position."""
-        if locate.share_all_zones(lat, lon, *history.spots[row][1:]):
-            history.move_place(row, lat, lon, error_m)
-        elif not history.dropped.bits:  # The zones of dropped places cannot be counted again.
-            with self._recounting(history):
-                history.move_place(row, lat, lon, error_m)
+        self._add(history, arrival, error_m, category_key(arrival.category))
 
     def amend(self, history: History, amendment: Amendment) -> None:
         """Carry out an amendment. The models learn nothing from it, since it is of the past."""
@@ -62,15 +56,15 @@ class Learner:
             times_ms = span.since_ms + span.unknown_ms, span.since_ms, 0
             step = Step(*times_ms, span.lat, span.lon, 0.0, span.place, None, span.utc_offset_min)
             if arrival := history.recognise(step):
-                self._add(history, arrival, span.error_m)
+                self._add(history, arrival, span.error_m, span.category)
                 history.annotate_latest(span.category, span.found_late)
                 span.explored = arrival.explored
                 if 0 < span.until_ms < ONGOING:
                     history.depart(span.until_ms)
                     span.until_ms = history.left_ms
         # A place with no visit left was known from before it was once dropped.
-        counts = history.places.rows["visits"]
-        counts[counts == 0] = 1
+        visits = history.places.rows["visits"]
+        visits[visits == 0] = 1
         history.revision += 1
         if (history.key, history.since_ms) == current:
             history.departed_ms, history.is_resumed = announced
@@ -84,10 +78,45 @@ class Learner:
             for _, was, now in amendment.differences
         )
 
-    def _add(self, history: History, arrival: Arrival, error_m: float) -> None:
+    def _add(self, history: History, arrival: Arrival, error_m: float, category: int) -> None:
+        # The history would make room by itself, but the crowd has to lose what it drops.
+        if arrival.place not in history.rows and history.is_full_of_places:
+            with self._recounting(history):
+                history.drop_places()
+        if history.is_full_of_visits:
+            self._recount(counts.of_visits(history.visits.rows, SPARE_VISITS), ())
+            history.drop_visits()
         if self._counts_crowd:
-            self._crowd.learn(history, arrival, self.added)
+            self._crowd.learn(history, arrival, category, self.added)
+        last_day = roles.day_of(history.since_ms, history.utc_offset_min)
         history.arrive(arrival, error_m)
+        if roles.day_of(arrival.since_ms, arrival.utc_offset_min) != last_day:
+            self._judge_roles(history)
 
-    def _recounting(self, history: History) -> AbstractContextManager[None]:
-        return self._crowd.recounting(history, self.added) if self._counts_crowd else nullcontext()
+    def _judge_roles(self, history: History) -> None:
+        """Decide afresh where a user lives. It takes a night to tell, so once a day is enough."""
+        places, lost, gained = history.places.rows, [], []
+        new = roles.judged(places, history.visits.rows)
+        for row in np.flatnonzero(new != places["role"]).tolist():
+            key, spot = int(places["key"][row]), history.spots[row]
+            lost += counts.of_role(int(places["role"][row]), key, spot)
+            gained += counts.of_role(int(new[row]), key, spot)
+        places["role"] = new
+        self._recount(lost, gained)
+
+    @contextmanager
+    def _recounting(self, history: History) -> Iterator[None]:
+        """Have the crowd follow whatever the block takes out of a history."""
+        before = counts.of_history(history) if self._counts_crowd else ()
+        yield
+        if before:
+            self._recount(before, counts.of_history(history))
+
+    def _recount(self, lost: Iterable[CountKey], gained: Iterable[CountKey]) -> None:
+        """Lower some of the crowd's counts, and raise others."""
+        if self._counts_crowd and (lost or gained):
+            totals = Counter(gained)
+            totals.subtract(lost)
+            difference = CrowdCounts(totals={key: n for key, n in totals.items() if n})
+            self._crowd.absorb(difference)
+            self.added.add(difference)

@@ -169,7 +169,7 @@ class Recorder:
         if is_news:
             self._announcer.arrival(user, history, step.time_ms, step.category, False)
         if better:
-            self._learner.move_place(history, history.here, *better)
+            history.move_place(history.here, *better)
         if step.until_ms:
             self._depart(user, history, step.until_ms, step.until_ms)
         return True

@@ -98,6 +98,16 @@ class StatefulEngine:
             self.engine.batch_states.clear()
         return commit
 
+    def follow_removal(self, removal: Commit) -> None:
+        """Drop from memory the users whom a stored commit has erased, and their part of the crowd.
+
+        All earlier changes must have been committed before it.
+        """
+        self.trackers.drop(removal.erased)
+        self.engine.crowd.absorb(removal.crowd_counts)
+        for user in removal.erased:
+            self.engine.batch_states.pop(user, None)
+
     def changes_of(self, users: Sequence[str]) -> Commit:
         """Return the changes of these users alone, for a caller that commits users in groups.
 

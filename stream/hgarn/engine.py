@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from roamcast.models.base import TOP_PLACES, Activity, Place, Prediction, Zone, round_down
-from roamcast.models.crowd.crowd import MIN_VISITORS
 from roamcast.models.geo import grid
 from roamcast.models.hgarn.folder import Trained
 from roamcast.models.hgarn.model import NOTHING, PLACE, UNKNOWN, slot_and_weekday
@@ -86,15 +85,20 @@ class HgarnEngine:
         trained: Trained,
         settings: Settings,
         batch: int = BATCH,
-        min_visitors: int = MIN_VISITORS,
+        hides_homes: bool = True,
     ) -> None:
         vocabulary = trained.vocabulary
         self.id, self._vocabulary = trained.id, vocabulary
         self._side_m, self._batch = settings.zone_m, batch
-        self._is_public = [visitors >= min_visitors for visitors in vocabulary.visitors]
+        self._is_public = [is_public or not hides_homes for is_public in vocabulary.is_public]
         self._scorer = Scorer(trained.model, torch.tensor(self._is_public))
         self.device = self._scorer.device
-        self._spots = list(zip(vocabulary.locations, vocabulary.lats, vocabulary.lons, strict=True))
+        spots = zip(vocabulary.locations, vocabulary.lats, vocabulary.lons, strict=True)
+        # A model of format 1 has a private location at its first visitor's position.
+        self._spots = [
+            spot if is_public else (spot[0], *grid.centre_of_place(*spot))
+            for spot, is_public in zip(spots, vocabulary.is_public, strict=True)
+        ]
         self._location_at = dict(zip(self._spots, count()))
         self._users = dict(zip(vocabulary.users[1:], count(1)))
         self._locations = dict(zip(vocabulary.keys[1:], count(1)))

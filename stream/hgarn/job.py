@@ -131,8 +131,7 @@ class HgarnJob(Job):
                 times_ms.append(receipt.received_ms(record))
             except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
                 summary.reject_unread("not_a_visit")
-        users, last_ms = [visit.user for visit in visits], self._main.last_forgetting_ms()
-        ignored = self._main.is_ignored(users, np.array(times_ms), last_ms)
+        ignored = self._main.is_ignored([visit.user for visit in visits], np.array(times_ms))
         return list(compress(visits, ~ignored))
 
 

@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from itertools import batched
 
 from roamcast.models.settings import Settings
 from roamcast.models.units import SECOND_MS
 from roamcast.state.redis.namespace import RedisNamespace
-from roamcast.state.redis.partition import ResumeRequired
 from roamcast.state.tracker_cache import idle_users
 from roamcast.stream.admin import erasure
 from roamcast.stream.clock import SYSTEM_CLOCK, Clock
@@ -16,11 +16,12 @@ from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.records import KafkaRecord
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
-from roamcast.stream.worker.job import Job
+from roamcast.stream.worker.job import Job, log
 from roamcast.stream.worker.partition import Partition
 
 # Idle users are searched for this often, or every half of the idle limit if that is shorter.
 SWEEP_S = 3600
+EXPIRED_PER_COMMIT = 1000
 
 
 class LocationsJob(Job):
@@ -83,13 +84,15 @@ class LocationsJob(Job):
             self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
     def run_periodic_tasks(self) -> None:
-        """Read what other workers have added to the crowd, send ticks, and expire idle users.
+        """Read what other workers have added to the crowd, erase users, and send ticks.
 
         A worker that is behind goes by the time of the record that it is reading, since users may
         have sent events that it has not reached yet.
         """
         with self.lock:
             self.replica.follow(but=self._partitions)
+            for partition in self._partitions.values():
+                partition.carry_out_requests()
         now_ms, reading_ms, self._reading_ms = self.clock.now_ms(), self._reading_ms, {}
         reached_ms = {n: min(now_ms, reading_ms.get(n, now_ms)) for n in self._partitions}
         for number, partition in self._partitions.items():
@@ -101,11 +104,12 @@ class LocationsJob(Job):
             self._expire(self._idle_s, reached_ms)
 
     def _expire(self, idle_s: float, reached_ms: dict[int, int]) -> None:
-        """Erase the users who have been idle for `idle_s`, and then raise `ResumeRequired`."""
-        expired = 0
+        """Erase the users who have been idle for `idle_s`, leaving no marker."""
         for number, partition in self._partitions.items():
             if idle := idle_users(partition.stored, reached_ms[number] / SECOND_MS - idle_s - 1):
-                erasure.expire(self.store, partition, idle)
-                expired += len(idle)
-        if expired:
-            raise ResumeRequired(f"{expired:,} idle users have expired")
+                erasure.erase_hgarn_states(idle, self.store)
+                for some in batched(idle, EXPIRED_PER_COMMIT, strict=False):
+                    with self.lock:
+                        partition.erase(some)
+                    self.store.disown(some)
+                log.info("%s idle users have expired", f"{len(idle):,}")

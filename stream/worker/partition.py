@@ -8,7 +8,7 @@ import numpy as np
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS
 from roamcast.models.tracking.loop import TICK
 from roamcast.state.redis.namespace import RedisNamespace
-from roamcast.state.store import digest
+from roamcast.state.store import Commit, digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.engine import timers
@@ -44,8 +44,6 @@ class Partition(Claim):
         self.stateful = StatefulEngine(self.stored, engine, n_partitions, cached_users)
         self._clock = clock
         self._store = store
-        # This stays current, since a later `forget` claims the partition and so ends this claim.
-        self._last_forgetting_ms = store.last_forgetting_ms()
         self._ticked: set[str] = set()  # The users whose tick has been sent, and not yet read.
 
     def tick(self, now_ms: int) -> None:
@@ -59,6 +57,23 @@ class Partition(Claim):
                 self._ticked.add(user)
                 self.unsent.append(tick_record(user, time_ms, self.number))
 
+    def erase(self, users: Sequence[str]) -> None:
+        """Erase users from the partition, in Redis and in memory."""
+        self.stateful.follow_removal(erasure.erase(users, self))
+        self._ticked.difference_update(users)
+
+    def carry_out_requests(self) -> None:
+        """Erase the users whom `forget` has named, and put its markers into `unsent`."""
+        requests = self.stored.requests
+        if users := requests.to_erase():
+            if known := set(users).difference(self.stateful.trackers.load(users)):
+                self.erase(list(known))
+            requests.erased(users)
+        if times_ms := requests.to_mark():
+            markers = [erasure.marker(*each, self.number) for each in times_ms.items()]
+            self.commit(Commit(self.stored.offset), markers)
+            requests.marked(times_ms)
+
     def apply(self, records: Sequence[KafkaRecord]) -> Output:
         """Process records and commit the changes, leaving the records to publish in `unsent`.
 
@@ -71,7 +86,7 @@ class Partition(Claim):
         users, columns = decoded.events.users, decoded.events.columns
         is_tick = columns.kind == TICK
         self._ticked.difference_update(users[i] for i in is_tick.nonzero()[0])
-        ignored = self._store.is_ignored(users, erasure.dated_ms(columns), self._last_forgetting_ms)
+        ignored = self._store.is_ignored(users, erasure.dated_ms(columns))
         markers, forgotten = [], []
         if ignored.any():
             forgotten = np.flatnonzero(ignored & ~is_tick).tolist()
@@ -104,7 +119,7 @@ class Partition(Claim):
         )
         forgotten_ms = self._store.forgotten_ms(list(map(digest, sent_ms)))
         return [
-            erasure.marker(user, time_ms, self.number)
+            erasure.marker(digest(user), time_ms, self.number)
             for user, time_ms in zip(sent_ms, forgotten_ms, strict=True)
             if sent_ms[user] > time_ms
         ]

@@ -23,6 +23,7 @@ from roamcast.stream.messages.decoding import decode_objects
 from roamcast.testing import check_model
 from roamcast.web.embedded_service import EmbeddedService
 from tests.support.helpers import CHECK_INS, START_S, days_of, event, metres, roamcast, run
+from tests.support.neighbourhood import neighbourhood
 from tests.support.own_models import COUNTING, Counting, moves_in
 
 MANUAL = Path(__file__).parents[2] / "docs" / "own-models.md"
@@ -176,10 +177,16 @@ def test_the_context_shows_the_users_history_and_only_public_places():
     assert (visit.since_ms, visit.left_ms) == (START_S * 1000, START_S * 1000 + 60_000)
     assert (visit.spot.name, visit.utc_offset_min, visit.explored) == ("cafe", 120, True)
     assert (places, own_moves, crowd_moves) == ({visit.spot: 1}, {}, {})
-    assert public == {visit.spot: 4}
+    assert public == {}
     _, places, own_moves, *_ = seen[8]
     assert [(spot.name, n) for spot, n in places.items()] == [("home of ccc", 2), ("cafe", 1)]
     assert [(spot.name, n) for spot, n in own_moves.items()] == [("cafe", 1)]
+
+    learn(forecaster, neighbourhood("check-ins", days=6))
+    learn(forecaster, [event(9999, user="e", place="station")])
+    *_, crowd_moves, public = seen[-1]
+    assert [spot.name for spot in crowd_moves] == ["cafe"]
+    assert {spot.name: n for spot, n in public.items()}["cafe"] == 12
 
 
 @pytest.mark.parametrize("away_m", [700, 30_000])

@@ -85,18 +85,6 @@ def test_the_time_of_the_move_sharpens_the_forecast():
         assert forecast.places[0].place == place
 
 
-def test_a_place_is_offered_to_others_only_once_three_have_been_there():
-    engine, offered = Engine(Settings()), []
-    for i, user in enumerate("abcd"):
-        (forecast,) = run([event(i * DAY, user=user, place="station")], engine).forecasts
-        offered.append([c["place"] for c in forecast["places"] if c["new"]])
-        if not offered[-1]:
-            assert metres(forecast["zone"], event(0)) < 1
-        often = [event(i * DAY + m, 300, user=user, place="door") for m in range(1, 20)]
-        run(often, engine)
-    assert offered == [[], [], [], ["door"]]
-
-
 def test_three_users_with_a_home_each_do_not_make_it_public():
     homes = [event(i, 3000 * i, user=user, place="home") for i, user in enumerate("abc")]
     *_, forecast = run([*homes, event(9, user="d", place="station")]).forecasts

@@ -11,7 +11,7 @@ from roamcast.models.geo import grid
 from roamcast.models.settings import ZONE_SIDES_M, Settings
 from roamcast.stream.engine.core import Engine
 from tests.support import amichi_paper
-from tests.support.helpers import START_S, event, run, stay
+from tests.support.helpers import event, run
 
 SPOTS = {f"p{i}": (i % 5 * 700, i // 5 * 900) for i in range(25)}
 # Few places and whole gaps make for ties, and for values on the very end of an interval.
@@ -26,7 +26,14 @@ def check_ins(visits):
     minute = 0
     for user, (place, gap) in visits:
         minute += gap
-        yield event(minute, *SPOTS[place], place=place, user=user)
+        yield event(minute, place=place, user=user) | position_of(place)
+
+
+def position_of(place):
+    """The centre of a grid cell, as in the paper, and as the crowd has every private place."""
+    spot = event(0, *SPOTS[place])
+    lat, lon = grid.centre_of_place(place, spot["lat"], spot["lon"])
+    return {"lat": lat, "lon": lon}
 
 
 def prefixes(trace, **options):
@@ -38,7 +45,7 @@ def prefixes(trace, **options):
 
 def zone_of(side_m):
     def zone(place):
-        spot = event(0, *SPOTS[place])
+        spot = position_of(place)
         return grid.cell_of(spot["lat"], spot["lon"], side_m)
 
     return zone
@@ -89,18 +96,18 @@ def test_personal_zones(side_m, trace):
 
 
 @pytest.mark.parametrize("side_m", ZONE_SIDES_M)
-@pytest.mark.parametrize("min_visitors", [1, 3])
+@pytest.mark.parametrize("hides_homes", [False, True])
 @settings(max_examples=15)
 @given(visits=CROWDS)
-def test_joint_zones(side_m, min_visitors, visits):
-    engine = Engine(Settings("ieip-jsp", zone_m=side_m), Crowd(min_visitors))
+def test_joint_zones(side_m, hides_homes, visits):
+    engine = Engine(Settings("ieip-jsp", zone_m=side_m), Crowd(hides_homes))
     traces = defaultdict(list)
     for (user, (place, _)), forecast in zip(
         visits, run(list(check_ins(visits)), engine).forecasts, strict=True
     ):
         traces[user].append(place)
         assert zone_in(forecast) == amichi_paper.joint_zone(
-            traces, user, zone_of(side_m), min_visitors
+            traces, user, zone_of(side_m), hides_homes
         )
 
 
@@ -116,13 +123,3 @@ def test_the_profiler(threshold, trace):
         assert (
             forecast["profile"] == ("routiner", "regular", "scouter")[(ratio > 0.2) + (ratio > 0.4)]
         )
-
-
-def test_a_zone_is_named_to_others_only_once_three_have_been_there():
-    engine = Engine(Settings("stmp-jsp"))
-    named = []
-    for user in "abcd":
-        at_the_station = run(stay(0, 20, user=user), engine).forecasts[0]
-        named.append(at_the_station["zone"]["lon"] > 4.9)
-        run([event(60, 9000, user=user, until=START_S + 7200)], engine)
-    assert named == [False, False, False, True]

@@ -6,9 +6,9 @@ format. Old ones never change.
 
 import gzip
 import json
-import sqlite3
 import sys
 from contextlib import closing
+from itertools import count
 from operator import itemgetter
 from pathlib import Path
 from typing import get_args
@@ -24,11 +24,12 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
-from roamcast.state import checksum, codec, migrations
+from roamcast.state import checksum, codec, migrations, recount
 from roamcast.state.checksum import verify_crc
 from roamcast.state.formats import FORMAT, v1
 from roamcast.state.migrations import MIGRATIONS, Kind
 from roamcast.state.redis.namespace import RedisNamespace
+from roamcast.state.redis.partition import PartitionStore
 from roamcast.state.sqlite import SqliteStore
 from roamcast.state.store import Commit
 from roamcast.stream.admin import erasure
@@ -42,8 +43,9 @@ from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.training import dataset
 from roamcast.training.fit import Fit
 from tests.support.deployment import assert_alike, contents
-from tests.support.helpers import NOW_MS, batch, event, records, stay, table_of
+from tests.support.helpers import NOW_MS, batch, calls, event, records, stay, table_of
 from tests.support.in_memory import ManualClock
+from tests.support.neighbourhood import CAFE, STRANGERS, assert_hidden, neighbourhood, suggested
 from tests.support.networks import TINY
 
 FIXTURES = Path(__file__).with_name("formats")
@@ -156,6 +158,9 @@ def test_an_sqlite_file_opens_whole_and_work_goes_on(version, tmp_path):
     expected = (FIXTURES / f"sqlite-{version}" / "expected.json.gz").read_bytes()
     their_exports, their_ids = json.loads(gzip.decompress(expected))
     our_exports, ids = what_follows(Forecaster.load(sqlite_file(version, tmp_path)))
+    for theirs in filter(None, their_exports):  # A new place that 0.2.0 suggested may be a home.
+        if any(place["new"] for place in theirs.get("forecast", {}).get("places", ())):
+            del theirs["forecast"]
     assert_holds(our_exports, their_exports)
     assert ids == [each for each in their_ids if not each.startswith(FOUND_LATE)]
 
@@ -171,14 +176,12 @@ def test_the_weights_of_format_1_reach_adaptive_bit_for_bit(store, tmp_path):
             assert msgspec.msgpack.decode(Adaptive().dump()) != learned
 
 
-def test_reading_changes_nothing_and_the_first_commit_shuts_older_releases_out(store):
+def test_reading_changes_nothing_and_the_first_claim_shuts_older_releases_out(store):
     restore(store, 1)
     before = contents(store)
     store.check(Settings())
     assert exports(store) and contents(store) == before
-    claimed = store.claim(0)
-    assert contents(store)["format"] == before["format"]
-    claimed.commit(Commit(claimed.offset))
+    store.claim(0)
     assert contents(store)["format"] == [["SET", f"{FORMAT} 200 {Settings().visit_rule}"]]
 
 
@@ -188,29 +191,54 @@ def test_an_sqlite_file_is_marked_in_the_transaction_that_first_changes_it(tmp_p
 
     with closing(store := SqliteStore.open(sqlite_file(1, tmp_path))):
         settings = Settings(**store.options())
-        engine = EmbeddedEngine(store, settings, [host_for(settings)])
-        assert engine.export("a") and marked() == 1
-        with pytest.raises(sqlite3.Error):
+        assert EmbeddedEngine(store, settings, ()).export("a") and marked() == 1
+        with pytest.raises(TypeError):
             store.commit(Commit(histories={"a": object()}), {})
         assert marked() == 1
-        engine.process(batch(FUTURE[:1]))
-        engine.commit()
+        EmbeddedEngine(store, settings, [host_for(settings)])
         assert marked() == FORMAT
-        formats = {user: format_of(value) for user, value in store.histories(["a", "b"]).items()}
-        assert formats == {"a": FORMAT, "b": 1}
+        assert set(map(format_of, store.histories(["a", "b"]).values())) == {FORMAT}
 
 
-def test_a_restart_after_every_commit_of_an_upgrade_changes_nothing(store):
-    """A kill can only fall between two commits, where values of both formats stand side by side."""
-    fixture, mixed = restore(store, 1), False
+@pytest.mark.parametrize("commits", range(8))
+def test_a_kill_between_any_two_commits_of_an_upgrade_changes_nothing(store, commits, monkeypatch):
+    def commit_or_die(stored, commit):
+        if next(counter) == commits:
+            raise KeyboardInterrupt
+        commit_in_place(stored, commit)
+
+    fixture, counter, commit_in_place = restore(store, 1), count(), PartitionStore.commit_in_place
+    monkeypatch.setattr(recount, "USERS_PER_COMMIT", 1)
+    monkeypatch.setattr(PartitionStore, "commit_in_place", commit_or_die)
+    with pytest.raises(KeyboardInterrupt):
+        store.claim(0)
     for each in FUTURE:
         main, _ = work(store, FIXTURES / "1", [each])
-        mixed |= set(map(format_of, store.partition(0).histories(list("abc")).values())) == {
-            1,
-            FORMAT,
-        }
-    assert mixed
     assert_goes_on(main, fixture["forecasts"][0])
+
+
+def test_a_stored_crowd_hides_its_homes_and_a_courier_keeps_their_places(tmp_path):
+    """0.2.0 wrote this file, from `neighbourhood("check-ins", noise_m=3)` and `calls`."""
+    data = gzip.decompress((FIXTURES / "sqlite-1" / "neighbourhood.db.gz").read_bytes())
+    (path := tmp_path / "state.db").write_bytes(data)
+    forecaster, events = Forecaster.load(path), neighbourhood("check-ins", noise_m=3)
+    forecasts = [forecaster.predict_one(user) for user in STRANGERS]
+    assert_hidden(forecasts)
+    shown, given = suggested(forecasts, CAFE), {round(each["lat"], 6) for each in events}
+    assert shown and given.isdisjoint(place.lat for place in shown)
+
+    moves = [forecaster.learn_one(each)[0].at.move for each in calls(range(9), "check-ins", 600)]
+    assert set(moves) == {"return"}
+    forecaster.forget("u")
+    forecaster.save(path)
+    assert b"address" not in path.read_bytes()
+
+
+def test_a_model_folder_of_format_1_suggests_no_place_since_any_may_be_a_home(caplog):
+    forecaster = Forecaster("markov", hgarn=FIXTURES / "1")
+    forecasts = [f for each in check_ins("n", range(3)) for f in forecaster.learn_one(each)]
+    assert {place.new for f in forecasts if f.model == "hgarn" for place in f.places} == {False}
+    assert "train it again" in caplog.text
 
 
 def test_a_value_of_a_later_format_is_refused_by_name(monkeypatch):

@@ -14,27 +14,28 @@ from tests.support.helpers import event, records, run
 from tests.support.partitions import opened, take
 
 
-def townspeople(users):
-    """Each goes from a home of their own to one of five shops, and back."""
+def townspeople(users, days=1):
+    """Each goes from a home of their own to one of five shops and back, every day."""
     for user in users:
         home = {"east_m": user % 30 * 900, "north_m": user // 30 * 900, "place": f"home {user}"}
         shop = {"east_m": user % 5 * 300, "north_m": -500, "place": f"shop {user % 5}"}
-        yield from (event(60 * i, user=user, **at) for i, at in enumerate([home, shop, home]))
+        for i, at in enumerate([home, shop, home] * days):
+            yield event(i // 3 * 1440 + i % 3 * 60, user=user, **at)
 
 
 @pytest.fixture
 def small_crowd(monkeypatch):
-    for name in "MAX_PLACES", "MAX_ZONES", "MAX_MOVES":
+    for name in "MAX_PLACES", "MAX_MOVES":
         monkeypatch.setattr(crowd_limits, name, 40)
 
 
 def test_a_full_crowd_keeps_its_public_places_and_still_names_no_home(small_crowd):
     engine = Engine(Settings(), Crowd())
-    forecasts = run(list(townspeople(range(300))), engine).forecasts
+    forecasts = run(list(townspeople(range(300), days=5)), engine).forecasts
     crowd = engine.crowd
-    assert max(len(crowd.spots), len(crowd._zone_visitors), crowd._n_moves) <= 44
+    assert max(len(crowd.spots), crowd._n_moves) <= 44
     named = [{c["place"] for c in f["places"] if c["new"]} for f in forecasts]
-    assert set().union(*named) == named[-3] == {f"shop {i}" for i in range(5)}
+    assert set().union(*named) == named[-15] == {f"shop {i}" for i in range(5)}
 
     for history in engine.users.histories.values():
         crowd.absorb(negated_counts(history))

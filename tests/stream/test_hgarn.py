@@ -115,9 +115,9 @@ def test_a_user_whose_visits_are_numbered_afresh_is_still_answered(trained):
         assert len(answers(trained, arrivals_of(events), memories)) == 40
 
 
-def test_a_place_that_two_users_know_is_named_where_each_has_it(trained):
+def test_a_place_that_is_private_is_named_where_the_user_has_it(trained):
     words = trained.vocabulary
-    i = words.visitors.index(2)
+    i = words.is_public.index(False, 1)
     beside = {"place": words.locations[i], "lat": words.lats[i], "lon": words.lons[i] + 1e-5}
     (arrival,) = arrivals_of([event(0) | beside])
     assert place_key(arrival.place, arrival.lat, arrival.lon) == words.keys[i]
@@ -139,11 +139,11 @@ def test_a_stranger_in_a_strange_city_is_offered_their_own_places(trained):
     assert len(answers(without_recall, arrivals_of(events))[-1]["places"]) == 3
 
 
-@pytest.mark.parametrize("fewest", [3, 2])
-def test_only_a_users_own_places_and_those_of_enough_visitors_are_named(trained, lived, fewest):
-    visitors = dict(zip(trained.vocabulary.locations, trained.vocabulary.visitors, strict=True))
+@pytest.mark.parametrize("hides_homes", [True, False])
+def test_only_a_users_own_places_and_public_ones_are_named(trained, lived, hides_homes):
+    is_public = dict(zip(trained.vocabulary.locations, trained.vocabulary.is_public, strict=True))
     been, named = {}, set()
-    for forecast in answers(trained, lived[0], **({} if fewest == 3 else {"min_visitors": fewest})):
+    for forecast in answers(trained, lived[0], hides_homes=hides_homes):
         own = been.setdefault(forecast["user"], set())
         own.add(forecast["at"]["place"])
         assert sum(candidate["p"] for candidate in forecast["places"]) <= 1
@@ -151,4 +151,4 @@ def test_only_a_users_own_places_and_those_of_enough_visitors_are_named(trained,
             assert candidate["new"] == (candidate["place"] not in own)
             if candidate["new"]:
                 named.add(candidate["place"])
-    assert min(map(visitors.get, named)) == fewest
+    assert all(map(is_public.get, named)) == hides_homes

@@ -147,8 +147,8 @@ def test_an_evicted_key_is_never_taken_for_an_empty_one(store, namespace):
     partition = opened(store, model="adaptive")
     partition.apply(records([event(i, place="ab"[i % 2]) for i in range(3)]))
     whole = dump(store)
-    keys = [key for key in whole if b"{0}" in key]
-    assert len(keys) >= 9
+    keys = [key for key in whole if b"{0}" in key and not key.endswith(b"feed")]
+    assert len(keys) >= 8
     for key in keys:
         store.client.delete(key)
         with pytest.raises(Fenced):

@@ -1,17 +1,19 @@
 """Export, forget and expiry, and what a rebuild makes of them."""
 
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import orjson
 import polars as pl
 import pytest
 
+from roamcast.models.crowd.crowd import MIN_GUESTS, Crowd
 from roamcast.models.history import history as limits
 from roamcast.models.settings import Settings
 from roamcast.state.redis.namespace import RedisNamespace
-from roamcast.state.redis.partition import Fenced, ResumeRequired
-from roamcast.state.store import Commit
+from roamcast.state.redis.partition import CHANGE_LOG_S, Fenced, ResumeRequired
+from roamcast.state.store import Commit, digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
 from roamcast.stream.admin.rebuild import rebuild
@@ -23,6 +25,8 @@ from roamcast.stream.worker.locations_job import LocationsJob
 from tests.support import servers
 from tests.support.deployment import Deployment, contents
 from tests.support.helpers import CAFE, NOW_MS, days_of, event, records, roamcast
+from tests.support.in_memory import ManualClock
+from tests.support.neighbourhood import neighbourhood
 from tests.support.partitions import opened, take
 from tests.support.servers import wait_until
 
@@ -76,16 +80,61 @@ def test_a_place_goes_whole_with_its_last_visitor(store):
     assert store.partition(0).share()[0].latest_ms
     for user in "abcd":
         forget(store, user)
-    assert contents(store, "{0}:*").keys() == {"{0}:meta", "{0}:outbox"}
+    assert contents(store, "{0}:*").keys() == {
+        f"{{0}}:{name}" for name in ("meta", "journal", "feed", "to_mark")
+    }
+    assert 0 < store.client.ttl(f"{store.namespace}:{{0}}:feed") <= CHANGE_LOG_S
 
 
-def test_one_person_who_is_forgotten_twice_is_not_three_visitors(store):
-    for life in range(3):
-        partition = opened(store, model="adaptive")
-        take(partition, days_of("secret"))
-        named = take(partition, [event(life, user="b", **CAFE)])
-        assert named and b"secret" not in named[0].value
-        erasure.forget(store, "secret", lambda: NOW_MS - 1)
+def test_an_erased_guest_no_longer_makes_a_place_public(store):
+    def is_public():
+        (crowd := Crowd()).absorb(store.partition(0).share()[0])
+        return "cafe" in {name for name, *_ in crowd.public_spots}
+
+    take(opened(store), events := neighbourhood("check-ins", days=6))
+    guests = list(dict.fromkeys(each["user"] for each in events if each["place"] == "cafe"))
+    for user in guests[MIN_GUESTS - 1 :]:
+        assert is_public()
+        forget(store, user)
+    assert not is_public()
+
+
+def test_workers_erase_and_expire_users_and_keep_their_claims_and_their_crowd(store):
+    def forget_while_they_work(user):
+        with ThreadPoolExecutor(1) as pool:
+            done = pool.submit(forget, store, user)
+            wait_until(lambda: work() or done.done(), "the erasure")
+            done.result()
+        work()
+        work()
+
+    def work():
+        for job, claim in zip(jobs, claims, strict=True):
+            claim.stored.heartbeat()
+            job.run_periodic_tasks()
+
+    def places():
+        return [{name for name, *_ in job.replica.crowd.spots if name} for job in jobs]
+
+    jobs = [LocationsJob(Settings("markov"), store, 3600, clock=ManualClock()) for _ in range(2)]
+    claims = [job.claim([n])[n] for n, job in enumerate(jobs)]
+    jobs[0].apply({0: records(days_of("secret") + days_of("b"))}, Monitor())
+    claims[0].mark_sent()
+    hgarn = store.hgarn.claim(0)
+    forget_while_they_work("unknown")
+    hgarn.heartbeat()
+    assert places() == [{"cafe", "home of b", "home of secret"}] * 2
+
+    forget_while_they_work("secret")
+    assert places() == [{"cafe", "home of b"}] * 2 and not holds(store, "secret")
+    assert [record.key for record in claims[1].unsent] == [digest("unknown"), digest("secret")]
+    jobs[0].apply({0: records(days_of("secret"), claims[0].stored.offset)}, Monitor())
+    assert export(store, "secret") is None
+
+    work()
+    jobs[0].clock.elapsed_s += 7200
+    work()
+    assert places() == [set()] * 2 and export(store, "b") is None
 
 
 def test_a_backlog_does_not_bring_a_user_back_and_a_new_event_starts_them_afresh(store):
@@ -108,7 +157,7 @@ def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
     job.claim([0])
     store.hgarn.claim(0).commit(Commit(0, histories={"secret": b"memory"}))
     job.apply({0: records(days_of("secret"))}, Monitor())
-    marker, (record,) = erasure.marker("secret", NOW_MS, 0), records([erasure.NO_EVENTS], 6)
+    marker, (record,) = erasure.marker(digest("secret"), NOW_MS, 0), records([erasure.NO_EVENTS], 6)
     record.key, record.headers = marker.key, marker.headers
     store.disown(["secret"])  # as a worker that died on the way would have left it
     with pytest.raises(ResumeRequired):
@@ -125,7 +174,9 @@ def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, st
 
     async def rebuilt():
         async with sender(cluster := Cluster(kafka, store.namespace, 2)) as sending:
-            await sending.send([stray("b"), stray("secret"), erasure.marker("secret", NOW_MS, 0)])
+            await sending.send(
+                [stray("b"), stray("secret"), erasure.marker(digest("secret"), NOW_MS, 0)]
+            )
         return await rebuild(cluster, store, Settings())
 
     assert asyncio.run(rebuilt()) == 3

@@ -50,8 +50,8 @@ def personal_zone(zones):
     return next((zone for zone, _ in successors(zones)), zones[-1])
 
 
-def joint_zone(traces, user, zone_of, min_visitors):
-    """`traces` holds every user's places up to now."""
+def joint_zone(traces, user, zone_of, hides_homes):
+    """`traces` holds every user's places up to now. They are too short to make any public."""
     own = [zone_of(place) for place in traces[user]]
     row = Counter(
         zone_of(to)
@@ -60,8 +60,7 @@ def joint_zone(traces, user, zone_of, min_visitors):
         if origin == traces[user][-1] and kind == "explore"
     )
     for zone in sorted(row, key=lambda zone: (-row[zone], zone)):
-        visitors = sum(zone in map(zone_of, places) for places in traces.values())
-        if zone in own or visitors >= min_visitors:
+        if zone in own or not hides_homes:
             return zone
     return personal_zone(own)
 

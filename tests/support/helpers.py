@@ -112,6 +112,18 @@ def days_of(user, first=0, n=6):
     return [event(600 * i, user=user, **(home, CAFE)[i % 2]) for i in range(first, first + n)]
 
 
+def calls(addresses, kind, first=0):
+    """A courier's visits to numbered addresses on plots of their own, and with `stays` 15 m off."""
+    rng = np.random.default_rng(first)
+    for n, address in enumerate(addresses, first):
+        plot = np.array([address % 300, address // 300]) * 700.0
+        spot = plot + np.random.default_rng(address).uniform(0, 200, 2)
+        if kind == "check-ins":
+            yield event(24 * n, *spot, place=f"address {address}")
+        else:
+            yield event(24 * n, *rng.normal(spot, 15), until=START_S + 1440 * n + 600)
+
+
 def stays_in(engine, user="u"):
     """Each stay that an engine knows, as its kilometres east, and its first and last minute."""
 

@@ -4,13 +4,13 @@ import asyncio
 import base64
 import signal
 import socket
-import sqlite3
 import stat
 import time
 from itertools import islice
 from unittest.mock import Mock
 from urllib.parse import quote
 
+import apsw
 import jsonschema
 import openapi_spec_validator
 import orjson
@@ -211,7 +211,7 @@ def test_posts_that_share_a_failed_commit_are_all_refused_and_can_be_sent_again(
         return await asyncio.gather(*posts, return_exceptions=True)
 
     with monkeypatch.context() as patch:
-        patch.setattr(store, "commit", Mock(side_effect=sqlite3.OperationalError("disk is full")))
+        patch.setattr(store, "commit", Mock(side_effect=apsw.FullError("disk is full")))
         assert list(map(type, asyncio.run(post_both()))) == [Unavailable] * 2
     assert "disk is full" in service.monitor.health_problem()
     asyncio.run(service.recheck())
