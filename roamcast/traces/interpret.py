@@ -178,6 +178,11 @@ class Interpreter:
         """Parse the fields. If a date is ambiguous, search the whole file for the date order."""
         try:
             rows = table.normalise(given, self._clock)
+        except times.DayBeforeMonth as date:
+            raise RoamcastError(
+                f"{self._name}: its dates, such as {date}, have the day before the month: say "
+                "how they are spelt, as in --time-format '%Y-%d-%m %H:%M:%S'"
+            ) from None
         except times.Undecided as date:
             matched = (
                 (raw, columns.match(raw.columns, self._chosen, "")) for raw in self._origin.again()

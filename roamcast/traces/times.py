@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from itertools import compress
 from typing import cast
 
 import numpy as np
@@ -40,6 +41,7 @@ _PLAIN_DATE = re.compile(
     r"(?i)(?<![\d:.])\d{4}(?:[./ -] ?(?:0?[1-9]|1[0-2])[./ -] ?\d|(?:0[1-9]|1[0-2])[0-3]\d)"
     r"|jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 )
+_YEAR_DAY_MONTH = re.compile(r"\d{4}([./-])(1[3-9]|2\d|3[01])\1(1[0-2]|0?[1-9])(?!\d)")
 _RESPELLINGS = {
     r"^(\S{6}.*[ T]\d\d?)\.(\d\d)\.(\d\d)\b": "$1:$2:$3",
     r"^(\S{6}.*[ T]\d\d?)\.(\d\d)($|[ Z+-])": "$1:$2$3",
@@ -57,6 +59,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 
 class Undecided(Exception):
     """Raised when a date could be read in more than one order. The message is that date."""
+
+
+class DayBeforeMonth(Exception):
+    """Raised when dates have their year first and their month last. The message is one of them."""
 
 
 class TimeParser:
@@ -111,6 +117,8 @@ class TimeParser:
         hours, hour_of, within_ms = _whole(texts) if self.time_format else _by_hour(texts)
         parsed = [_parse(hour, self.order, self.time_format) for hour in hours]
         hours_ms, offsets_min = np.array(parsed).reshape(-1, 2).T
+        if not self.time_format:
+            _refuse_day_before_month(compress(hours, np.isnan(hours_ms)))
         readable = ~np.isnan(hours_ms)[hour_of] & (within_ms >= 0)
         ms = np.nan_to_num(hours_ms).astype(np.int64)[hour_of] + within_ms
         times_ms, offsets = pl.Series(np.where(readable, ms, UNREADABLE)), None
@@ -162,6 +170,13 @@ def order_in(columns: Iterable[pl.Series]) -> DateOrder | None:
     if all(len(last) == 2 for last in lasts) and (marks - {".", "/"} or len(firsts) < len(lasts)):
         return None
     return "dmy" if is_dmy or marks == {"."} else None
+
+
+def _refuse_day_before_month(unreadable: Iterable[str]) -> None:
+    """Raise if some dates are year, day and month, since the others would pass for ISO 8601."""
+    dates = list(filter(None, map(_YEAR_DAY_MONTH.match, unreadable)))
+    if len(dates) > 1:  # One may be a slip.
+        raise DayBeforeMonth(dates[0][0])
 
 
 def _respelt(texts: pl.Series) -> pl.Series:

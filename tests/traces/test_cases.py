@@ -220,6 +220,13 @@ def test_any_spelling_is_read_with_its_format(time, time_format, tmp_path):
     assert rows["time"].to_list() == [MAY_11_MS] and log.unread == {"bad_time": 2}
 
 
+def test_year_day_and_month_are_not_taken_for_iso_dates(tmp_path):
+    path = with_times(tmp_path, "2024-11-05 07:00", "2024-13-05 07:00", "2024-14-05 07:00")
+    with pytest.raises(RoamcastError, match=r"2024-13-05.*--time-format"):
+        read([path])
+    assert read([path], Hints(time_format="%Y-%d-%m %H:%M")).rows["time"][0] == MAY_11_MS
+
+
 def test_a_frame_takes_a_format_and_a_lost_zero_is_not_guessed():
     rows = {"date": [110524, 10624], "time": "0900", "lat": 45.75, "lon": 4.85, "place": ["a", "b"]}
     forecasts = Forecaster("markov").learn_many(
