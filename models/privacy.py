@@ -72,6 +72,11 @@ class UserInCrowd:
         return Zone(lat, lon, side_m, None)
 
 
+def is_within_reach(zone: Zone, lat: float, lon: float) -> bool:
+    """Tell whether a place at this position, if it may be shown, lets a zone be shown too."""
+    return grid.apart_m(zone.lat, zone.lon, lat, lon) < ZONE_REACH * zone.side_m
+
+
 def visible_places(
     ranked: Iterable[tuple[Candidate, float]], audience: Audience, limit: int
 ) -> list[Place]:

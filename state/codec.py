@@ -15,7 +15,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from roamcast.models.crowd.counts import VISITORS, CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.crowd.counts import OF_USERS, VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
@@ -222,16 +222,16 @@ def decode_crowd_place(data: bytes) -> CrowdPlace:
 def count_fields(added: CrowdCounts) -> list[dict[bytes, Any]]:
     """Split crowd counts into the fields of the four Redis keys that hold a partition's share.
 
-    The four are crowd places, visitor counts, other counts and latest visit times, in that order. A
-    crowd place is stored under the same field as its visitor count, and is deleted when that count
+    The four are latest visit times, crowd places, counts of users and other counts, in that order.
+    A crowd place is stored under the same field as its count of visitors, and is deleted when that
     reaches 0.
     """
-    visitors: dict[bytes, int] = {}
+    of_users: dict[bytes, int] = {}
     others: dict[bytes, int] = {}
     for count_key, n in added.totals.items():
-        (visitors if count_key[0] >= VISITORS else others)[encode_count_key(count_key)] = n
+        (of_users if count_key[0] in OF_USERS else others)[encode_count_key(count_key)] = n
     places = {place_field(key): _encode(place) for key, place in added.places.items()}
-    return [places, visitors, others, {_LANE.pack(*at): t for at, t in added.latest_ms.items()}]
+    return [{_LANE.pack(*at): t for at, t in added.latest_ms.items()}, places, of_users, others]
 
 
 def counts_from_fields(

@@ -17,11 +17,12 @@ from roamcast.models.history import roles
 from roamcast.models.history.dropped import GENERATION_PLACES
 from roamcast.models.tables import Array
 from roamcast.state import codec
-from roamcast.state.checksum import verify_crc
+from roamcast.state.checksum import CorruptState, verify_crc
 from roamcast.state.formats import v1, v1_filter
 from roamcast.state.store import Commit, Store
 
 USERS_PER_COMMIT = 200
+MAX_ERROR_RATE = 0.02
 
 
 def recount(stored: Store, commit: Callable[[Commit], None]) -> None:
@@ -34,7 +35,7 @@ def recount(stored: Store, commit: Callable[[Commit], None]) -> None:
     if users := stored.users_with_histories():
         old_places = cache(lambda: _with_filter_bits(stored))
         for histories in _in_groups(stored, users):
-            old = {user: data for user, data in histories.items() if verify_crc(data)[0] == 1}
+            old = {user: data for user, data in histories.items() if _format_of(data) == 1}
             commit(Commit(histories={u: _converted(data, old_places) for u, data in old.items()}))
         latest_ms = stored.latest_ms()
         commit(Commit(recount="begin"))
@@ -49,7 +50,17 @@ def recount(stored: Store, commit: Callable[[Commit], None]) -> None:
 
 
 def _in_groups(stored: Store, users: list[str]) -> Iterator[dict[str, bytes]]:
-    return map(stored.histories, batched(users, USERS_PER_COMMIT, strict=False))
+    """Yield the users' histories, without damaged ones, which must not keep the others out."""
+    for some in batched(users, USERS_PER_COMMIT, strict=False):
+        yield {user: data for user, data in stored.histories(some).items() if _format_of(data)}
+
+
+def _format_of(value: bytes) -> int | None:
+    """Return the format of a stored value, or None if it is damaged."""
+    try:
+        return verify_crc(value)[0]
+    except CorruptState:
+        return None
 
 
 def _converted(data: bytes, old_places: Callable[[], tuple[list[str], Array]]) -> bytes:
@@ -60,7 +71,10 @@ def _converted(data: bytes, old_places: Callable[[], tuple[list[str], Array]]) -
     history = codec.decode_history(data)
     if bloom_filter := v1.decode_history(verify_crc(data)[1]).dropped:
         names, bits = old_places()
-        found = compress(names, v1_filter.holds(bloom_filter, bits))
+        found = list(compress(names, v1_filter.holds(bloom_filter, bits)))
+        # A filter that has filled up claims other people's places, and is then worse than none.
+        if v1_filter.error_rate(bloom_filter) > MAX_ERROR_RATE and len(found) > history.n_visits:
+            found = []
         for some in batched(found, GENERATION_PLACES, strict=False):
             history.dropped = history.dropped.including(some)
         while history.is_full_of_places:

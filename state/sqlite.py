@@ -19,6 +19,7 @@ from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
 from roamcast.state import codec, sqlite_file
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
+from roamcast.state.recount import recount
 from roamcast.state.store import SCAN, Commit, digest
 
 _APPLICATION_ID = int.from_bytes(b"roam")
@@ -36,13 +37,10 @@ CREATE TABLE landmarks (key INTEGER PRIMARY KEY, data BLOB);
 CREATE TABLE counts (kind, a, b, n, PRIMARY KEY (kind, a, b)) WITHOUT ROWID;
 CREATE TABLE latest (key, lane, time_ms, PRIMARY KEY (key, lane)) WITHOUT ROWID;
 """
+SPARE_BYTES = 1_000_000  # A disk with less room than this counts as full.
 # These tables have a row for each user.
 _BY_USER = "trackers", "histories", "forecasts"
 _FORGOTTEN = "forgotten "  # The names in `meta` that record an erasure begin with this.
-_NO_ROOM = (
-    "the user is erased, but a file of 0.2.0 may hold old copies of their data until it has been "
-    "rewritten once: make room for twice its size, and erase them again"
-)
 
 
 class SqliteStore:
@@ -96,6 +94,7 @@ class SqliteStore:
 
     def snapshot(self) -> IO[bytes]:
         """Return a temporary state file, already unlinked, that holds all that is committed."""
+        self._require_room("to copy")
         beside = Path(self._name).parent if isinstance(self._name, Path) else None
         with tempfile.TemporaryDirectory(prefix=".roamcast-", dir=beside) as folder:
             self.save(path := Path(folder, "state.db"))
@@ -123,6 +122,8 @@ class SqliteStore:
         `forecasts` maps users to JSON. An empty value means that the user's latest forecast no
         longer holds.
         """
+        if commit.recount == "end":  # Format 1 left copies of old rows in the file's free space.
+            self._db.execute("VACUUM")
         with self._db as db:
             if not self._is_mark_current and commit != Commit():
                 self._raise_mark()
@@ -148,19 +149,19 @@ class SqliteStore:
                 self._erasures += 1
 
     def scrub(self) -> None:
-        """Make sure that the file holds no byte of what has been deleted.
-
-        Format 1 left old rows in the file's free space, so such a file is rewritten, once. That
-        raises `apsw.FullError`, and does not try, if the disk lacks room for two more copies.
-        """
+        """Make sure that the file holds no byte of what has been deleted."""
         sqlite_file.flush(self._db)
-        if self.meta("unscrubbed"):
-            path = self._name
-            if isinstance(path, Path) and shutil.disk_usage(path).free < 2 * path.stat().st_size:
-                raise apsw.FullError(_NO_ROOM)
-            self._db.execute("VACUUM")
-            self.set_meta("unscrubbed", "")
-            sqlite_file.flush(self._db)
+
+    def upgrade(self) -> None:
+        """Convert a store of format 1. Raises `RoamcastError` first if the disk lacks room."""
+        if not self.is_recounted():
+            self._require_room("to upgrade")
+            recount(self, self.commit)
+
+    def probe(self) -> None:
+        """Raise `apsw.Error` unless the store can be written to, and has room for more."""
+        self.set_meta("checked", bytes(SPARE_BYTES))
+        self.set_meta("checked", b"")
 
     def erasures(self) -> int:
         """Return how many commits have erased users since the store was opened."""
@@ -249,6 +250,8 @@ class SqliteStore:
             is_ours = db.execute("PRAGMA application_id").fetchone() == (_APPLICATION_ID,)
             if not is_ours and (not rule or db.execute("SELECT 1 FROM sqlite_master").fetchall()):
                 raise apsw.Error("it holds something else")
+            if db.execute("PRAGMA auto_vacuum").fetchone() != (0,):  # It adds a kind of page.
+                raise apsw.Error("run `PRAGMA auto_vacuum = NONE; VACUUM` on it first")
             sqlite_file.use_log(db)
             if rule and not is_ours:
                 self._create(rule)
@@ -277,6 +280,13 @@ class SqliteStore:
             self._db.execute(_SCHEMA)
             self._write("meta", {"format": new_mark(rule), "recounted": "yes"})
 
+    def _require_room(self, purpose: str) -> None:
+        """Raise unless the file's disk has room for a copy of it, and for that copy's log."""
+        if isinstance(path := self._name, Path):
+            needed = 2 * path.stat().st_size + SPARE_BYTES
+            if shutil.disk_usage(path).free < needed:
+                raise RoamcastError(f"{purpose} {path}, free {needed / 1e6:,.0f} MB on its disk")
+
     def _copy_to(self, db: apsw.Connection) -> None:
         with db.backup("main", self._db, "main") as backup:
             backup.step()
@@ -288,7 +298,7 @@ class SqliteStore:
             # A new place in a stored forecast may be a home.
             self._db.execute("DELETE FROM forecasts WHERE instr(data, ?)", (b'"new":true',))
         else:
-            self._write("meta", {"recounted": "yes", "unscrubbed": "yes"})
+            self._write("meta", {"recounted": "yes"})
 
     def _add_counts(self, added: CrowdCounts) -> None:
         """Add counts to the stored crowd, and delete the places that have no visitor left."""
@@ -300,6 +310,11 @@ class SqliteStore:
             "ON CONFLICT (kind, a, b) DO UPDATE SET n = n + excluded.n",
             ((*count_key, n) for count_key, n in added.totals.items()),
         )
+        execute_many(
+            "INSERT INTO latest VALUES (?, ?, ?) "
+            "ON CONFLICT (key, lane) DO UPDATE SET time_ms = max(time_ms, excluded.time_ms)",
+            ((*lane, time_ms) for lane, time_ms in added.latest_ms.items()),
+        )
         lowered = [count_key for count_key, n in added.totals.items() if n <= 0]
         execute_many("DELETE FROM counts WHERE (kind, a, b) = (?, ?, ?) AND n <= 0", lowered)
         query = "SELECT 1 FROM counts WHERE (kind, a, b) = (?, ?, ?)"
@@ -310,11 +325,6 @@ class SqliteStore:
         ]
         execute_many("DELETE FROM landmarks WHERE key = ?", deserted)
         execute_many("DELETE FROM latest WHERE key = ?", deserted)
-        execute_many(
-            "INSERT INTO latest VALUES (?, ?, ?) "
-            "ON CONFLICT (key, lane) DO UPDATE SET time_ms = max(time_ms, excluded.time_ms)",
-            ((*lane, time_ms) for lane, time_ms in added.latest_ms.items()),
-        )
 
     def _read(self, table: str, names: Sequence[str]) -> dict[str, bytes]:
         query = f"SELECT name, data FROM {table} WHERE name = ?"

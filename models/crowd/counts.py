@@ -20,7 +20,9 @@ RETURNS, EXPLORATIONS = 0, 1  # Moves, by the keys of their origin and their tar
 ARRIVALS = 2  # Arrivals, by the key of a place and the part of the day.
 VISITORS = 3  # Distinct users, by the key of a place. The second number is always 0.
 RESIDENTS = 5  # Those of the visitors who live there. The second number is always 0.
-GUESTS = 6  # Those who live elsewhere, by the key of a place and the position that they gave it.
+GUESTS = 6  # Those who are guests, by the key of a place and the position that they gave it.
+SURE_GUESTS = 7  # Those of the guests who were seen to sleep elsewhere. The second number is 0.
+OF_MOVES, OF_USERS = (RETURNS, EXPLORATIONS), (VISITORS, RESIDENTS, GUESTS, SURE_GUESTS)
 type CountKey = tuple[int, int, int]  # One of the kinds above, and its two numbers.
 
 _MICRO, _LON_BITS = 1_000_000, 29  # A position is packed in millionths of a degree.
@@ -110,7 +112,9 @@ def of_arrival(key: int, since_ms: int, utc_offset_min: int) -> CountKey:
 
 
 def of_role(role: int, key: int, spot: PlainSpot) -> list[CountKey]:
-    """Return the count, if any, that a user's role at one of their places raises."""
+    """Return the counts that a user's role at one of their places raises."""
+    if role == roles.SURE_GUEST:
+        return [(GUESTS, key, _packed_position(*spot)), (SURE_GUESTS, key, 0)]
     if role == roles.GUEST:
         return [(GUESTS, key, _packed_position(*spot))]
     return [(RESIDENTS, key, 0)] if role == roles.RESIDENT else []

@@ -11,8 +11,11 @@ import numpy as np
 from roamcast.models.crowd.counts import (
     ARRIVALS,
     GUESTS,
+    OF_MOVES,
+    OF_USERS,
     RESIDENTS,
     RETURNS,
+    SURE_GUESTS,
     VISITORS,
     CountKey,
     CrowdCounts,
@@ -27,11 +30,13 @@ from roamcast.models.geo.localtime import DAYPARTS
 from roamcast.models.history.history import Arrival, History, PlainSpot
 from roamcast.models.jit import jit, jit_inline
 from roamcast.models.settings import ZONE_SIDES_M
-from roamcast.models.tables import Array, Index, Table, bucket
+from roamcast.models.tables import Array, Index, Row, Table, bucket
 
-# A place is public once it has this many guests, and as many again for each of its residents. It
-# is shown at the centre of its grid cell, unless this many guests gave it the very same position.
-MIN_GUESTS = 5
+# These numbers of guests make a place public, as `_is_no_home` says. The larger is more than a
+# family of six and four visitors would reach, even if all the family were taken for guests.
+MIN_SURE_GUESTS, MIN_GUESTS, GUESTS_PER_RESIDENT = 5, 11, 5
+# A place is shown at the centre of its grid cell, unless this many guests gave it one position.
+AGREEING_GUESTS = 5
 # Past either of these limits, the crowd is thinned: the less visited half or so is dropped.
 MAX_PLACES = 200_000
 MAX_MOVES = 2_000_000
@@ -53,6 +58,7 @@ CROWD_PLACE = np.dtype(
         ("category", "i4"),  # The `category_key` of the place.
         *_USE,
         ("guests", "i4"),
+        ("sure_guests", "i4"),
         ("residents", "i4"),
         ("tiles", "i4", len(TILE_SIDES_M)),  # The rows of its tiles, once it has been public.
         ("is_public", "?"),
@@ -167,24 +173,24 @@ class Crowd:
             self.spots.append(_DESERTED)
         if self.spots[row := self._rows[key]] is _DESERTED:
             self.spots[row] = place[:3]
-            _describe(self.places.rows, row, key, place.lat, place.lon, place.category)
+            _start_row(self.places.rows, row, key, place.lat, place.lon, place.category)
 
     def _count(self, count_key: CountKey, n: int) -> None:
         """Add `n`, which may be negative, to one count and to all that is derived from it."""
         kind, a, b = count_key
         places = self.places.rows
-        if (row := self._rows.get(a if kind >= ARRIVALS else b)) is None:
+        if (row := self._rows.get(b if kind in OF_MOVES else a)) is None:
             return  # The place has been thinned out.
         if kind == ARRIVALS:
             _count_arrivals(places, self._categories, row, b, n)
-        elif kind > ARRIVALS:
+        elif kind in OF_USERS:
             self._count_users(row, count_key, n)
-        elif (origin := self._rows.get(a)) is not None:
+        elif kind in OF_MOVES and (origin := self._rows.get(a)) is not None:
             moves = self._moves.get(a)
             if moves is None:
                 moves = self._moves[a] = Table(_NO_MOVES)
             move, before = (row, n, 0) if kind == RETURNS else (row, 0, n), len(moves.rows)
-            if (left := _recount(moves.rows, *move)) > before:
+            if (left := _add_move(moves.rows, *move)) > before:
                 moves.append(move)
             elif left < before:
                 moves.rows = moves.rows[:left]
@@ -195,7 +201,7 @@ class Crowd:
         """Add to a place's visitors, guests or residents, and decide again how it is shown."""
         kind, key, position = count_key
         places = self.places.rows
-        visitors, is_public = _count_users(places, self._categories, row, kind, n, self.hides_homes)
+        visitors, is_public = _add_users(places, self._categories, row, kind, n, self.hides_homes)
         if kind == GUESTS and position:
             self._count_position(row, key, position, n)
         if is_public != places["is_public"][row]:
@@ -213,10 +219,12 @@ class Crowd:
             del guests[position]
         if not guests:
             del self._positions[key]
-        if max(before, before + n) >= MIN_GUESTS and self.spots[row] is not _DESERTED:
+        if max(before, before + n) >= AGREEING_GUESTS and self.spots[row] is not _DESERTED:
             most, agreed = max(zip(guests.values(), guests, strict=True), default=(0, 0))
             name, *_ = spot = self.spots[row]
-            lat, lon = position_in(agreed) if most >= MIN_GUESTS else grid.centre_of_place(*spot)
+            lat, lon = (
+                position_in(agreed) if most >= AGREEING_GUESTS else grid.centre_of_place(*spot)
+            )
             if (name, lat, lon) != spot:
                 if self.places.rows["is_public"][row]:
                     self._show(row, False)  # The caller shows it again, at its new position.
@@ -247,7 +255,9 @@ class Crowd:
             return
         places = self.places.rows
         order = np.lexsort((places["key"], places["visits"], places["visitors"]))
-        kept = order[-MAX_PLACES // 2 :]
+        order = order[places["visitors"][order] + places["visits"][order] > 0]
+        # Dropping the deserted places may be enough.
+        kept = order if 4 * len(order) < 3 * MAX_PLACES else order[-MAX_PLACES // 2 :]
         moved_to = np.full(len(places), -1)
         moved_to[kept] = np.arange(len(kept))
         every = np.concatenate([_NO_MOVES, *(table.rows for table in self._moves.values())])
@@ -282,6 +292,15 @@ def sequel(sequels: Array, category: int, next_category: int) -> int:
     return bucket(category * 0x1000003 + next_category, len(sequels))
 
 
+@jit_inline
+def _is_no_home(place: Row) -> bool:
+    """Tell whether a place has many guests, or a few sure ones who are most of its visitors."""
+    offset = GUESTS_PER_RESIDENT * place.residents
+    are_most = 3 * place.sure_guests >= 2 * place.visitors
+    has_sure_guests = are_most and place.sure_guests >= MIN_SURE_GUESTS + offset
+    return bool(has_sure_guests or place.guests >= MIN_GUESTS + offset)
+
+
 def _times(moves: Array) -> Array:
     """Return how many times each move was made, as a return or as an exploration."""
     return np.asarray(moves["returns"] + moves["explorations"])
@@ -294,7 +313,7 @@ def _plus(count: int, n: int) -> int:
 
 
 @jit
-def _describe(places: Array, row: int, key: int, lat: float, lon: float, category: int) -> None:
+def _start_row(places: Array, row: int, key: int, lat: float, lon: float, category: int) -> None:
     place = places[row]
     place.key, place.lat, place.lon, place.category = key, lat, lon, category
     place.latest_ms[:] = 0
@@ -312,7 +331,7 @@ def _public_rows_near(places: Array, lat: float, lon: float, radius_m: float) ->
 
 
 @jit
-def _recount(moves: Array, target: int, returns: int, explorations: int) -> int:
+def _add_move(moves: Array, target: int, returns: int, explorations: int) -> int:
     """Add to the counts of the move to `target`, and return how many rows `moves` should have.
 
     That is one more if the move has to be appended, and one fewer if nobody makes it any longer.
@@ -339,7 +358,7 @@ def _count_arrivals(places: Array, categories: Array, row: int, daypart: int, n:
 
 
 @jit
-def _count_users(
+def _add_users(
     places: Array, categories: Array, row: int, kind: int, n: int, hides_homes: bool
 ) -> tuple[int, bool]:
     """Add `n` users of a kind to a place, and return its visitors and whether it may be public."""
@@ -351,8 +370,9 @@ def _count_users(
         place.guests = _plus(place.guests, n)
     elif kind == RESIDENTS:
         place.residents = _plus(place.residents, n)
-    is_no_home = place.guests >= MIN_GUESTS * (1 + place.residents)
-    return int(place.visitors), bool(place.visitors and (is_no_home or not hides_homes))
+    elif kind == SURE_GUESTS:
+        place.sure_guests = _plus(place.sure_guests, n)
+    return int(place.visitors), bool(place.visitors and (_is_no_home(place) or not hides_homes))
 
 
 @jit

@@ -245,7 +245,7 @@ class History:
         """
         name, lat, lon, _, since_ms, time_ms, utc_offset_min, explored, key = astuple(visit)
         category = category_key(visit.category)
-        if name not in self.rows and self.is_full_of_places:
+        while name not in self.rows and self.is_full_of_places:
             self.drop_places()
         if self.is_full_of_visits:
             self.drop_visits()

@@ -12,29 +12,33 @@ from roamcast.models.tables import Array, Row
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
 # What a user is at one of their places. These numbers are stored.
-UNDECIDED = 0  # It is too early to tell, or the place may be part of the user's home.
-GUEST = 1  # The user has been there, and evidently lives elsewhere.
-LODGER = 2  # The user has slept or lived there, and will therefore never count as its guest.
-RESIDENT = 3  # The user sleeps there often, or goes there more than anywhere else.
+UNDECIDED = 0  # It is too early to tell, or the place may be a home of the user's.
+GUEST = 1  # The user has been there, and nothing suggests that they live there.
+SURE_GUEST = 2  # The user has only made short visits, and has since been seen to sleep elsewhere.
+LODGER = 3  # The user has slept or lived there, and will therefore never count as its guest.
+RESIDENT = 4  # The user sleeps there often, or spends more time there than anywhere else.
 
 DAY_BEGINS_MS = 4 * HOUR_MS  # A day begins at this local time, when most people are asleep.
-SLEEP_MS = 3 * HOUR_MS  # A visit this long is a night's sleep if a day begins during it.
+NIGHT_MS = 3 * HOUR_MS  # A visit this long is a night's sleep if a day begins during it.
+LONG_MS = 5 * HOUR_MS  # A visit this long could be sleep at any hour.
+EVENING_MS = 9 * HOUR_MS  # The evening starts this long before a day begins.
 # A visit with no known end lasts until the next, but for this long at most. It is no night's sleep
 # if the next comes later, since the user has evidently not reported all their visits.
 OPEN_VISIT_MS = 16 * HOUR_MS
 # A user is too new to be anyone's guest until they have this many visits, over this many days.
 KNOWN_VISITS, KNOWN_DAYS = 8, 3
-# Someone who has just come to a place may be about to sleep there.
-SETTLED_MS = 8 * HOUR_MS
+SETTLED_MS = 8 * HOUR_MS  # Someone who first came more lately than this may yet sleep there.
 RESIDENT_VISITS, RESIDENT_NIGHTS = 3, 2  # The least evidence that a user lives at a place.
 HOME_M = 250.0  # A place this near to where a user lives may be their home under another id.
 
+# How a user has used one place, in the visits that are remembered.
 _USE = np.dtype(
     [
-        ("time_ms", "i8"),  # How long the user has been at the place.
+        ("first_ms", "i8"),  # When their first visit began, or 0 if that is not remembered.
+        ("time_ms", "i8"),  # How long they have been there in all.
+        ("longest_ms", "i8"),  # How long their longest visit was.
         ("nights", "i4"),  # How many nights they may have slept there.
-        ("seen_nights", "i4"),  # How many of those ended with a departure that was seen.
-        ("is_recent", "?"),  # Whether they came for the first time within `SETTLED_MS`.
+        ("seen_nights", "i4"),  # How many of those nights they were seen there at both ends.
     ],
     align=True,
 )
@@ -49,54 +53,58 @@ def day_of(time_ms: int, utc_offset_min: int) -> int:
 @jit
 def judged(places: Array, visits: Array) -> Array:
     """Return a user's role at each of their places, given their remembered visits."""
-    uses, roles = _uses(len(places), visits), np.empty(len(places), np.uint8)
-    most_visits = most_ms = seen_nights = 0
+    (uses, slept_ms), now_ms = _uses(len(places), visits), visits[-1].since_ms
+    is_known = len(visits) >= KNOWN_VISITS and now_ms - visits[0].since_ms >= KNOWN_DAYS * DAY_MS
+    most_visits = most_ms = most_nights = 0
     for row in range(len(places)):
         most_visits = max(most_visits, i64(places[row].visits))
-        most_ms, seen_nights = max(most_ms, uses[row].time_ms), seen_nights + uses[row].seen_nights
-    is_known = len(visits) >= KNOWN_VISITS and (
-        visits[-1].since_ms - visits[0].since_ms >= KNOWN_DAYS * DAY_MS
-    )
+        most_ms, most_nights = max(most_ms, uses[row].time_ms), max(most_nights, uses[row].nights)
+
+    roles = np.empty(len(places), np.uint8)
     for row in range(len(places)):
         place, use = places[row], uses[row]
-        is_first = place.visits == most_visits or use.time_ms == most_ms
-        # Unless its stays show otherwise, a place that is visited often may be a home too.
-        is_frequent = 2 * place.visits >= most_visits and not (seen_nights and use.time_ms)
-        is_second = is_frequent or 2 * use.time_ms >= most_ms
-        if use.seen_nights >= RESIDENT_NIGHTS or (is_first and place.visits >= RESIDENT_VISITS):
+        is_main = use.time_ms == most_ms and place.visits >= RESIDENT_VISITS
+        # Frequent visits suggest a home, unless they are remembered and the user sleeps elsewhere.
+        is_frequent = 2 * place.visits >= most_visits
+        is_explained = use.time_ms > 0 and most_nights >= RESIDENT_NIGHTS
+        may_be_home = 2 * use.time_ms >= most_ms or (is_frequent and not is_explained)
+        if is_main or use.seen_nights >= RESIDENT_NIGHTS:
             roles[row] = RESIDENT
         elif use.nights or place.role >= LODGER:
             roles[row] = LODGER
+        elif may_be_home or not is_known or now_ms - use.first_ms < SETTLED_MS:
+            roles[row] = UNDECIDED
         else:
-            roles[row] = GUEST if is_known and not (is_second or use.is_recent) else UNDECIDED
-    for home in np.flatnonzero(roles == RESIDENT):
-        for row in range(len(places)):
-            if roles[row] == GUEST and _may_be_one(places[home], places[row]):
+            is_sure = use.longest_ms < LONG_MS and use.first_ms < slept_ms
+            roles[row] = SURE_GUEST if is_sure else GUEST
+    for home in range(len(places)):
+        for row in range(len(places) if roles[home] == RESIDENT else 0):
+            if roles[row] < LODGER and _may_be_one(places[home], places[row]):
                 roles[row] = UNDECIDED
     return roles
 
 
 @jit_inline
-def _uses(n_places: int, visits: Array) -> Array:
-    """Return how the user has used each of their places, up to the start of the latest visit."""
-    uses = np.zeros(n_places, _USE)
+def _uses(n_places: int, visits: Array) -> tuple[Array, int]:
+    """Return a `_USE` row for each place, and when the latest night that was seen began."""
+    uses, slept_ms = np.zeros(n_places, _USE), 0
     for i in range(len(visits)):
-        visit = visits[i]
+        visit, following = visits[i], visits[min(i + 1, len(visits) - 1)]
         if visit.place < 0:
             continue
-        use, is_seen = uses[visit.place], visit.stay_s >= 0
-        length_ms = visits[min(i + 1, len(visits) - 1)].since_ms - visit.since_ms
-        if is_seen:
-            length_ms = visit.stay_s * SECOND_MS
-        if visit.explored and visits[-1].since_ms - visit.since_ms < SETTLED_MS:
-            use.is_recent = True
-        use.time_ms += length_ms if is_seen else min(length_ms, OPEN_VISIT_MS)
-        first_day = day_of(visit.since_ms, visit.utc_offset_min)
-        nights = day_of(visit.since_ms + length_ms, visit.utc_offset_min) - first_day
-        if length_ms >= SLEEP_MS and (is_seen or length_ms <= OPEN_VISIT_MS):
+        use, since_ms, has_end = uses[visit.place], visit.since_ms, visit.stay_s >= 0
+        length_ms = visit.stay_s * SECOND_MS if has_end else following.since_ms - since_ms
+        use.first_ms = since_ms if visit.explored else use.first_ms
+        use.time_ms += length_ms if has_end else min(length_ms, OPEN_VISIT_MS)
+        use.longest_ms = max(use.longest_ms, length_ms)
+        day = day_of(since_ms, visit.utc_offset_min)
+        nights = day_of(since_ms + length_ms, visit.utc_offset_min) - day
+        if nights and length_ms >= NIGHT_MS and (has_end or length_ms <= OPEN_VISIT_MS):
             use.nights += nights
-            use.seen_nights += nights * is_seen
-    return uses
+            is_evening = day_of(since_ms + EVENING_MS, visit.utc_offset_min) > day
+            if has_end or (is_evening and following.place == visit.place):
+                use.seen_nights, slept_ms = use.seen_nights + nights, since_ms
+    return uses, slept_ms
 
 
 @jit_inline

@@ -173,7 +173,7 @@ def _require_state(store: RedisNamespace) -> None:
 async def _mark(cluster: Cluster, user: str, time_ms: int) -> None:
     """Write an erasure marker for the user to every partition of the locations topic."""
     from roamcast.state.store import digest
-    from roamcast.stream.admin.erasure import marker
+    from roamcast.stream.kafka.markers import marker
     from roamcast.stream.kafka.sending import sender
 
     async with sender(cluster) as sending:

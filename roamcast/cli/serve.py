@@ -128,6 +128,7 @@ def serve(
         given += ["model", "zone_m", "explore_threshold"]
     else:
         settings, access = _as_last_time(store, settings, access)
+    access.refuse_open_host()
     settings = replace(settings, **inherited_options(store.options(), given, state))
     models, batch_model = [host_for(settings)], load_engine(hgarn, settings)
     service = EmbeddedService(EmbeddedEngine(store, settings, models, batch_model))
@@ -154,7 +155,8 @@ def _as_last_time(
             settings = replace(settings, places=read_places(Path(os.fsdecode(file))))
         except RoamcastError as error:
             raise RoamcastError(
-                f"{error}; those were the last --places: give others, or pass --reset-options"
+                f"{error}; those were the last --places: give others, or pass --reset-options "
+                "with your tokens, since it drops those too"
             ) from None
     return settings, replace(access, remembered=(full, posting))
 

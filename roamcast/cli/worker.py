@@ -54,6 +54,7 @@ class _Working:
         from roamcast.web.cluster_service import ClusterService
         from roamcast.web.server import application, listening
 
+        self.access.refuse_open_host()
         logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
         logging.getLogger("roamcast").setLevel(logging.INFO)
         cluster, monitor = Cluster(self.kafka, self.namespace, self.partitions, feeds), Monitor()

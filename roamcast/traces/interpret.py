@@ -195,7 +195,8 @@ class Interpreter:
             if self._clock.order is None:
                 raise RoamcastError(
                     f"{self._name}: its dates, such as {date}, do not show one order of day, "
-                    "month and year: pass --date-order dmy, mdy or ymd"
+                    "month and year: pass --date-order dmy, mdy or ymd, or if they mix two "
+                    "orders, export them again in one"
                 ) from None
             rows = table.normalise(given, self._clock)
         if self._clock.assumed_utc:

@@ -24,8 +24,7 @@ _NAMES = "ROAMCAST_TOKEN", "ROAMCAST_POST_TOKEN"
 class Access:
     """The server's address, its tokens and the source of its map tiles.
 
-    Raises `RoamcastError` for a host other than loopback with no token, for two equal tokens, or
-    for a tile URL that is not a template.
+    Raises `RoamcastError` for two equal tokens, or for a tile URL that is not a template.
     """
 
     host: str = "127.0.0.1"
@@ -37,17 +36,20 @@ class Access:
     remembered: tuple[str, str] = ("", "")
 
     def __post_init__(self) -> None:
-        if not (self.has_tokens or is_loopback(self.host)):
-            raise RoamcastError(
-                f"on {self.host or 'every address'}, anyone could read where users are: "
-                "set ROAMCAST_TOKEN, or pass --token-file FILE to have tokens made"
-            )
         if self.has_tokens and len(set(self.hashes)) == 1:
             raise RoamcastError(
                 "--post-token must differ from --token, which can also read users' data"
             )
         if not (self.tiles.startswith(("http://", "https://")) and "{z}" in self.tiles):
             raise RoamcastError(f"--tiles-url must be a URL such as {TILES}")
+
+    def refuse_open_host(self) -> None:
+        """Raise `RoamcastError` for a host other than loopback, unless there is a token."""
+        if not (self.has_tokens or is_loopback(self.host)):
+            raise RoamcastError(
+                f"on {self.host or 'every address'}, anyone could read where users are: "
+                "set ROAMCAST_TOKEN, or pass --token-file FILE to have tokens made"
+            )
 
     @cached_property
     def hashes(self) -> tuple[str, str]:

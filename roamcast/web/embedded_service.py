@@ -141,7 +141,7 @@ class EmbeddedService(Service):
         try:
             return self._embedded.store.snapshot()
         except (OSError, apsw.Error, RoamcastError) as error:  # The state itself is unharmed.
-            raise Unavailable(f"there is no room for a copy beside the state: {error}") from None
+            raise Unavailable(f"the state cannot be copied: {error}") from None
 
     async def positions(self) -> list[UserPositions]:
         """Return the positions of the most recently active users, as a list of one item."""
@@ -152,10 +152,10 @@ class EmbeddedService(Service):
         """Do nothing, since every record of this process reaches `broadcast` anyway."""
 
     async def recheck(self) -> None:
-        """After SQLite has failed, try a small write, and clear the problem if it succeeds."""
+        """After SQLite has failed, try a write, and clear the problem if it succeeds."""
         if "store" in self.monitor.problems:
             with suppress(Unavailable), self._state() as embedded:
-                embedded.store.set_meta("checked", str(time.time()))
+                embedded.store.probe()
                 del self.monitor.problems["store"]
 
     async def close(self) -> None:

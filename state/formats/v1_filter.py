@@ -27,3 +27,8 @@ def holds(bloom_filter: bytes, bits: np.ndarray[Any, Any]) -> list[bool]:
     is_set = np.unpackbits(np.frombuffer(bloom_filter, np.uint8), bitorder="little").view(bool)
     found = is_set[bits].all(axis=2)
     return list((found[:, 0] & found[:, 1:].any(axis=1)).tolist())
+
+
+def error_rate(bloom_filter: bytes) -> float:
+    """Return the share of all other ids that a filter claims to hold."""
+    return float(np.unpackbits(np.frombuffer(bloom_filter, np.uint8)).mean() ** 4)

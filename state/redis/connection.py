@@ -46,7 +46,7 @@ class Connection:
     def refuse_eviction(self) -> None:
         """Raise `RoamcastError` if a primary's memory policy could evict roamcast's keys.
 
-        The `volatile` policies are harmless, because none of roamcast's keys has a time to live.
+        The `volatile` policies are harmless, because only the change log has a time to live.
         """
         client = self.client
         nodes = (

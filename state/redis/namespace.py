@@ -13,7 +13,7 @@ from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.recount import recount
 from roamcast.state.redis.connection import Connection
 from roamcast.state.redis.partition import HELD_S, PartitionStore
-from roamcast.state.store import is_cancelled
+from roamcast.state.store import Commit, is_cancelled
 
 NOTICE_S = 2.0  # Workers read the format mark every second.
 
@@ -135,7 +135,7 @@ class RedisNamespace:
             self.client.sadd(listed, number)
         stored.before_first_commit = self._raise_mark
         if self._prefix == self.namespace:  # HGARN's partitions have no crowd.
-            recount(stored, stored.commit_in_place)
+            _recount(stored)
         return stored
 
     def clear(self) -> None:
@@ -165,10 +165,13 @@ class RedisNamespace:
         """Delete the record of which partition owns each of these users."""
         self.client.hdel(self._owners, *users)
 
-    def note_forgotten(self, times_ms: Mapping[bytes, int]) -> None:
-        """Record when users were forgotten, keyed by `digest`. A later stored time is kept."""
+    def note_forgotten(self, times_ms: Mapping[bytes, int], is_final: bool = False) -> None:
+        """Record when users were forgotten, keyed by `digest`.
+
+        A later stored time is kept, unless these times are final.
+        """
         if times_ms:
-            self.client.zadd(self._forgotten, times_ms, gt=True)
+            self.client.zadd(self._forgotten, times_ms, gt=not is_final)
 
     def forgotten_ms(self, digests: Sequence[bytes]) -> list[int]:
         """Return when the user behind each digest was last forgotten, or 0 if never.
@@ -203,3 +206,16 @@ class RedisNamespace:
     @property
     def _forgotten(self) -> str:
         return f"{self.namespace}:forgotten"
+
+
+def _recount(stored: PartitionStore) -> None:
+    """Count a partition's crowd afresh if need be, with heartbeats that make `forget` wait."""
+
+    def commit(commit: Commit) -> None:
+        stored.commit_in_place(commit)
+        if commit.recount == "end":
+            stored.release()
+        else:
+            stored.heartbeat()
+
+    recount(stored, commit)

@@ -77,6 +77,7 @@ local function commit()
   if packed_trackers ~= '' then redis.call('RPUSH', journal, packed_trackers) end
   in_bulk('HSET', histories, next_list())
   if new_states ~= '' then redis.call('SET', model_states, new_states) end
+  each_pair(function(lane, time_ms) redis.call('ZADD', latest, 'GT', time_ms, lane) end)
   in_bulk('HSET', places, next_list())
   each_pair(function(place, n)
     if add_or_remove(visitors, place, n) and redis.call('HDEL', places, place) == 1 then
@@ -86,7 +87,6 @@ local function commit()
     end
   end)
   each_pair(function(count_key, n) add_or_remove(counts, count_key, n) end)
-  each_pair(function(lane, time_ms) redis.call('ZADD', latest, 'GT', time_ms, lane) end)
 
   local first, last = next_list()
   if in_bulk('HDEL', trackers, first, last) then

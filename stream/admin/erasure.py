@@ -5,7 +5,7 @@ has in memory. A partition that has no worker is claimed, and changed directly.
 """
 
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -13,19 +13,14 @@ from itertools import chain
 from roamcast.models.tables import Array
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS, ROLLOVER_MS
 from roamcast.models.tracking.loop import Columns
+from roamcast.models.units import SECOND_MS
 from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.redis.partition import HELD_S, Fenced, ResumeRequired
 from roamcast.state.removal import removal_of
-from roamcast.state.store import Commit, digest
+from roamcast.state.store import Commit, Store, digest
 from roamcast.state.tracker_cache import idle_users
 from roamcast.stream import clock
-from roamcast.stream.kafka.records import (
-    FORGOTTEN,
-    NO_EVENTS,
-    KafkaRecord,
-    OutgoingRecord,
-    time_in_header,
-)
+from roamcast.stream.admin import export
 from roamcast.stream.worker.claim import Claim
 
 POLL_S = 0.02  # How often `forget` looks whether a worker has carried its request out.
@@ -40,27 +35,33 @@ def forget(
     put a marker that says so on each partition. A worker that has not erased the user after
     `patience_s` loses its claim.
     """
-    # This comes first, or events that still wait on the topic would bring the user back.
-    store.note_forgotten({digest(user): now_ms() - 1})
-    was_owned = bool(store.owned([user]))
-    store.disown([user])
+
+    def hold_off() -> None:
+        # The user's events are ignored until the erasure is over, or they would bring them back.
+        store.note_forgotten({digest(user): now_ms() + round(2 * patience_s * SECOND_MS) - 1})
+
+    hold_off()
     partitions = {number: store.partition(number) for number in store.partitions()}
+    latest_ms = max((latest_event_ms(partitions[n], user) for n in store.owned([user])), default=0)
     for stored in partitions.values():
         stored.requests.ask_to_erase(user)
-    deadline = time.monotonic() + patience_s
     for number, stored in partitions.items():
+        deadline = time.monotonic() + patience_s
         while user in stored.requests.to_erase():
-            if stored.is_held() and time.monotonic() < deadline:
+            hold_off()
+            # An upgrade may take minutes, and would have to start again if it lost its claim.
+            if stored.is_held() and (time.monotonic() < deadline or not stored.is_recounted()):
                 time.sleep(POLL_S)
             else:
-                _on_partition(store, number, partial(erase, [user]))
-                stored.requests.erased([user])
-    time_ms = now_ms()  # This is after the last commit that can have made a visit for the user.
-    store.note_forgotten({digest(user): time_ms - 1})
+                with suppress(Fenced):
+                    erase([user], Claim(number, store))
+                    stored.requests.erased([user])
     hgarn = store.hgarn
-    if was_owned or any(hgarn.partition(n).histories([user]) for n in hgarn.partitions()):
+    if store.owned([user]) or any(hgarn.partition(n).histories([user]) for n in hgarn.partitions()):
         erase_hgarn_states([user], store)
-    store.note_forgotten({digest(user): time_ms})
+    store.disown([user])
+    time_ms = erasure_time_ms(now_ms(), latest_ms)
+    store.note_forgotten({digest(user): time_ms}, is_final=True)
     for stored in partitions.values():
         stored.requests.ask_to_mark(digest(user), time_ms)
     return time_ms
@@ -86,6 +87,16 @@ def erase_hgarn_states(users: Sequence[str], store: RedisNamespace) -> None:
         )
 
 
+def latest_event_ms(stored: Store, user: str) -> int:
+    """Return the time of a user's latest event in a store, or 0 if it has none."""
+    return max((tracker["time_ms"] for tracker in export.trackers_in(stored, user)), default=0)
+
+
+def erasure_time_ms(now_ms: int, latest_event_ms: int) -> int:
+    """Return when a user counts as forgotten, which is later than now if their clock is fast."""
+    return max(now_ms, min(latest_event_ms, now_ms + CLOCK_SKEW_MS))
+
+
 def dated_ms(events: Columns) -> Array:
     """Return for each event the time by which an erasure of its user cancels it.
 
@@ -94,25 +105,6 @@ def dated_ms(events: Columns) -> Array:
     has_rolled_over = abs(events.time_ms + ROLLOVER_MS - events.received_ms) <= CLOCK_SKEW_MS
     time_ms: Array = events.time_ms + ROLLOVER_MS * has_rolled_over
     return time_ms.clip(max=events.received_ms)
-
-
-def marker(user_digest: bytes, time_ms: int, partition: int) -> OutgoingRecord:
-    """Return a record for the locations topic that says when a user was forgotten.
-
-    Redis may lose its own note of that. The marker stays on the topic for longer than the events
-    that it cancels, so a rebuild still knows to ignore them.
-    """
-    headers = ((FORGOTTEN, b"%d" % time_ms),)
-    return OutgoingRecord("locations", user_digest, NO_EVENTS, partition, headers=headers)
-
-
-def markers_in(records: Iterable[KafkaRecord]) -> dict[bytes, int]:
-    """Find the markers among records, and return when each user was last forgotten, by digest."""
-    found: dict[bytes, int] = {}
-    for record in [record for record in records if record.value == NO_EVENTS]:
-        if record.key and (time_ms := time_in_header(record, FORGOTTEN)):
-            found[record.key] = max(found.get(record.key, 0), time_ms)
-    return found
 
 
 def apply_markers(store: RedisNamespace, markers: dict[bytes, int]) -> None:

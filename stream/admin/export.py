@@ -43,7 +43,7 @@ def export(store: RedisNamespace, user: str) -> dict[str, Any] | None:
 def held_in(stored: Store, user: str) -> dict[str, Any]:
     """Return the user's trackers and history in one store, leaving out whichever is missing."""
     held: dict[str, Any] = {}
-    if trackers := _trackers(stored, user):
+    if trackers := trackers_in(stored, user):
         held["trackers"] = trackers
     for data in stored.histories([user]).values():
         held["history"] = _history(codec.decode_history(data))
@@ -59,7 +59,7 @@ def of(user: str, held: dict[str, Any], forecast: bytes | None = None) -> dict[s
     return {"user": user, **held, **latest} if held else None
 
 
-def _trackers(stored: Store, user: str) -> list[dict[str, Any]]:
+def trackers_in(stored: Store, user: str) -> list[dict[str, Any]]:
     """Return a list of the user's tracker, which is empty if they have none."""
     users = Users()
     codec.decode_each_tracker(users, stored.trackers([user]))

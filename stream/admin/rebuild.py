@@ -8,9 +8,9 @@ import numpy as np
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 from roamcast.state.redis.namespace import RedisNamespace, StateLost
-from roamcast.stream.admin import erasure
 from roamcast.stream.kafka import clients, receipt
 from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.markers import markers_in
 from roamcast.stream.kafka.records import FORWARDED
 from roamcast.stream.messages.decoding import decode
 
@@ -36,7 +36,7 @@ async def rebuild(cluster: Cluster, store: RedisNamespace, settings: Settings) -
     n, owned = 0, defaultdict[int, dict[str, int]](dict)
     async for partition, records in clients.all_records(cluster, "locations"):
         n += len(records)
-        store.note_forgotten(erasure.markers_in(records))
+        store.note_forgotten(markers_in(records))
         for record in records:
             if FORWARDED in dict(record.headers):
                 for user in decode([record.value]).events.users:

@@ -6,9 +6,9 @@ from typing import Any
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
+from roamcast.models.privacy import UserInCrowd, is_within_reach
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
-from roamcast.state.recount import recount
 from roamcast.state.removal import removal_of
 from roamcast.state.sqlite import SqliteStore
 from roamcast.state.store import digest, is_cancelled
@@ -44,7 +44,7 @@ class EmbeddedEngine:
     def resume(self) -> None:
         """Drop what has not been committed, and read the crowd and the model's state again."""
         if self._models:  # An export leaves a file of an earlier release as it is.
-            recount(self.store, self.store.commit)
+            self.store.upgrade()
         crowd = Crowd()
         crowd.absorb(self.store.share())
         engine = Engine(self.settings, crowd, self._models, batch_model=self.hgarn)
@@ -133,11 +133,12 @@ class EmbeddedEngine:
     def forget(self, user: str, now_ms: int) -> bool:
         """Erase a user, note when, and return whether they were known."""
         known = self.export(user) is not None
-        self.store.note_forgotten(user, now_ms)
-        self._forgotten_ms[digest(user)] = now_ms
-        self._last_forgetting_ms = max(self._last_forgetting_ms, now_ms)
+        time_ms = erasure.erasure_time_ms(now_ms, erasure.latest_event_ms(self.store, user))
+        self.store.upgrade()
+        self.store.note_forgotten(user, time_ms)
+        self._forgotten_ms[digest(user)] = time_ms
+        self._last_forgetting_ms = max(self._last_forgetting_ms, time_ms)
         if known:
-            recount(self.store, self.store.commit)
             self.store.commit(removal := removal_of([user], self.store))
             self._stateful.follow_removal(removal)
         self.store.scrub()
@@ -147,10 +148,17 @@ class EmbeddedEngine:
         return self._stateful.histories([user]).get(user)
 
     def _published(self, user: str) -> bytes | None:
-        """Return the user's latest forecast, unless it names a place that is no longer public."""
+        """Return the user's latest forecast, unless the privacy rule no longer allows it."""
         json = (self._latest if user in self._latest else self.store.forecasts([user])).get(user)
-        if json and b'"new":true' in json:
-            new = {(p.place, p.lat, p.lon) for p in decode_forecast(json).places if p.new}
-            if not new <= self._stateful.engine.crowd.public_spots:
+        if not json:
+            return None
+        f, crowd = decode_forecast(json), self._stateful.engine.crowd
+        own = [(f.at.lat, f.at.lon), *((p.lat, p.lon) for p in f.places if not p.new)]
+        if any(p.new and (p.place, p.lat, p.lon) not in crowd.public_spots for p in f.places):
+            return None
+        # Most zones are near a place that the forecast lists, which saves reading the history.
+        if f.zone and not any(is_within_reach(f.zone, *position) for position in own):
+            history = self.history(user)
+            if not history or UserInCrowd(history, crowd).zone(f.zone) != f.zone:
                 return None
         return json

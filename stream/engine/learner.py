@@ -80,7 +80,7 @@ class Learner:
 
     def _add(self, history: History, arrival: Arrival, error_m: float, category: int) -> None:
         # The history would make room by itself, but the crowd has to lose what it drops.
-        if arrival.place not in history.rows and history.is_full_of_places:
+        while arrival.place not in history.rows and history.is_full_of_places:
             with self._recounting(history):
                 history.drop_places()
         if history.is_full_of_visits:

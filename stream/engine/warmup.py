@@ -14,6 +14,7 @@ def warm_up(settings: Settings) -> None:
     records = [stay % (n // 4, n * 3600, n * 3600 + 900, n % 2) for n in range(4, 20)]
     records.append(stay % (1, 1800, 2000, 2))  # This one is late, and amends the past.
     records.append(stay % (1, 80_000, 81_000, 0))
-    events = decode(records, DAY_MS).events
+    records.append(stay % (1, 2 * 86_400, 2 * 86_400 + 900, 1))  # A new day has roles judged.
+    events = decode(records, 3 * DAY_MS).events
     screen(events.columns)
     Engine(settings, Crowd()).process(events)

@@ -13,6 +13,7 @@ from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.warmup import warm_up
 from roamcast.stream.kafka import receipt
+from roamcast.stream.kafka.markers import markers_in
 from roamcast.stream.kafka.records import KafkaRecord
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
@@ -77,7 +78,7 @@ class LocationsJob(Job):
     def apply(self, records: Mapping[int, Sequence[KafkaRecord]], monitor: Monitor) -> None:
         """Apply any markers of forgotten users, then process and commit each partition."""
         for number, fetched in records.items():
-            erasure.apply_markers(self.store, erasure.markers_in(fetched))
+            erasure.apply_markers(self.store, markers_in(fetched))
             with self.lock:
                 output = self._partitions[number].apply(fetched)
             monitor.note(output.summary, output.forecasts)

@@ -16,6 +16,7 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
+from roamcast.stream.kafka.markers import marker
 from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord
 from roamcast.stream.kafka.ticks import decode_with_ticks, tick_record
 from roamcast.stream.messages.decoding import Decoded
@@ -66,11 +67,12 @@ class Partition(Claim):
         """Erase the users whom `forget` has named, and put its markers into `unsent`."""
         requests = self.stored.requests
         if users := requests.to_erase():
-            if known := set(users).difference(self.stateful.trackers.load(users)):
-                self.erase(list(known))
+            unknown = self.stateful.trackers.load(users)
+            if known := [user for user in users if user not in unknown]:
+                self.erase(known)
             requests.erased(users)
         if times_ms := requests.to_mark():
-            markers = [erasure.marker(*each, self.number) for each in times_ms.items()]
+            markers = [marker(*each, self.number) for each in times_ms.items()]
             self.commit(Commit(self.stored.offset), markers)
             requests.marked(times_ms)
 
@@ -119,7 +121,7 @@ class Partition(Claim):
         )
         forgotten_ms = self._store.forgotten_ms(list(map(digest, sent_ms)))
         return [
-            erasure.marker(digest(user), time_ms, self.number)
+            marker(digest(user), time_ms, self.number)
             for user, time_ms in zip(sent_ms, forgotten_ms, strict=True)
             if sent_ms[user] > time_ms
         ]

@@ -186,7 +186,7 @@ def test_the_context_shows_the_users_history_and_only_public_places():
     learn(forecaster, [event(9999, user="e", place="station")])
     *_, crowd_moves, public = seen[-1]
     assert [spot.name for spot in crowd_moves] == ["cafe"]
-    assert {spot.name: n for spot, n in public.items()}["cafe"] == 12
+    assert {spot.name: n for spot, n in public.items()}["cafe"] == 16
 
 
 @pytest.mark.parametrize("away_m", [700, 30_000])

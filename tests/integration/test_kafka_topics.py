@@ -11,9 +11,9 @@ import pytest
 
 from roamcast.models.units import DAY_MS
 from roamcast.stream import clock
-from roamcast.stream.admin import erasure
 from roamcast.stream.kafka import clients
 from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.markers import markers_in
 from roamcast.stream.messages.encoding import encode
 from tests.support import brokers
 from tests.support.deployment import Deployment
@@ -96,7 +96,7 @@ def test_the_copy_of_an_old_feed_outlives_retention_and_keeps_its_receipt(live):
     assert [dict(r.headers)["reason"] for r in live.raw("rejected")] == [b"future"]
     records = live.raw("locations")
     assert min(record.timestamp for record in records) > clock.now_ms() - DAY_MS
-    assert erasure.markers_in(records[-1:]) == erasure.markers_in(records[:1]) != {}
+    assert markers_in(records[-1:]) == markers_in(records[:1]) != {}
 
 
 @pytest.mark.parametrize("topic", ["locations", "predictions"])

@@ -1,6 +1,7 @@
 """Real worker processes, between a broker and a Redis."""
 
 import asyncio
+import sys
 from contextlib import ExitStack
 from itertools import pairwise
 from statistics import fmean
@@ -12,7 +13,7 @@ import pytest
 from aiokafka import AIOKafkaProducer
 
 from tests.support.deployment import PERSONAL, Deployment, by_user
-from tests.support.helpers import event, roamcast, run, stay
+from tests.support.helpers import days_of, event, roamcast, run, stay
 from tests.support.servers import wait_until
 
 
@@ -128,3 +129,10 @@ def test_publish_names_the_lines_that_are_not_events(live):
         (b"u", orjson.dumps(event(0))),
         (None, b"{oops"),
     }
+
+
+def test_a_worker_runs_in_a_folder_that_nobody_can_write_to(live):
+    live.send(pl.DataFrame(days_of("a")), "--partitions", 1)
+    worker = live.worker("--model", "markov", cwd="/proc" if sys.platform == "linux" else "/")
+    worker.wait_to_say("working on partitions")
+    live.wait_for_forecasts(6)

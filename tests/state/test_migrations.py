@@ -234,6 +234,12 @@ def test_a_stored_crowd_hides_its_homes_and_a_courier_keeps_their_places(tmp_pat
     assert b"address" not in path.read_bytes()
 
 
+def test_a_damaged_history_does_not_stop_an_upgrade(tmp_path):
+    with closing(store := SqliteStore.open(path := sqlite_file(1, tmp_path))):
+        store._write("histories", {"a": b"damaged"})
+    assert Forecaster.load(path).predict_one("b")
+
+
 def test_a_model_folder_of_format_1_suggests_no_place_since_any_may_be_a_home(caplog):
     forecaster = Forecaster("markov", hgarn=FIXTURES / "1")
     forecasts = [f for each in check_ins("n", range(3)) for f in forecaster.learn_one(each)]

@@ -8,7 +8,7 @@ import apsw
 import numpy as np
 import pytest
 
-from roamcast import Forecaster
+from roamcast import Forecaster, RoamcastError
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
 from roamcast.state import tracker_cache
@@ -73,13 +73,16 @@ def test_an_erasure_rewrites_little_of_the_file_and_reloads_nothing(tmp_path, mo
     assert len(after) < 1.05 * len(before) and (after[: len(before)] != before).mean() < 0.15
 
 
-def test_a_file_of_format_1_is_rewritten_once_and_only_if_there_is_room(tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
-        engine = opened(path := sqlite_file(1, tmp_path))
-        with closing(engine.store), pytest.raises(apsw.FullError, match="make room"):
-            engine.forget("a", NOW_MS)
-        opened(path).store.close()
-    with closing((engine := opened(path)).store):
-        assert not engine.forget("a", NOW_MS) and not engine.store.meta("unscrubbed")
-        assert engine.export("b")
+def test_a_file_of_format_1_is_left_as_it_is_if_there_is_no_room_to_upgrade(tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with closing(store := SqliteStore.open(sqlite_file(1, tmp_path))):
+        with pytest.raises(RoamcastError, match=r"to upgrade .* free \d+ MB"):
+            store.upgrade()
+        assert store.meta("format").startswith("1 ")
+
+
+def test_a_file_with_pages_that_would_be_taken_for_others_is_refused(tmp_path):
+    with closing(apsw.Connection(str(path := sqlite_file(1, tmp_path)))) as db:
+        db.execute("PRAGMA auto_vacuum = FULL; VACUUM")
+    with pytest.raises(RoamcastError, match="auto_vacuum"):
+        SqliteStore.open(path)

@@ -13,7 +13,7 @@ from roamcast.models.settings import Settings
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
-from tests.support.helpers import calls, run
+from tests.support.helpers import calls, event, run
 
 DAY, YEAR = 60, 365 * 60  # These count a courier's visits.
 
@@ -53,7 +53,7 @@ def test_the_crowd_is_the_sum_of_what_histories_remember():
     rng, engine = np.random.default_rng(2), Engine(Settings(), Crowd(), models=[])
     events = [
         each | {"user": user}
-        for user in "abcdefgh"
+        for user in "abcdefghijklmn"
         for each in calls((rng.zipf(1.15, 1500) % 900).tolist(), "check-ins")
     ]
     added = run(sorted(events, key=lambda each: each["time"]), engine).output.crowd_counts
@@ -72,3 +72,14 @@ def listed(crowd):
     tiles = crowd.tables_from(0).tiles
     lists = [[[crowd.spots[row] for row in each if row >= 0] for each in tile] for tile in tiles]
     return sorted(tile for tile in lists if tile[0])
+
+
+def test_the_crowd_follows_a_history_that_drops_places_twice_for_one_visit():
+    rng, engine = np.random.default_rng(3), Engine(Settings(), Crowd(), models=[])
+    names = [
+        f"{rng.integers(min(90, 5 + i // 8)):0120}" if rng.random() < 0.93 else str(i)
+        for i in range(6000)
+    ]
+    added = run([event(60 * i, place=name) for i, name in enumerate(names)], engine).output
+    totals = {count_key: n for count_key, n in added.crowd_counts.totals.items() if n}
+    assert totals == of_history(engine.users.histories["u"])

@@ -18,7 +18,8 @@ from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
 from roamcast.stream.admin.rebuild import rebuild
 from roamcast.stream.kafka.cluster import Cluster
-from roamcast.stream.kafka.records import FORWARDED, OutgoingRecord
+from roamcast.stream.kafka.markers import marker
+from roamcast.stream.kafka.records import FORWARDED, NO_EVENTS, OutgoingRecord
 from roamcast.stream.kafka.sending import sender
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.locations_job import LocationsJob
@@ -157,8 +158,8 @@ def test_the_topic_remembers_a_forgetting_that_redis_has_lost(store):
     job.claim([0])
     store.hgarn.claim(0).commit(Commit(0, histories={"secret": b"memory"}))
     job.apply({0: records(days_of("secret"))}, Monitor())
-    marker, (record,) = erasure.marker(digest("secret"), NOW_MS, 0), records([erasure.NO_EVENTS], 6)
-    record.key, record.headers = marker.key, marker.headers
+    written, (record,) = marker(digest("secret"), NOW_MS, 0), records([NO_EVENTS], 6)
+    record.key, record.headers = written.key, written.headers
     store.disown(["secret"])  # as a worker that died on the way would have left it
     with pytest.raises(ResumeRequired):
         job.apply({0: [record]}, Monitor())
@@ -174,9 +175,7 @@ def test_a_rebuild_keeps_the_owners_of_strays_and_not_of_the_forgotten(kafka, st
 
     async def rebuilt():
         async with sender(cluster := Cluster(kafka, store.namespace, 2)) as sending:
-            await sending.send(
-                [stray("b"), stray("secret"), erasure.marker(digest("secret"), NOW_MS, 0)]
-            )
+            await sending.send([stray("b"), stray("secret"), marker(digest("secret"), NOW_MS, 0)])
         return await rebuild(cluster, store, Settings())
 
     assert asyncio.run(rebuilt()) == 3
@@ -230,3 +229,20 @@ def test_a_worker_expires_users_if_it_is_told_to(live):
     worker = live.worker("--expire-days", 1 / 86_400)
     wait_until(lambda: "1 idle users have expired" in worker.log.read_text(), "the expiry")
     assert len(live.raw("predictions")) == 6 and not holds(store, "secret")
+
+
+def test_an_event_that_comes_while_its_user_is_being_erased_does_not_survive(store):
+    job = LocationsJob(Settings("markov"), store, clock=ManualClock())
+    claims = job.claim([0, 1])
+    take(claims[0], days_of("secret"))
+    for claim in claims.values():
+        claim.stored.heartbeat()
+    with ThreadPoolExecutor(1) as pool:
+        done = pool.submit(erasure.forget, store, "secret", job.clock.now_ms)
+        wait_until(claims[1].stored.requests.to_erase, "the requests")
+        claims[0].carry_out_requests()
+        job.clock.elapsed_s += 1
+        assert not take(claims[0], [event(0, user="secret", place="a") | {"time": NOW_MS + 500}])
+        claims[1].carry_out_requests()
+        assert done.result() == NOW_MS + 1000
+    assert not holds(store, "secret")

@@ -28,6 +28,14 @@ ROUTINES = {
     "home at weekends": lambda day: (
         [(8, STATION), (9, None), (18, HOUSE if day % 7 > 4 else HOTEL)]
     ),
+    "night shift after a holiday": lambda day: [
+        (7, HOTEL if day < 7 else HOUSE),
+        (21, STATION),
+        (22, None),
+    ],
+    "just moved in": lambda day: [(11, STATION), (12, None), (18, HOTEL if day < 8 else HOUSE)],
+    "home before dawn": lambda day: [(4.5, HOTEL if day < 7 else HOUSE), (13, STATION), (14, None)],
+    "out every evening": lambda day: [(9, None), (13, None), (18, HOUSE), (20, HOTEL)],
     "moved away": lambda day: [(8, STATION), (9, None), (18, HOUSE if day < 2 else HOTEL)],
 }
 
@@ -36,7 +44,7 @@ def day_of(user, day, routine):
     n = EVERYONE.index(user)
     if user in FAMILY:
         return [(hour, place or f"work of {user}") for hour, place in ROUTINES[routine](day)]
-    outing = HOUSE if user in GUESTS and day % 3 == 1 else CAFE if n % 2 and day % 4 == 0 else None
+    outing = HOUSE if user in GUESTS and day % 3 == 1 else CAFE if n % 3 and day % 4 == 0 else None
     visits = [(8, STATION), (9, f"work of {user}"), (17, STATION)]
     return [*visits, *([(18, outing)] if outing else []), (21, f"home of {user}")]
 

@@ -84,13 +84,15 @@ def redis_cluster():
 class Worker:
     """A `roamcast worker` process, killed on the way out if it is still running."""
 
-    def __init__(self, kafka, state, namespace, *options, log, hgarn=None):
+    def __init__(self, kafka, state, namespace, *options, log, hgarn=None, cwd=None):
         self.log = Path(log)
         command = [*ROAMCAST, *(["hgarn", "worker", hgarn] if hgarn else ["worker"])]
         command += ["--kafka", kafka, "--state", state]
         command += ["--namespace", namespace, "--session-timeout-s", "4", *map(str, options)]
         with self.log.open("w") as file:
-            self.process = subprocess.Popen(command, stdout=file, stderr=file, cwd=self.log.parent)
+            self.process = subprocess.Popen(
+                command, stdout=file, stderr=file, cwd=cwd or self.log.parent
+            )
 
     def __enter__(self):
         return self

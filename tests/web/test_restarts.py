@@ -1,9 +1,12 @@
 """What `serve` keeps from one start to the next, and its backup."""
 
 import stat
+import sys
 import time
 
 import orjson
+import psutil
+import pytest
 
 from roamcast import Forecaster
 from tests.support.helpers import LYON, days_of, event, roamcast, stay
@@ -25,6 +28,21 @@ def test_a_retried_post_does_not_undo_an_erasure(tmp_path):
         assert not any(b"secret" in file.read_bytes() for file in tmp_path.glob("*.db*"))
         http.post(event(0, user="secret", place="a") | {"time": time.time() + 1})
         assert http.get("/users/secret/forecast")["visit"] == 1
+        http.post(ahead := event(0, user="fast clock", place="a") | {"time": time.time() + 300})
+        http.ask("DELETE", "/users/fast%20clock")
+        assert http.post(ahead)["accepted"] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts a process's written bytes")
+def test_an_erasure_writes_far_less_than_the_state_file_holds(tmp_path):
+    with serving(tmp_path, *QUICK) as http:
+        for first in range(0, 3000, 100):
+            http.post([each for n in range(first, first + 100) for each in days_of(f"user {n}")])
+        http.ask("DELETE", "/users/nobody")  # This empties the write-ahead log.
+        before = (server := psutil.Process(http.process.pid)).io_counters().write_chars
+        assert http.ask("DELETE", "/users/user%207")[0] == 200
+        written = server.io_counters().write_chars - before
+    assert written < max(file.stat().st_size for file in tmp_path.glob("*.db")) / 10
 
 
 def test_tokens_and_named_places_stay_until_they_are_reset(tmp_path):
