@@ -121,6 +121,8 @@ def serve(
     from roamcast.stream.engine.warmup import warm_up
     from roamcast.web.embedded_service import EmbeddedService
 
+    if not Path(state).exists():  # Only a file that exists can remember a token.
+        access.refuse_open_host()
     store = SqliteStore.open(Path(state), settings.visit_rule)
     sources = {name: context.get_parameter_source(name) for name in settings.options}
     given = [name for name, source in sources.items() if not source or source.name != "DEFAULT"]
