@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -62,11 +63,12 @@ def demo(
     from roamcast.state.sqlite import SqliteStore
     from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.messages.encoding import encode
+    from roamcast.traces.external_sort import Trace
     from roamcast.web.demo import live_on, take
     from roamcast.web.embedded_service import EmbeddedService
 
     say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
-    rows, settings = _simulated(users, days, seed, "fixes", 120), Settings(model)
+    rows, settings = Trace(_simulated(users, days, seed, "fixes", 120)).rows, Settings(model)
     service = EmbeddedService(
         EmbeddedEngine(SqliteStore.in_memory(settings.visit_rule), settings, [host_for(settings)])
     )
@@ -130,14 +132,15 @@ def simulate(
     if kind != "fixes" and device != "steady":
         raise RoamcastError("--device goes with --kind fixes")
 
-    from roamcast.simulation.delivery import delivered
+    from roamcast.simulation.delivery import in_delivery_order
     from roamcast.traces import table
-    from roamcast.traces.write import Files
+    from roamcast.traces.write import Files, streamed
 
     with Files().table(out) as write:
-        rows = _simulated(users, days, seed, kind, interval_s, device)
-        write(table.with_dates(delivered(rows, disorder, seed) if disorder else rows))
-    say(f"{len(rows):,} events of {users:,} users written to {out}")
+        people = _simulated(users, days, seed, kind, interval_s, device)
+        n_events, tables = in_delivery_order(people, disorder, seed)
+        write(streamed(map(table.with_dates, tables)))
+    say(f"{n_events:,} events of {users:,} users written to {out}")
 
 
 def _simulated(
@@ -147,24 +150,19 @@ def _simulated(
     kind: Kind,
     interval_s: float | None,
     device: Device = "steady",
-) -> pl.DataFrame:
-    """Return everyone's simulated events as one event table, in time order."""
-    import polars as pl
-
+) -> Iterator[pl.DataFrame]:
+    """Yield an event table for each simulated person."""
     from roamcast.simulation import devices, simulate
-    from roamcast.traces import table
 
     fixes = kind == "fixes"
     if users * days * (devices.daily_rows(device, interval_s) if fixes else 4) > MAX_SIMULATED_ROWS:
         raise RoamcastError(
             f"that is over {MAX_SIMULATED_ROWS:,} rows: use fewer --users or --days"
         )
-    traces = []
     with progress("simulating", users) as advance:
         for life in simulate.lives(users, days, seed):
-            traces.append(
-                devices.reports_of(life, device, interval_s) if fixes else simulate.stays_of(life)
-            )
+            if fixes:
+                yield devices.reports_of(life, device, interval_s)
+            else:
+                yield simulate.stays_of(life).drop(["until"] if kind == "checkins" else [])
             advance(1)
-    rows = table.in_time_order(pl.concat(traces, rechunk=True))
-    return rows.drop("until") if kind == "checkins" else rows

@@ -96,10 +96,11 @@ def evaluate(
         events, rejections = traces.whole(settings)
         with progress("finding visits", None):
             if protocol == "amichi":
-                chosen = amichi_protocol.trial(events, settings, early, day_records)
+                chosen = amichi_protocol.trial(events.rows, settings, early, day_records)
+            elif protocol == "hgarn":
+                chosen = hgarn_protocol.trial(events.rows, settings, early)
             else:
-                prepare = hgarn_protocol.trial if protocol == "hgarn" else stream_trial
-                chosen = prepare(events, settings, early)
+                chosen = stream_trial(events, settings, early)
         chosen.counts.update({f"unread for {reason}": n for reason, n in rejections.unread.items()})
         with progress("forecasting", len(chosen.events)) as advance:
             found = results.evaluate(

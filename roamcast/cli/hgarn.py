@@ -96,7 +96,7 @@ def train(
     from roamcast.training.fit import CHECKPOINT_FILE, Fit
 
     interests = read_points(points) if points else None
-    events, _ = traces.whole(settings)
+    events = traces.whole(settings)[0].rows
     with progress("finding visits", None):
         found = dataset.training_visits(events, settings, hold_out)
         rule = "" if "place" in events and not events["place"].has_nulls() else settings.visit_rule

@@ -16,8 +16,6 @@ from roamcast.models.settings import Settings
 from roamcast.traces.hints import DateOrder, Hints
 
 if TYPE_CHECKING:
-    import polars as pl
-
     from roamcast.traces.external_sort import Trace
     from roamcast.traces.rejections import RejectionLog
     from roamcast.traces.write import Files
@@ -79,8 +77,8 @@ class Traces:
         for example in rejections.examples:
             say(f"skipped {example}")
 
-    def whole(self, settings: Settings) -> tuple[pl.DataFrame, RejectionLog]:
-        """Return all events as one table in memory, with the log of rejected rows.
+    def whole(self, settings: Settings) -> tuple[Trace, RejectionLog]:
+        """Return all events, with the log of rejected rows.
 
         With `--rejected`, the events are also run through an engine with no models, so that the
         file includes the rows that the engine rejects.
@@ -92,7 +90,7 @@ class Traces:
             if self.rejected:
                 for _ in run_engine(Engine(settings, models=[]), trace, rejections):
                     pass
-            return trace.rows, rejections
+            return trace, rejections
 
 
 def _reading(help: str, **more: Any) -> Any:

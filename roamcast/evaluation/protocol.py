@@ -17,6 +17,7 @@ from roamcast.stream.engine.stays import Ledger
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Visit
+from roamcast.traces.external_sort import Trace
 
 # When a forecast is made: on arrival, on departure, or given the next visit's start time.
 Moment = Literal["arrived", "departed", "given"]
@@ -41,7 +42,7 @@ class Trial:
     """A trial holds the events that a protocol replays, and says how their moves are scored.
 
     Attributes:
-        events: The event table to replay.
+        events: The events to replay, which may be on disk.
         settings: The settings with which the engine and the models run.
         visits: The visits in the events, as `visits_in` returns them, with two more columns.
             `scored` says that the move to this visit is scored. `held_out` marks the visits to
@@ -55,7 +56,7 @@ class Trial:
         sampled: Whether a sample of the unscored moves is forecast too, for learning curves.
     """
 
-    events: pl.DataFrame
+    events: pl.DataFrame | Trace
     settings: Settings
     visits: pl.DataFrame
     counts: dict[str, int] = field(default_factory=dict)
@@ -66,7 +67,7 @@ class Trial:
     sampled: bool = False
 
 
-def visits_in(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, Summary]:
+def visits_in(events: pl.DataFrame | Trace, settings: Settings) -> tuple[pl.DataFrame, Summary]:
     """Return each visit that stood, in the order of announcing, and the engine's summary.
 
     A visit's `time` is its start, and `left` is its end if a departure was seen.
@@ -107,7 +108,7 @@ def with_a_third_scored(visits: pl.DataFrame, early: bool) -> pl.DataFrame:
     return visits.with_columns(scored=scored, held_out=third == 2)
 
 
-def stream_trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Trial:
+def stream_trial(events: pl.DataFrame | Trace, settings: Settings, early: bool = False) -> Trial:
     """Return the trial of the `stream` protocol, which filters nothing, as in production.
 
     It scores the last third of each user's visits, or with `early` the middle third.

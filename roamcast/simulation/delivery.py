@@ -1,5 +1,6 @@
 """This module puts events, simulated or real, in the order in which a sender would deliver them."""
 
+from collections.abc import Iterable, Iterator
 from typing import get_args
 
 import numpy as np
@@ -8,6 +9,7 @@ import polars as pl
 from roamcast.models.units import DAY_MS, HOUR_MS
 from roamcast.simulation.names import Disorder
 from roamcast.traces import table
+from roamcast.traces.external_sort import Trace
 
 DISORDERS: tuple[Disorder, ...] = get_args(Disorder)
 # A phone is offline between these hours of the day, when there are stays to lose.
@@ -39,6 +41,23 @@ def delivered(rows: pl.DataFrame, disorder: Disorder, seed: int = 0) -> pl.DataF
     elif disorder == "shuffled":
         order = rng.permutation(order)
     return rows[np.lexsort((order, held.to_numpy(), follows["live"].fill_null(len(rows))))]
+
+
+def in_delivery_order(
+    people: Iterable[pl.DataFrame], disorder: Disorder | None, seed: int
+) -> tuple[int, Iterator[pl.DataFrame]]:
+    """Merge each person's event table in bounded memory, and return the count and the tables.
+
+    Without a `disorder` they come in time order. With one, an event that was held back follows the
+    latest that its sender had delivered before it.
+    """
+    if disorder is None:
+        return len(trace := Trace(people)), iter(trace)
+    trace = Trace(
+        delivered(rows, disorder, seed + n).with_columns(pl.col("time").cum_max(), dated="time")
+        for n, rows in enumerate(people)
+    )
+    return len(trace), (rows.with_columns(time="dated").drop("dated") for rows in trace)
 
 
 def _offline(rows: pl.DataFrame, length_ms: int, rng: np.random.Generator) -> pl.Series:

@@ -7,10 +7,12 @@ import secrets
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import polars as pl
+from polars.io.plugins import register_io_source
 
 from roamcast.models.errors import RoamcastError
 
@@ -76,7 +78,7 @@ class Files:
                 draft.unlink(missing_ok=True)
 
     @contextmanager
-    def table(self, path: Path) -> Iterator[Callable[[pl.DataFrame], None]]:
+    def table(self, path: Path) -> Iterator[Callable[[pl.DataFrame | pl.LazyFrame], None]]:
         """Open `path`, and yield a function that writes one table to it.
 
         Raises `RoamcastError` unless the extension is one of `TABLES`.
@@ -103,6 +105,12 @@ class Files:
                 yield lines
                 lines.flush()
                 _write(layout.scan(lines.name if lines.tell() else None), file, path, layout.point)
+
+
+def streamed(tables: Iterator[pl.DataFrame]) -> pl.LazyFrame:
+    """Return tables of one schema as a lazy frame, to be written once, a table at a time."""
+    first = next(tables, pl.DataFrame())
+    return register_io_source(lambda *_: chain([first], tables), schema=first.schema)
 
 
 def _are_one(path: Path, other: Path) -> bool:

@@ -101,7 +101,10 @@ def test_the_command_writes_a_devices_rows_in_their_order_of_delivery(tmp_path):
     out = tmp_path / "city.parquet"
     options = "simulate", "--users", 2, "--days", 2, "--seed", 4, "--out", out
     roamcast(*options, "--device", "owntracks-android", "--disorder", "shuffled")
-    rows = pl.concat(reports_of(life, "owntracks-android") for life in simulate.lives(2, 2, 4))
-    assert pl.read_parquet(out).equals(table.with_dates(delivered(rows, "shuffled", 4)))
+    written = pl.read_parquet(out)
+    for n, life in enumerate(simulate.lives(2, 2, 4)):
+        expected = delivered(reports_of(life, "owntracks-android"), "shuffled", 4 + n)
+        assert written.filter(user=life[0]).equals(table.with_dates(expected))
+    assert written.select(pl.col("time").cum_max().over("user"))["time"].is_sorted()
     refused = roamcast(*options, "--device", "noisy", "--kind", "stays", fails=True)
     assert "--device goes with --kind fixes" in refused.said
