@@ -80,7 +80,7 @@ def _converted(data: bytes, old_places: Callable[[], tuple[list[str], Array]]) -
         while history.is_full_of_places:
             history.drop_places()
     if history.n_visits:
-        history.places.rows["role"] = roles.judged(history.places.rows, history.visits.rows)
+        roles.judge(history.places.rows, history.visits.rows)
     return codec.encode_history(history)
 
 

@@ -168,7 +168,8 @@ class Crowd:
     def _describe(self, key: int, place: CrowdPlace) -> None:
         """Give a place a row, or describe it afresh if all its visitors had gone."""
         if key not in self._rows:
-            self._rows[key] = self.places.append(0)
+            self._rows[key] = len(self.places)
+            self.places.extend(1)
             self._place_index.add(key, self._rows[key])
             self.spots.append(_DESERTED)
         if self.spots[row := self._rows[key]] is _DESERTED:

@@ -7,7 +7,7 @@ against the role of guest, since only guests make a place public.
 import numpy as np
 
 from roamcast.models.geo import grid
-from roamcast.models.jit import i64, jit, jit_inline
+from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
 from roamcast.models.tables import Array, Row
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -51,7 +51,21 @@ def day_of(time_ms: int, utc_offset_min: int) -> int:
 
 
 @jit
-def judged(places: Array, visits: Array) -> Array:
+def judge(places: Array, visits: Array) -> list[tuple[int, int, int, int]]:
+    """Give each of a user's places its role, and return each change as row, key, old and new."""
+    roles = _roles(places, visits)
+    changes = [
+        (row, i64(place.key), i64(place.role), i64(roles[row]))
+        for row, place in enumerate(places)
+        if place.role != roles[row]
+    ]
+    for row, _, _, role in changes:
+        places[row].role = role
+    return changes
+
+
+@jit_inline_ir
+def _roles(places: Array, visits: Array) -> Array:
     """Return a user's role at each of their places, given their remembered visits."""
     (uses, slept_ms), now_ms = _uses(len(places), visits), visits[-1].since_ms
     is_known = len(visits) >= KNOWN_VISITS and now_ms - visits[0].since_ms >= KNOWN_DAYS * DAY_MS

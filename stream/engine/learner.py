@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
-
 from roamcast.models.crowd import counts
 from roamcast.models.crowd.counts import CountKey, CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
@@ -95,13 +93,10 @@ class Learner:
 
     def _judge_roles(self, history: History) -> None:
         """Decide afresh where a user lives. It takes a night to tell, so once a day is enough."""
-        places, lost, gained = history.places.rows, [], []
-        new = roles.judged(places, history.visits.rows)
-        for row in np.flatnonzero(new != places["role"]).tolist():
-            key, spot = int(places["key"][row]), history.spots[row]
-            lost += counts.of_role(int(places["role"][row]), key, spot)
-            gained += counts.of_role(int(new[row]), key, spot)
-        places["role"] = new
+        lost, gained = [], []
+        for row, key, old, new in roles.judge(history.places.rows, history.visits.rows):
+            lost += counts.of_role(old, key, history.spots[row])
+            gained += counts.of_role(new, key, history.spots[row])
         self._recount(lost, gained)
 
     @contextmanager
