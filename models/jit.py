@@ -58,8 +58,13 @@ def jit_inline_ir[Function: Callable[..., Any]](function: Function) -> Function:
 
 
 def jit_fastmath[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile a function and let its sums be reordered, where the last bit does not matter."""
-    return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"})
+    """Compile a function into each caller, and let its sums be reordered for speed.
+
+    Each copy may order its sums differently. Unless all are inlined, which copy runs depends on
+    whether the code was just compiled or came from the cache. So a compiled function that calls
+    this one, and is called by another, has to be inlined too.
+    """
+    return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"}, forceinline=True)
 
 
 class _Announcer(event.Listener):

@@ -63,7 +63,7 @@ DISCOVERY_FEATURES = feature_dtype(
 )
 
 
-@jit
+@jit_inline
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, haunts: Array
 ) -> tuple[Array, Array]:

@@ -1,10 +1,15 @@
 """The cache of compiled code."""
 
+import os
 import shutil
 import subprocess
 import sys
 
+import polars as pl
+import pytest
+
 from roamcast.models import jit
+from tests.support.helpers import roamcast
 
 CALLER = """
 from package.jit import jit
@@ -28,3 +33,14 @@ def test_an_edit_in_another_file_is_noticed_and_otherwise_the_cache_is_used(tmp_
         return subprocess.check_output(command, cwd=tmp_path).split()
 
     assert list(map(answer_and_hits, (1, 1, 2))) == [[b"1", b"0"], [b"1", b"1"], [b"2", b"0"]]
+
+
+@pytest.mark.exhaustive
+def test_the_run_that_compiles_the_models_gives_the_same_bytes_as_later_ones(
+    tmp_path, public_trace
+):
+    pl.read_parquet(public_trace("foursquare-nyc"))[:70_000].write_parquet(tmp_path / "a.parquet")
+    env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    first, second = (roamcast("replay", tmp_path / "a.parquet", env=env) for _ in range(2))
+    assert "Compiling" in first.said and "Compiling" not in second.said
+    assert first.lines == second.lines
