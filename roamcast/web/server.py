@@ -2,8 +2,9 @@
 
 import errno
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from typing import get_args
 from urllib.parse import urlsplit
@@ -119,7 +120,8 @@ async def listening(app: web.Application, access: Access, or_next: bool) -> Asyn
     try:
         for port in ports:
             try:
-                await web.TCPSite(runner, access.host, port).start()
+                for listener in _listeners(access.host, port):
+                    await web.SockSite(runner, listener).start()
                 break
             except OSError as error:
                 if error.errno != errno.EADDRINUSE or port == ports[-1]:
@@ -131,6 +133,29 @@ async def listening(app: web.Application, access: Access, or_next: bool) -> Asyn
         yield f"http://{f'[{host}]' if ':' in host else host}:{port}"
     finally:
         await runner.cleanup()
+
+
+def _listeners(host: str, port: int) -> list[socket.socket]:
+    """Return a listening socket for each address of a host, or raise `OSError`.
+
+    If two workers bind one port at once, only listening fails, and uvloop would not report that.
+    """
+    found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    listeners, addresses = [], list(dict.fromkeys((each[0], each[4]) for each in found))
+    with ExitStack() as opened:
+        for family, address in addresses:
+            try:
+                listeners.append(opened.enter_context(socket.create_server(address, family=family)))
+            except OSError as error:
+                # A host may have an IPv6 address on a machine that cannot use it.
+                if (
+                    error.errno == errno.EADDRINUSE
+                    or family == socket.AF_INET
+                    or len(addresses) < 2
+                ):
+                    raise
+        opened.pop_all()
+    return listeners
 
 
 def _should_log(record: logging.LogRecord) -> bool:
