@@ -122,6 +122,7 @@ def test_workers_erase_and_expire_users_and_keep_their_claims_and_their_crowd(st
     jobs[0].apply({0: records(days_of("secret") + days_of("b"))}, Monitor())
     claims[0].mark_sent()
     hgarn = store.hgarn.claim(0)
+    work()  # Until its first heartbeat, a partition counts as having no worker.
     forget_while_they_work("unknown")
     hgarn.heartbeat()
     assert places() == [{"cafe", "home of b", "home of secret"}] * 2
