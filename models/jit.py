@@ -11,11 +11,14 @@ from typing import Any, cast
 import numba
 import numpy as np
 from numba.core import event
+from numba.extending import register_jitable
 
 # Compiled code needs these casts. Numba takes a bare float for a double, and gives an integer
 # constant a type of its own, for which it would compile the called function again.
 f32 = cast(Callable[[Any], float], np.float32)
 i64 = cast(Callable[[Any], int], np.int64)
+# With `fastmath`, the order of a sum would depend on whether the code came from the cache.
+_OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
 
 
 @cache
@@ -25,11 +28,9 @@ def _digest_of_sources() -> bytes:
     return sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
-def _compiler[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
-    """Wrap a function for Numba to compile, with a disk cache that any source change expires."""
-    # Unless `fastmath` is stated, a function takes that of whichever caller compiles it first.
-    options = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True} | options
-    dispatcher = numba.njit(**options)(function)
+def jit[Function: Callable[..., Any]](function: Function) -> Function:
+    """Compile a function on first use, and keep the machine code on disk for the next process."""
+    dispatcher = numba.njit(**_OPTIONS, _nrt=True)(function)
     # Numba raises this if no folder can be written. Each process then compiles for itself.
     with suppress(RuntimeError):
         dispatcher.enable_caching()
@@ -39,14 +40,17 @@ def _compiler[Function: Callable[..., Any]](function: Function, **options: Any) 
     return cast(Function, dispatcher)
 
 
-def jit[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile a function on first use, and keep the machine code on disk for the next process."""
-    return _compiler(function)
+def jit_inner[Function: Callable[..., Any]](function: Function) -> Function:
+    """Compile a function for compiled callers only, which takes half as long as `jit` does."""
+    return cast(Function, register_jitable(**_OPTIONS, _nrt=True)(function))
 
 
 def jit_inline[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile a function into each compiled caller, for helpers that cost less than a call."""
-    return _compiler(function, forceinline=True)
+    """Compile a small helper into each compiled caller. A Python caller runs it as plain Python.
+
+    The helper must make no array, since it counts no references. That would cost more than it does.
+    """
+    return cast(Function, register_jitable(**_OPTIONS, _nrt=False, forceinline=True)(function))
 
 
 def jit_inline_ir[Function: Callable[..., Any]](function: Function) -> Function:
@@ -54,17 +58,7 @@ def jit_inline_ir[Function: Callable[..., Any]](function: Function) -> Function:
 
     This saves compile time, since each separately compiled level compiles all below it again.
     """
-    return _compiler(function, inline="always")
-
-
-def jit_fastmath[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile a function into each caller, and let its sums be reordered for speed.
-
-    Each copy may order its sums differently. Unless all are inlined, which copy runs depends on
-    whether the code was just compiled or came from the cache. So a compiled function that calls
-    this one, and is called by another, has to be inlined too.
-    """
-    return _compiler(function, fastmath={"reassoc", "contract", "nsz", "arcp"}, forceinline=True)
+    return cast(Function, numba.njit(inline="always")(function))
 
 
 class _Announcer(event.Listener):

@@ -116,6 +116,24 @@ def _doubled(slots: Array) -> Array:
     return larger
 
 
+@jit_inline
+def argmax(values: Array) -> int:
+    """Return the index of the first highest value. NumPy's takes far longer to compile."""
+    best = 0
+    for i in range(1, len(values)):
+        best = i if values[i] > values[best] else best
+    return best
+
+
+@jit_inline
+def total(values: Array) -> float:
+    """Return the sum of some values. NumPy's takes far longer to compile."""
+    found = 0.0
+    for i in range(len(values)):
+        found += values[i]
+    return found
+
+
 @jit
 def top(scores: Array, k: int) -> Array:
     """Return the indices of the `k` highest scores, best first.

@@ -19,7 +19,7 @@ from roamcast.models.crowd.counts import OF_USERS, VISITORS, CountKey, CrowdCoun
 from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
-from roamcast.models.history.purpose import Ieip, Moments, Stmp, moments_of, variance_from
+from roamcast.models.history.purpose import Ieip, Spread, Stmp
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.tracker import TRACKER
@@ -46,8 +46,8 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     dropped: list[bytes]
     n_visits: int
     n_explorations: int
-    stmp: tuple[bool, int, Moments, Moments]
-    ieip: tuple[int, Moments]
+    stmp: tuple[bool, int, Spread, Spread]
+    ieip: tuple[int, Spread]
     expected: Expectation | None
     presumed: Step | None
     expected_if_presumed: Expectation | None
@@ -80,8 +80,8 @@ def encode_history(history: History) -> bytes:
             encode_dropped(history.dropped),
             history.n_visits,
             history.n_explorations,
-            (stmp.exploring, stmp.run, moments_of(stmp.explore_runs), moments_of(stmp.return_runs)),
-            (ieip.explored_ms, moments_of(ieip.intervals_s)),
+            (stmp.exploring, stmp.run, stmp.explore_runs, stmp.return_runs),
+            (ieip.explored_ms, ieip.intervals_s),
             history.expected,
             history.presumed,
             history.expected_if_presumed,
@@ -108,8 +108,6 @@ def decode_history(data: bytes) -> History:
     stored = _decode_history(read_value("history", data))
     if isinstance(stored, bytes):
         stored = msgspec.msgpack.decode(zlib.decompress(stored), type=_History)
-    exploring, run, explore_runs, return_runs = stored.stmp
-    explored_ms, intervals_s = stored.ieip
     gaps, forgotten_ms, held = stored.late[:3]
     late = LateEvents(Table(np.frombuffer(gaps, GAP)), forgotten_ms, {}, *stored.late[3:])
     for event in held:
@@ -122,8 +120,8 @@ def decode_history(data: bytes) -> History:
         _decode_dropped(stored.dropped),
         stored.n_visits,
         stored.n_explorations,
-        Stmp(exploring, run, variance_from(explore_runs), variance_from(return_runs)),
-        Ieip(explored_ms, variance_from(intervals_s)),
+        Stmp(*stored.stmp),
+        Ieip(*stored.ieip),
         stored.expected,
         stored.presumed,
         stored.expected_if_presumed,

@@ -13,6 +13,7 @@ from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     closeness,
+    length_m,
     loyalty,
     offset_m,
     set_category_features,
@@ -23,8 +24,8 @@ from roamcast.models.adaptive.situation import (
 from roamcast.models.crowd.crowd import LANES, CrowdTables
 from roamcast.models.crowd.tiles import MOST_VISITED, NEWEST, TILE_PLACES, TILE_SIDES_M, tile_key
 from roamcast.models.geo import grid
-from roamcast.models.jit import f32, jit, jit_fastmath, jit_inline, jit_inline_ir
-from roamcast.models.tables import Array, bucket, find, top
+from roamcast.models.jit import f32, i64, jit_inline, jit_inner
+from roamcast.models.tables import Array, bucket, find, top, total
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OPTIONS = 48  # The most places that the network scores.
@@ -33,6 +34,8 @@ HAUNTS = 3
 # The most candidates that the crowd's tiles can supply.
 POOL = TILE_PLACES * (8 * len(TILE_SIDES_M) + 2 * HAUNTS)
 _KINDS = 256  # The number of buckets into which the categories of a user's visits are hashed.
+# The rows of the array `around`, which has a column for each option.
+_EAST, _NORTH, _BLOCK, _DISTRICT, _ROAMS, _NEAREST = range(6)
 DISCOVERY_FEATURES = feature_dtype(
     elsewhere="255 for the option that stands for anywhere else.",
     visitors="Number of users who have visited the place.",
@@ -63,7 +66,7 @@ DISCOVERY_FEATURES = feature_dtype(
 )
 
 
-@jit_inline
+@jit_inner
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, haunts: Array
 ) -> tuple[Array, Array]:
@@ -74,9 +77,9 @@ def options(
     by their popularity, their distance and the crowd's moves to them from here.
     """
     pool, moves_to = _pool(places, crowd, now, haunts[:HAUNTS])
-    east_m, north_m = np.empty(len(pool), np.float32), np.empty(len(pool), np.float32)
-    appeal, pull = np.empty(len(pool), np.float32), np.full(len(pool), 0.002, np.float32)
-    promise = np.empty(len(pool))
+    east_m, north_m = np.zeros(len(pool), np.float32), np.zeros(len(pool), np.float32)
+    appeal, pull = np.zeros(len(pool), np.float32), np.zeros(len(pool), np.float32)
+    promise = np.zeros(len(pool))
     for i, row in enumerate(pool):
         place = crowd.places[row]
         east_m[i], north_m[i] = offset_m(now, place.lat, place.lon)
@@ -90,10 +93,12 @@ def options(
     for haunt in haunts[:HAUNTS]:
         _attract(pull, east_m, north_m, now.east_m[haunt], now.north_m[haunt], f32(0.15))
     for i in range(len(pool)):
-        promise[i] *= appeal[i] * pull[i] + 3 * moves_to[i]
-    best = top(promise, OPTIONS)
-    rows = pool[best]
-    return rows, _describe(places, visits, crowd, now, rows, moves_to[best])
+        promise[i] *= appeal[i] * (0.002 + pull[i]) + 3 * moves_to[i]
+    rows = top(promise, i64(OPTIONS))
+    moves = np.zeros(len(rows))
+    for i, at in enumerate(rows):
+        rows[i], moves[i] = pool[at], moves_to[at]
+    return rows, _describe(places, visits, crowd, now, rows, moves)
 
 
 @jit_inline
@@ -103,27 +108,24 @@ def _recency(ago_ms: int, scale_ms: int) -> float:
     return f32(scale_ms) / f32(scale_ms + abs(ago_ms))
 
 
-@jit
+@jit_inline
 def _attract(
     pull: Array, east_m: Array, north_m: Array, east: float, north: float, mass: float
 ) -> None:
-    """Add up to `mass` to each candidate's `pull`, by how close it is to the point `east, north`.
-
-    This avoids `jit_fastmath`, since a place's pull must not depend on its row by even one bit.
-    """
+    """Add up to `mass` to each candidate's `pull`, by its closeness to the point `east, north`."""
     for i in range(len(pull)):
-        squared_m = (east_m[i] - east) ** 2 + (north_m[i] - north) ** 2
-        pull[i] += mass / (f32(1) + squared_m * f32(400.0**-2))
+        x, y = east_m[i] - east, north_m[i] - north
+        pull[i] += mass / (f32(1) + (x * x + y * y) * f32(400.0**-2))
 
 
-@jit_fastmath
+@jit_inner
 def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> tuple[Array, Array]:
     """Return the crowd's rows of all candidates, and the crowd's moves to each from here.
 
     A candidate is a public place, not among the user's own, that someone has moved to from here
     or that a nearby tile lists. A return counts as a quarter of a move.
     """
-    pool, moves_to = np.empty(len(crowd.moves) + POOL, np.int64), np.zeros(len(crowd.moves) + POOL)
+    pool, moves_to = np.zeros(len(crowd.moves) + POOL, np.int64), np.zeros(len(crowd.moves) + POOL)
     marked = np.zeros(len(crowd.places) // 8 + 1, np.uint8)
     for i in range(len(places)):
         row = find(crowd.place_slots, places[i].key)
@@ -131,7 +133,7 @@ def _pool(places: Array, crowd: CrowdTables, now: Situation, haunts: Array) -> t
             _mark(marked, row)
     n = 0
     for move in crowd.moves:
-        if _is_fresh(crowd, marked, move.target):
+        if crowd.places[move.target].is_public and _mark(marked, move.target):
             pool[n], moves_to[n] = move.target, move.explorations + 0.25 * move.returns
             n += 1
     for side_m in TILE_SIDES_M:
@@ -158,12 +160,6 @@ def _mark(marked: Array, row: int) -> bool:
 
 
 @jit_inline
-def _is_fresh(crowd: CrowdTables, marked: Array, row: int) -> bool:
-    """Tell whether a place is public and not yet marked, and if so mark it."""
-    return bool(crowd.places[row].is_public and _mark(marked, row))
-
-
-@jit_inline_ir
 def _gather(crowd: CrowdTables, key: int, latest: bool, marked: Array, pool: Array, n: int) -> int:
     """Add a tile's most visited places to the `n` in `pool`, and return the new number.
 
@@ -174,20 +170,20 @@ def _gather(crowd: CrowdTables, key: int, latest: bool, marked: Array, pool: Arr
         for by in range(MOST_VISITED, NEWEST + latest):
             for rank in range(TILE_PLACES):
                 row = crowd.tiles[tile, by, rank]
-                if row >= 0 and _is_fresh(crowd, marked, row):
+                if row >= 0 and _mark(marked, row):
                     pool[n] = row
                     n += 1
     return n
 
 
-@jit_fastmath
+@jit_inner
 def _describe(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, rows: Array, moves_to: Array
 ) -> Array:
     """Return `DISCOVERY_FEATURES` for each of the crowd's `rows`, and then for anywhere else."""
     n, east_m, north_m = len(visits), now.east_m, now.north_m
     liked, explored = np.zeros(_KINDS, np.float32), np.zeros(_KINDS, np.float32)
-    frequents, roams = np.zeros((2, len(places) + 1), np.float32)
+    frequents, roams = np.zeros(len(places) + 1, np.float32), np.zeros(len(places) + 1, np.float32)
     steps = np.zeros(32, np.float32)  # These count explorations by the `_octave` of their length.
     explorations = stride = f32(0)
     for i in range(n):
@@ -203,17 +199,31 @@ def _describe(
                 step = _octave(east - east_m[like.origin], north - north_m[like.origin])
                 steps[step] += like.wait
                 stride += like.wait * step
-    all_steps, all_moves = f32(steps.sum()), moves_to.sum()
+    all_steps, all_moves = total(steps), total(moves_to)
     previous = now.past[-1].origin if now.past[-1].origin >= 0 else now.here
     here = find(crowd.place_slots, places[now.here].key)
 
     described: Array = np.zeros(len(rows) + 1, DISCOVERY_FEATURES)
     described[-1].elsewhere = 255
+    stride = 2 ** (stride / (all_steps + 0.1))
     for option in described:
-        option.here_known = now.totals[0].here
+        option.here_known, option.stride = now.totals[0].here, stride
         option.here_visitors = crowd.places[here].visitors if here >= 0 else 0
-        option.stride = 2 ** (stride / (all_steps + 0.1))
         set_moment_features(option, now)
+    # Each of the user's places is weighed against all options at once, which uses vector units.
+    around = np.zeros((6, OPTIONS), np.float32)
+    for i, row in enumerate(rows):
+        place = crowd.places[row]
+        around[_EAST, i], around[_NORTH, i] = offset_m(now, place.lat, place.lon)
+    for j in range(len(places) if len(rows) else 0):
+        own_east, own_north, frequent, roamed = east_m[j], north_m[j], frequents[j], roams[j]
+        for i in range(OPTIONS):
+            east, north = around[_EAST, i] - own_east, around[_NORTH, i] - own_north
+            close, wider = closeness(east, north, 300.0), closeness(east, north, 1500.0)
+            around[_BLOCK, i] += close * frequent
+            around[_DISTRICT, i] += wider * frequent
+            around[_ROAMS, i] += wider * roamed
+            around[_NEAREST, i] += close
     for i, row in enumerate(rows):
         option, place = described[i], crowd.places[row]
         option.visitors = place.visitors
@@ -221,29 +231,21 @@ def _describe(
         option.timely = timeliness(place, now)
         for lane in range(LANES):
             ago_ms = now.time_ms - place.latest_ms[lane]
-            option.hours += 16 * _recency(ago_ms, 3 * HOUR_MS) ** 2
-            option.days += 16 * _recency(ago_ms, 3 * DAY_MS) ** 2
-            option.weeks += 8 * _recency(ago_ms, 30 * DAY_MS) ** 2
+            option.hours += f32(16) * _recency(ago_ms, 3 * HOUR_MS) ** 2
+            option.days += f32(16) * _recency(ago_ms, 3 * DAY_MS) ** 2
+            option.weeks += f32(8) * _recency(ago_ms, 30 * DAY_MS) ** 2
         option.crowd_moves, option.crowd_share = 4 * moves_to[i], share(moves_to[i], all_moves)
 
-        east, north = offset_m(now, place.lat, place.lon)
-        east, north = f32(east), f32(north)
-        option.distance = np.sqrt(east * east + north * north) / 50
+        east, north = around[_EAST, i], around[_NORTH, i]
+        option.distance = length_m(east, north) / 50
         option.speed = option.distance / (now.waited_min + 5)
         option.usual_step = share(steps[_octave(east, north)], all_steps)
         option.on_the_way = 30 * closeness(
             east - east_m[previous], north - north_m[previous], 500.0
         )
-        block = district = roamed = nearest = f32(0)
-        for j in range(len(places)):
-            close = closeness(east - east_m[j], north - north_m[j], 300.0)
-            wider = closeness(east - east_m[j], north - north_m[j], 1500.0)
-            block += close * frequents[j]
-            district += wider * frequents[j]
-            roamed += wider * roams[j]
-            nearest += close
-        option.block, option.district, option.nearest = 8 * block, 2 * district, 8 * nearest
-        option.roams = share(roamed, explorations)
+        option.block, option.district = 8 * around[_BLOCK, i], 2 * around[_DISTRICT, i]
+        option.nearest = 8 * around[_NEAREST, i]
+        option.roams = share(around[_ROAMS, i], explorations)
 
         set_category_features(option, place.category, crowd, now)
         if place.category:

@@ -1,10 +1,11 @@
 """Runs the five networks together, either to make one forecast or to learn from one move."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from roamcast.models.adaptive import discoveries, leave, novelty, returns, zone
+from roamcast.models.adaptive import discoveries, leave, novelty, purpose, returns, zone
 from roamcast.models.adaptive.network import (
     AVERAGE,
     LATEST,
@@ -15,6 +16,7 @@ from roamcast.models.adaptive.network import (
     train_step,
     untrained,
 )
+from roamcast.models.adaptive.purpose import Rhythm
 from roamcast.models.adaptive.situation import (
     AT_ARRIVAL,
     AT_DEPARTURE,
@@ -26,9 +28,10 @@ from roamcast.models.adaptive.situation import (
 from roamcast.models.base import round_down
 from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo import grid
-from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
-from roamcast.models.tables import Array, find, top
+from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir, jit_inner
+from roamcast.models.tables import Array, argmax, find, top, total
 
+type Weights = tuple[Array, ...]  # The fields of `Networks`, then the weights of `purpose`.
 _OPTIONS = (  # The dtype of each network's options, in the order of the fields of `Networks`.
     returns.RETURN_FEATURES,
     novelty.NOVELTY_FEATURES,
@@ -65,96 +68,98 @@ class TrueMove(NamedTuple):
     since_ms: int  # When the visit to the target began.
 
 
+class Request(NamedTuple):
+    """Says what a forecast is asked for."""
+
+    moment: int  # One of `AT_ARRIVAL`, `AT_DEPARTURE` and `AT_GIVEN_TIME`.
+    start_ms: int  # When the next visit begins, if that is given.
+    side_m: int  # The side of the zone.
+    n_places: int  # The most places to rank.
+    may_explore: bool  # Whether places that are new to the user may be among them.
+
+
 @jit
 def forecast(
-    networks: Networks,
+    weights: Weights,
     places: Array,
     visits: Array,
-    crowd: CrowdTables,
-    moment: int,
-    start_ms: int,
-    side_m: int,
+    tables: tuple[Array, ...],
+    rhythm: Rhythm,
+    asked: tuple[int, int, int, int, bool],
 ) -> tuple[float, Array, Array, tuple[float, float, float], tuple[int, int, int]]:
     """Forecast a user's next move with the networks' averaged weights.
+
+    `tables` and `asked` hold the fields of a `CrowdTables` and of a `Request`. Numba takes in plain
+    tuples several times as fast as named ones.
 
     Returns:
         A tuple of five values.
 
-        1. The log-odds that the user explores.
-        2. The options. Each is a row of the user's places, or the complement (~) of a row of the
-           crowd's places, which is negative.
-        3. Each option's probability: given a return for the user's own places, and given an
-           exploration for the crowd's.
+        1. The probability that the user explores.
+        2. The likeliest places, best first. Each is a row of the user's places, or the complement
+           (~) of a row of the crowd's places, which is negative.
+        3. Their probabilities, rounded down.
         4. The best zone's latitude and longitude, and its probability given an exploration.
         5. The `leave.QUANTILES` of the visit's remaining time in milliseconds, which are 0 unless
-           `moment` is `AT_ARRIVAL`.
+           the moment is `AT_ARRIVAL`.
     """
-    now = situate(places, visits, moment, start_ms)
-    own, _, _, p = _own(networks, i64(AVERAGE), places, visits, crowd, now)
+    networks, crowd, request = Networks(*weights[:-1]), CrowdTables(*tables), Request(*asked)
+    now = situate(places, visits, request.moment, request.start_ms)
+    own, _, _, p_own = _own(networks, i64(AVERAGE), places, visits, crowd, now)
     new, _, p_new = _new(networks, i64(AVERAGE), places, visits, crowd, now, own)
-    centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
-    scores = score(networks.zone[AVERAGE], squares).scores
-    best = scores.argmax()
-    lat = min(max(now.lat + centres[best, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
-    lon = (now.lon + centres[best, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
-    square = round(lat, 6), round(lon, 6), round_down(1 / (1 + np.exp(-scores[best])))
+    p_explore = purpose.p_explore(weights[-1], _log_odds(p_own), rhythm)
+    offered = new if request.may_explore else new[:0]
+    best, chances = _ranked(own, p_own, offered, p_new, p_explore, request.n_places)
+
+    centres, scored = _squares(
+        networks, i64(AVERAGE), visits, crowd, now, new, p_new, request.side_m
+    )
+    at = argmax(scored.scores)
+    lat = min(max(now.lat + centres[at, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
+    lon = (now.lon + centres[at, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
+    square = round(lat, 6), round(lon, 6), round_down(_sigmoid(scored.scores[at]))
     left_ms = 0, 0, 0
-    if moment == AT_ARRIVAL:
-        p_span = softmax(score(networks.leave[AVERAGE], leave.options(visits, now)).scores)
-        left_ms = leave.quantiles_ms(p_span, visits, now)
-    p_return = p[:-1].sum()
-    chances = np.concatenate((p[: len(own)] / p_return, p_new[:-1]))
-    return np.log(p[-1] / p_return), np.concatenate((own, ~new)), chances, square, left_ms
-
-
-@jit
-def rank(options: Array, chances: Array, p_explore: float, k: int) -> tuple[Array, Array]:
-    """Return the `k` likeliest options, and their overall probabilities, rounded down.
-
-    `options` and `chances` are as `forecast` returns them. Each chance is multiplied by that of an
-    exploration or of a return, whichever the option would be.
-    """
-    p = np.empty(len(options))
-    for i in range(len(p)):
-        p[i] = chances[i] * (p_explore if options[i] < 0 else 1 - p_explore) * (1 - 1e-6)
-    best = top(p, k)
-    return options[best], np.array([round_down(p[i]) for i in best])
+    if request.moment == AT_ARRIVAL:
+        spans = score(networks.leave[AVERAGE], leave.options(visits, now).view(np.float32))
+        left_ms = leave.quantiles_ms(softmax(spans.scores), visits, now)
+    return p_explore, best, chances, square, left_ms
 
 
 @jit
 def learn(
-    networks: Networks,
+    weights: Weights,
     places: Array,
     visits: Array,
-    crowd: CrowdTables,
+    tables: tuple[Array, ...],
+    rhythm: Rhythm,
     move: TrueMove,
     side_m: int,
-) -> float:
-    """Train the networks in place, by forecasting a move again at each moment and correcting it.
+) -> None:
+    """Train the weights in place, by forecasting a move again at each moment and correcting it.
 
-    The moment of departure is skipped if none was seen. Return the log-odds of exploring that the
-    latest weights gave at the last moment that really occurred: the departure, or else the arrival.
+    The moment of departure is skipped if none was seen. The regression learns at the last moment
+    that really occurred: the departure, or else the arrival.
     """
-    log_odds, live = 0.0, AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
+    networks, crowd = Networks(*weights[:-1]), CrowdTables(*tables)
+    live = AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
     for moment in (AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME):
         if moment == AT_DEPARTURE and live == AT_ARRIVAL:
             continue
         now = situate(places, visits, moment, move.since_ms)
         if moment == AT_ARRIVAL:
-            spans = score(networks.leave[LATEST], leave.options(visits, now))
+            spans = score(networks.leave[LATEST], leave.options(visits, now).view(np.float32))
             train_on_choice(
                 networks.leave, spans, leave.span_of(leave.remaining_ms(visits[-1], move.since_ms))
             )
         own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
         if moment == live:
-            log_odds = np.log(errors[-1] / errors[:-1].sum())
+            purpose.train_step(weights[-1], _log_odds(errors), rhythm, move.explored)
         errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
         train_step(networks.returns, listed, errors[: len(own)])
         train_step(networks.novelty, unlisted, errors[len(own) :])
         # This training step costs the most, so each move takes it at one moment only, in rotation.
         if move.explored and moment == (AT_ARRIVAL, live, AT_GIVEN_TIME)[places[now.here].last % 3]:
             _learn_exploration(networks, places, visits, crowd, now, own, move, side_m)
-    return log_odds
 
 
 @jit_inline_ir
@@ -174,13 +179,12 @@ def _learn_exploration(
         train_on_choice(
             networks.discoveries, scored, _position(new, find(crowd.place_slots, move.key))
         )
-    centres, squares = zone.options(visits, crowd, now, new, p_new, side_m)
-    scored = score(networks.zone[LATEST], squares)
+    centres, scored = _squares(networks, i64(LATEST), visits, crowd, now, new, p_new, side_m)
     east_m, north_m = offset_m(now, move.lat, move.lon)
-    errors = np.empty(len(centres), np.float32)
+    errors = np.zeros(len(centres), np.float32)
     for i in range(len(centres)):
         hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
-        errors[i] = 1 / (1 + np.exp(-scored.scores[i])) - hit
+        errors[i] = _sigmoid(scored.scores[i]) - hit
     train_step(networks.zone, scored, errors)
 
 
@@ -194,9 +198,10 @@ def _own(
     and novelty networks, and the probabilities from one softmax over both.
     """
     rows, options = returns.options(places, visits, crowd, now)
-    listed = score(networks.returns[which], options)
-    unlisted = score(networks.novelty[which], novelty.options(places, visits, crowd, now, rows))
-    return rows, listed, unlisted, softmax(np.concatenate((listed.scores, unlisted.scores)))
+    listed = score(networks.returns[which], options.view(np.float32))
+    others = novelty.options(places, visits, crowd, now, rows)
+    unlisted = score(networks.novelty[which], others.view(np.float32))
+    return rows, listed, unlisted, softmax(_joined(listed.scores, unlisted.scores))
 
 
 @jit_inline_ir
@@ -214,8 +219,63 @@ def _new(
     The last score and the last probability are for anywhere else.
     """
     rows, options = discoveries.options(places, visits, crowd, now, own)
-    scored = score(networks.discoveries[which], options)
+    scored = score(networks.discoveries[which], options.view(np.float32))
     return rows, scored, softmax(scored.scores)
+
+
+@jit_inline_ir
+def _squares(
+    networks: Networks,
+    which: int,
+    visits: Array,
+    crowd: CrowdTables,
+    now: Situation,
+    new: Array,
+    p_new: Array,
+    side_m: int,
+) -> tuple[Array, ForwardPass]:
+    """Return the centres of the squares that could be the zone, and their scores."""
+    centres, options = zone.options(visits, crowd, now, new, p_new, side_m)
+    return centres, score(networks.zone[which], options.view(np.float32))
+
+
+@jit_inner
+def _ranked(
+    own: Array, p_own: Array, new: Array, p_new: Array, p_explore: float, k: int
+) -> tuple[Array, Array]:
+    """Return the `k` likeliest places and their probabilities, as `forecast` does.
+
+    `p_own` and `p_new` are as `_own` and `_new` return them.
+    """
+    p, per_return = np.zeros(len(own) + len(new)), (1 - p_explore) / total(p_own[:-1])
+    for i in range(len(p)):
+        p[i] = per_return * p_own[i] if i < len(own) else p_explore * p_new[i - len(own)]
+    best = top(p, k)
+    chances = np.zeros(len(best))
+    for i, at in enumerate(best):
+        best[i] = own[at] if at < len(own) else ~new[at - len(own)]
+        chances[i] = round_down(p[at] * (1 - 1e-6))  # 32-bit floats may sum to a little over 1.
+    return best, chances
+
+
+@jit_inner
+def _joined(first: Array, second: Array) -> Array:
+    """Concatenate two arrays of scores. NumPy's function takes far longer to compile."""
+    both = np.zeros(len(first) + len(second), np.float32)
+    for i in range(len(both)):
+        both[i] = first[i] if i < len(first) else second[i - len(first)]
+    return both
+
+
+@jit_inline
+def _log_odds(p: Array) -> float:
+    """Return the log-odds of the last of some options, which is that of a new place."""
+    return math.log(p[-1] / total(p[:-1]))
+
+
+@jit_inline
+def _sigmoid(score: float) -> float:
+    return 1 / (1 + math.exp(-score))
 
 
 @jit_inline

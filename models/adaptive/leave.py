@@ -9,7 +9,7 @@ import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import QUICKLY, STEADILY, Situation, share
-from roamcast.models.jit import f32, jit_fastmath, jit_inline
+from roamcast.models.jit import f32, i64, jit_inline, jit_inner
 from roamcast.models.tables import Array, Row
 from roamcast.models.units import DAY_MIN, MINUTE_MS, SECOND_MS
 
@@ -20,7 +20,6 @@ EDGES_MIN = np.array([0, 1, 5, 12, 22, 38, *(int(60 * float(h)) for h in _HOURS.
 # Within a span, an even spread of times weighs as much as this many of the user's own stays.
 EVEN_SPREAD = 3.0
 SPANS = len(EDGES_MIN) - 1
-_SPAN_OF_MINUTE = (EDGES_MIN.searchsorted(np.arange(EDGES_MIN[-2] + 1), "right") - 1).astype("u1")
 _SLOT_MIN = 30  # The times of day at which visits end are counted in slots of this length.
 _SLOTS = DAY_MIN // _SLOT_MIN
 SPAN_FEATURES = feature_dtype(
@@ -53,7 +52,10 @@ SPAN_FEATURES = feature_dtype(
 @jit_inline
 def span_of(remaining_ms: int) -> int:
     """Return the index of the span that holds a remaining time, or else of the nearest span."""
-    return int(_SPAN_OF_MINUTE[min(max(remaining_ms, 0) // MINUTE_MS, len(_SPAN_OF_MINUTE) - 1)])
+    span = 0
+    for i in range(1, SPANS):
+        span += remaining_ms >= EDGES_MIN[i] * MINUTE_MS
+    return span
 
 
 @jit_inline
@@ -66,14 +68,14 @@ def remaining_ms(visit: Row, next_ms: int) -> int:
     return int(stay_ms - visit.unknown_s * SECOND_MS)
 
 
-@jit_fastmath
+@jit_inner
 def options(visits: Array, now: Situation) -> Array:
     """Return `SPAN_FEATURES` for each span. The moment of `now` must be `AT_ARRIVAL`."""
     n, last, past = len(visits), visits[-1], now.past
     spans = np.zeros(SPANS + 1, SPAN_FEATURES)
     totals = spans[SPANS]
-    # These count visits by the time of day at which they ended: all visits, and those here.
-    clocks = np.zeros((2, _SLOTS), np.float32)
+    # These count the visits that ended before each slot of the day: all visits, and those here.
+    clocks = np.zeros((2, _SLOTS + 1))
     for i in range(n - 1):
         visit, like = visits[i], past[i + 1]
         left_ms = remaining_ms(visit, visits[i + 1].since_ms)
@@ -81,21 +83,28 @@ def options(visits: Array, now: Situation) -> Array:
             min(visit.unknown_s, last.unknown_s) + 60,
             max(visit.unknown_s, last.unknown_s) + 60,
         )
-        for option in (spans[span_of(left_ms)], totals):
-            option.slowly += like.weight
-            option.steadily += STEADILY[n - 2 - i]
-            option.quickly += QUICKLY[n - 2 - i]
-            option.place += like.here
-            option.part += like.part
-            option.place_part += like.here * like.part
-            option.category += like.category
-            option.alike += like.weight * f32(visit.explored == last.explored)
-            option.known_alike += like.weight * f32(unknown[0] / unknown[1]) ** 2
+        option, known_alike = spans[span_of(left_ms)], f32(unknown[0]) / f32(unknown[1])
+        option.slowly += like.weight
+        option.steadily += STEADILY[n - 2 - i]
+        option.quickly += QUICKLY[n - 2 - i]
+        option.place += like.here
+        option.part += like.part
+        option.place_part += like.here * like.part
+        option.category += like.category
+        option.alike += like.weight * f32(visit.explored == last.explored)
+        option.known_alike += like.weight * known_alike * known_alike
         totals.stays += like.weight * f32(visit.stay_s >= 0)
         minute = past[i].minute + visit.unknown_s // 60 + max(left_ms, 0) // MINUTE_MS
         slot = minute // _SLOT_MIN % _SLOTS
-        clocks[0, slot] += like.weight
-        clocks[1, slot] += like.here
+        clocks[0, slot + 1] += like.weight
+        clocks[1, slot + 1] += like.here
+    sums = spans.view(np.float32).reshape(SPANS + 1, -1)
+    for i in range(SPANS):
+        for j in range(sums.shape[1]):
+            sums[SPANS, j] += sums[i, j]
+    for slot in range(1, _SLOTS + 1):
+        clocks[0, slot] += clocks[0, slot - 1]
+        clocks[1, slot] += clocks[1, slot - 1]
 
     minute = now.minute + last.unknown_s // 60
     longer, steadily_longer, place_longer = totals.slowly, totals.steadily, totals.place
@@ -118,11 +127,8 @@ def options(visits: Array, now: Situation) -> Array:
         option.known_alike = share(option.known_alike, totals.known_alike)
         first = (minute + start) // _SLOT_MIN
         slots = min((minute + start + width) // _SLOT_MIN - first + 1, _SLOTS)
-        for slot in range(first, first + slots):
-            option.clock += clocks[0, slot % _SLOTS]
-            option.place_clock += clocks[1, slot % _SLOTS]
-        option.clock = 4 * (_SLOTS * option.clock / slots + 4) / (totals.slowly + 4)
-        option.place_clock = 4 * (_SLOTS * option.place_clock / slots + 1) / (totals.place + 1)
+        option.clock = 4 * (_ends_a_day(clocks[0], first, slots) + 4) / (totals.slowly + 4)
+        option.place_clock = 4 * (_ends_a_day(clocks[1], first, slots) + 1) / (totals.place + 1)
         option.start, option.width, option.first = start / 30, width / 30, 15 * (i == 0)
         option.unknown, option.idle = last.unknown_s / 600, now.idle_h
         option.place_known, option.experience = totals.place, totals.slowly / 8
@@ -130,14 +136,22 @@ def options(visits: Array, now: Situation) -> Array:
     return spans[:SPANS]
 
 
-@jit_fastmath
+@jit_inline
+def _ends_a_day(clock: Array, first: int, slots: int) -> float:
+    """Return how many visits would end in a day, at the rate of some slots from `first` on."""
+    start = first % _SLOTS
+    days, end = divmod(start + slots, _SLOTS)
+    return float(_SLOTS * (days * clock[_SLOTS] + clock[end] - clock[start]) / slots)
+
+
+@jit_inner
 def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int]:
     """Return the `QUANTILES` of the remaining time, given the probability `p` of each span.
 
     A quantile that falls in the first span is returned as 0.
     """
     found = np.zeros(len(QUANTILES), np.int64)
-    span, below = 0, 0.0
+    span, below = i64(0), 0.0
     for i, quantile in enumerate(QUANTILES):
         while span < SPANS - 1 and below + p[span] < quantile:
             below += p[span]
@@ -147,14 +161,14 @@ def quantiles_ms(p: Array, visits: Array, now: Situation) -> tuple[int, int, int
     return found[0], found[1], found[2]
 
 
-@jit_fastmath
+@jit_inner
 def _within_s(span: int, quantile: float, visits: Array, now: Situation) -> int:
     """Return the remaining time, in seconds, at a quantile within one span.
 
     A span is too coarse for someone who keeps to a timetable. So the times within it are taken to
     follow the user's earlier stays here, mixed with an even spread.
     """
-    stays = np.empty((len(visits), 2))
+    stays = np.zeros((len(visits), 2))
     n, total = 0, EVEN_SPREAD
     for i in range(len(visits) - 1):
         weight = now.past[i + 1].here

@@ -10,12 +10,13 @@ yes-or-no feature is multiplied by one less than a power of two: 7 is read as 0.
 biases. Other multipliers bring a feature's usual values into the same range.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.jit import f32, jit_fastmath, jit_inline, jit_inline_ir
-from roamcast.models.tables import Array
+from roamcast.models.jit import f32, jit_inline_ir, jit_inner
+from roamcast.models.tables import Array, argmax
 
 HIDDEN = 24  # The number of units in the hidden layer.
 RATE = 0.04  # The learning rate of an untrained network.
@@ -57,49 +58,44 @@ class ForwardPass(NamedTuple):
     """Holds the scores of some options, and the values that a training step needs with them."""
 
     inputs: Array  # The log-scaled features, with a row for each option.
-    hidden: Array  # The hidden layer's values, before negative ones are set to zero.
+    hidden: Array  # The hidden layer's values, with negative ones set to zero.
     scores: Array
 
 
-@jit_inline
+@jit_inner
 def _layers(flat: Array, inputs: int) -> tuple[Array, Array, Array]:
     """Split a row of weights into views of the hidden layer, the output layer and the shortcut."""
     a, b = inputs * HIDDEN, (inputs + 1) * HIDDEN
     return flat[:a].reshape(inputs, HIDDEN), flat[a:b], flat[b:-1]
 
 
-@jit_inline_ir
-def score(weights: Array, options: Array) -> ForwardPass:
-    """Score each option with one row of a network's weights.
+@jit_inner
+def score(weights: Array, features: Array) -> ForwardPass:
+    """Score some options with one row of a network's weights.
 
-    This overwrites `options` with log-scaled features, so do not use that array again.
+    `features` is the options' array, viewed as 32-bit floats. It is overwritten with their
+    log-scaled values, so do not use it again.
     """
-    return _score(weights, options.view(np.float32), len(options))
-
-
-@jit_fastmath
-def _score(weights: Array, x: Array, n: int) -> ForwardPass:
-    inputs = x.reshape(n, -1)
-    for i in range(n):
-        inputs[i, 0] = 63  # The feature `constant` becomes 1 when it is log-scaled below.
-    for i in range(len(x)):
+    width = (len(weights) - 1 - HIDDEN) // (HIDDEN + 1)
+    for i in range(0, len(features), width):
+        features[i] = 63  # The feature `constant` becomes 1 when it is log-scaled below.
+    for i in range(len(features)):
         # Read as an integer, a float's bits approximate its logarithm, at far less cost.
-        bits = np.float32(x[i] + f32(1)).view(np.int32)
-        x[i] = f32(np.int32(bits - _ONE_BITS)) * f32(2.0**-25) - f32(0.5)
-    first, last, shortcut = _layers(weights, inputs.shape[1])
+        bits = np.float32(features[i] + f32(1)).view(np.int32)
+        features[i] = f32(np.int32(bits - _ONE_BITS)) * f32(2.0**-25) - f32(0.5)
+    inputs = features.reshape(len(features) // width, width)
+    first, last, shortcut = _layers(weights, width)
     hidden = inputs @ first
-    scores = np.empty(n, np.float32)
-    for i in range(n):
-        total = f32(0)
-        for j in range(HIDDEN):
-            total += max(hidden[i, j], f32(0)) * last[j]
-        for j in range(len(shortcut)):
-            total += inputs[i, j] * shortcut[j]
-        scores[i] = total
+    units = hidden.reshape(hidden.size)
+    for i in range(len(units)):
+        units[i] = units[i] if units[i] > 0 else f32(0)
+    scores, direct = hidden @ last, inputs @ shortcut
+    for i in range(len(scores)):
+        scores[i] += direct[i]
     return ForwardPass(inputs, hidden, scores)
 
 
-@jit_fastmath
+@jit_inner
 def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
     """Take one step of gradient descent, which changes `network` in place.
 
@@ -110,37 +106,36 @@ def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
     last = _layers(weights, inputs.shape[1])[1]
     gradient = np.zeros(len(weights), np.float32)
     d_first, d_last, d_shortcut = _layers(gradient, inputs.shape[1])
-    d_hidden = np.empty_like(hidden)
+    d_hidden = np.zeros(hidden.shape, np.float32)
     for i in range(len(errors)):
-        for j in range(HIDDEN):
-            active = errors[i] * f32(hidden[i, j] > 0)
-            d_last[j] += active * hidden[i, j]
-            d_hidden[i, j] = active * last[j]
+        error = errors[i]
+        for j in range(len(last)):
+            d_last[j] += error * hidden[i, j]
+            d_hidden[i, j] = error * last[j] * f32(hidden[i, j] > 0)
         for j in range(len(d_shortcut)):
-            d_shortcut[j] += errors[i] * inputs[i, j]
+            d_shortcut[j] += error * inputs[i, j]
     np.dot(inputs.T, d_hidden, d_first)
 
     weights[-1] += 1 if weights[-1] < MAX_STEPS else 1 - AVERAGE_EVERY
-    steps, length = weights[-1], np.sqrt(gradient @ gradient)
-    rate = f32(RATE / np.sqrt(1 + steps / SETTLING_STEPS) / max(1, length / MAX_GRADIENT))
+    steps, length = weights[-1], math.sqrt(gradient @ gradient)
+    rate = f32(RATE / math.sqrt(1 + steps / SETTLING_STEPS) / max(1.0, length / MAX_GRADIENT))
     for i in range(len(weights)):
         weights[i] -= rate * gradient[i]
     if steps % AVERAGE_EVERY == 0:
-        pull = f32(min(AVERAGE_EVERY / (AVERAGED_SHARE * steps), 1))
+        pull = f32(min(AVERAGE_EVERY / (AVERAGED_SHARE * steps), 1.0))
         for i in range(len(weights)):
             average[i] += pull * (weights[i] - average[i])
 
 
-@jit_fastmath
+@jit_inner
 def softmax(scores: Array) -> Array:
     """Turn scores into probabilities that sum to 1."""
-    # With two arrays in the loop, the order of the sum would depend on their addresses.
-    p = scores.copy()
-    highest, total = scores.max(), f32(0)
+    p, highest, total = np.zeros(len(scores), np.float32), scores[argmax(scores)], f32(0)
     for i in range(len(p)):
-        p[i] = np.exp(max(p[i] - highest, f32(-30)))
+        p[i] = math.exp(max(scores[i] - highest, f32(-30)))
         total += p[i]
-    p /= total
+    for i in range(len(p)):
+        p[i] /= total
     return p
 
 

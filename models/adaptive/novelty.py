@@ -15,14 +15,15 @@ from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     closeness,
+    length_m,
     loyalty,
     set_moment_features,
     share,
 )
 from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo.localtime import SATURDAY
-from roamcast.models.jit import f32, jit_fastmath
-from roamcast.models.tables import Array, bucket, find
+from roamcast.models.jit import f32, jit_inline, jit_inner
+from roamcast.models.tables import Array, bucket, find, total
 from roamcast.models.units import DAY_MS, HOUR_MS
 
 OTHER, NEW = 0, 1  # The indices of the two options: an unlisted place, and a new one.
@@ -64,7 +65,7 @@ NOVELTY_FEATURES = feature_dtype(
 )
 
 
-@jit_fastmath
+@jit_inner
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation, listed: Array
 ) -> Array:
@@ -94,7 +95,7 @@ def options(
             option.wait += like.wait
             option.after_alike += after_alike
             option.since_hours = (now.time_ms - visit.since_ms) / HOUR_MS
-    option.steadily = _odds(option.steadily, STEADILY[:n].sum())
+    option.steadily = _odds(option.steadily, total(STEADILY[:n]))
     option.slowly = _odds(option.slowly, totals.weight)
     option.hour = _odds(option.hour, totals.hour)
     option.part = _odds(option.part, totals.part)
@@ -113,7 +114,7 @@ def options(
         option.settled += places[row].visits * closeness(now.east_m[row], now.north_m[row], 5000.0)
     option.once, option.settled = share(option.once, all_visits), share(option.settled, all_visits)
     option.unlisted = len(places) - len(listed)
-    option.away = np.hypot(now.east_m[listed[0]], now.north_m[listed[0]]) / 1000
+    option.away = length_m(now.east_m[listed[0]], now.north_m[listed[0]]) / 1000
     option.experience, option.here_known = n / 8, totals.here
     option.near_known, option.hour_known = totals.near, share(totals.hour, totals.weight)
     option.idle = now.idle_h
@@ -140,7 +141,7 @@ def options(
     return both
 
 
-@jit_fastmath
+@jit_inline
 def _odds(explorations: float, moves: float) -> float:
     """Return 8 times the explorations per return among some moves, smoothed for small counts."""
     return 8 * (explorations + 0.3) / (max(moves - explorations, 0) + 0.6)

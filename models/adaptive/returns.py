@@ -13,6 +13,7 @@ from roamcast.models.adaptive.situation import (
     STEADILY,
     Situation,
     fading,
+    length_m,
     set_category_features,
     set_moment_features,
     share,
@@ -20,7 +21,7 @@ from roamcast.models.adaptive.situation import (
 )
 from roamcast.models.crowd.crowd import CrowdTables
 from roamcast.models.geo.localtime import SATURDAY
-from roamcast.models.jit import f32, jit_fastmath
+from roamcast.models.jit import f32, i64, jit_inner
 from roamcast.models.tables import Array, find, top
 from roamcast.models.units import DAY_MIN, DAY_MS, HOUR_MS
 
@@ -79,7 +80,7 @@ RETURN_FEATURES = feature_dtype(
 )
 
 
-@jit_fastmath
+@jit_inner
 def options(
     places: Array, visits: Array, crowd: CrowdTables, now: Situation
 ) -> tuple[Array, Array]:
@@ -88,22 +89,46 @@ def options(
     A rough score, `promise`, chooses up to `OPTIONS` places and puts the best first.
     """
     past, totals, n = now.past, now.totals[0], len(visits)
-    # The extra last row, at index -1, collects the visits to places that have been dropped.
-    seen = np.zeros(len(places) + 1, RETURN_FEATURES)
-    last_days = np.zeros(len(places) + 1, np.int32)
+    # The extra last entry, at index -1, stands for the places that have been dropped.
+    promise = np.zeros(len(places) + 1)
+    for i in range(n):
+        like = past[i]
+        lately = STEADILY[n - 1 - i] + f32(0.2) * like.weight
+        promise[like.place] += lately + like.part + f32(2) * like.here + like.near
+    rows = top(promise[:-1], i64(OPTIONS))
+    rank = np.zeros(len(places) + 1, np.int32)  # It counts from 1, and is 0 unless chosen.
+    for i in range(len(rows)):
+        rank[rows[i]] = i + 1
+
+    seen = np.zeros(len(rows) + 1, RETURN_FEATURES)  # It is indexed by `rank`.
+    last_days = np.zeros(len(seen), np.int32)
     previous = past[-1].origin
     weekday, next_weekday = now.day % 7, (now.day + 1) % 7
+    in_an_hour = (now.minute + 60) % DAY_MIN
     since_here, left_lately = n, f32(0)
     for i in range(n):
         like, visit = past[i], visits[i]
-        option = seen[like.place]
+        at = rank[like.place]
+        option = seen[at]
+        since_here += 1
+        if like.here:
+            option.here += like.here
+            option.here_lately += LATELY[n - 1 - i]
+            left_lately += LATELY[n - 1 - i]
+            option.here_part += like.part
+            option.second += f32(8) * like.weight * f32(past[i - 1].origin == previous)
+            since_here = 0
+        if like.place == now.here:
+            seen[rank[like.origin]].reverse += like.weight
+        if not at:
+            continue
         ago_days = f32(now.time_ms - visit.since_ms) * f32(1 / DAY_MS)
         option.slowly += like.weight
         option.steadily += STEADILY[n - 1 - i]
         option.quickly += QUICKLY[n - 1 - i]
         option.lately += f32(100) / (f32(25) + ago_days * ago_days)
-        option.days += like.weight * f32(last_days[like.place] != like.day)
-        last_days[like.place] = like.day
+        option.days += like.weight * f32(last_days[at] != like.day)
+        last_days[at] = like.day
         option.hour += like.hour
         option.part += like.part
         option.weekday += like.weekday
@@ -111,43 +136,23 @@ def options(
         option.category += like.category
         option.wait += like.wait
         option.near_wait += like.near * like.wait
-        option.coming += like.weight * SAME_HOUR[abs((now.minute + 60) % DAY_MIN - like.minute)]
+        option.soon_after += like.weight * f32(since_here < 3)
+        option.coming += like.weight * SAME_HOUR[abs(in_an_hour - like.minute)]
         option.today += f32(8 * (like.day == now.day))
         option.hours_ago = ago_days * f32(DAY_MS / HOUR_MS)
         option.first_seen = max(option.first_seen, ago_days)
         option.stay += like.weight * f32(max(visit.stay_s, 0))
         option.month += f32(1800) / (f32(900) + ago_days * ago_days)
         then = like.day % 7
-        still_ahead = like.day != now.day and like.minute > now.minute - 30
-        option.weekly += like.weight * f32(then == weekday and still_ahead)
+        still_ahead = (like.day != now.day) & (like.minute > now.minute - 30)
+        option.weekly += like.weight * f32((then == weekday) & still_ahead)
         option.tomorrow += like.weight * f32(then == next_weekday)
         option.day_kind += like.weight * f32(then >= SATURDAY)
-        since_here += 1
-        if like.here:
-            option.here += like.here
-            option.here_lately += LATELY[n - 1 - i]
-            left_lately += LATELY[n - 1 - i]
-            option.here_part += like.part
-            option.second += 8 * like.weight * (past[i - 1].origin == previous)
-            since_here = 0
-        if since_here < 3:
-            option.soon_after += like.weight
-        if like.place == now.here:
-            seen[like.origin].reverse += like.weight
-
-    promise = np.empty(len(places))
-    for row in range(len(places)):
-        option = seen[row]
-        promise[row] = (
-            option.steadily + 0.2 * option.slowly + option.part + 2 * option.here + option.near
-        )
-    rows = top(promise, OPTIONS)
 
     # Up to this point the features are sums. Most are turned into percentages or scaled below.
-    chosen = np.empty(len(rows), RETURN_FEATURES)
+    chosen = seen[1:]
     late = 16 ** ((now.minute - DAWN_MIN) % DAY_MIN / DAY_MIN) - 1
     for i, row in enumerate(rows):
-        chosen[i] = seen[row]
         option, place = chosen[i], places[row]
         option.visits = place.visits
         option.visits_ago = places[now.here].last - place.last
@@ -177,7 +182,7 @@ def options(
         option.near_wait *= 16
         option.coming *= 8
         option.is_here, option.is_previous = 15 * (row == now.here), 15 * (row == previous)
-        option.distance = np.sqrt(now.east_m[row] ** 2 + now.north_m[row] ** 2) / 200
+        option.distance = length_m(now.east_m[row], now.north_m[row]) / 200
         option.speed = 10 * option.distance / (now.waited_min + 5)
         option.experience, option.here_known = totals.weight / 8, totals.here
         option.idle = now.idle_h
@@ -186,12 +191,12 @@ def options(
     return rows, chosen
 
 
-@jit_fastmath
+@jit_inner
 def _ask_the_crowd(
     places: Array, rows: Array, chosen: Array, crowd: CrowdTables, now: Situation
 ) -> None:
     """Fill in the features of `chosen` that come from the crowd, for the places that it knows."""
-    crowd_rows, moves_to = np.empty(len(rows), np.int32), np.zeros(len(rows), np.int32)
+    crowd_rows, moves_to = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.int32)
     for i, row in enumerate(rows):
         crowd_rows[i] = find(crowd.place_slots, places[row].key)
     for move in crowd.moves:  # A station has thousands, so they are read only once.

@@ -13,6 +13,7 @@ The features of all five networks are built from this. Their definitions use the
 - A yes-or-no feature, such as "15 if…", is otherwise 0. `network.py` explains the multipliers.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from roamcast.models.crowd.crowd import CrowdTables, sequel
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS, SATURDAY, day_and_minute
 from roamcast.models.history.history import KEPT_VISITS, SPARE_VISITS
-from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
+from roamcast.models.jit import f32, i64, jit_inline, jit_inner
 from roamcast.models.tables import Array, Row, bucket
 from roamcast.models.units import DAY_MIN, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -108,16 +109,22 @@ def offset_m(now: Situation, lat: float, lon: float) -> tuple[float, float]:
 
 
 @jit_inline
+def length_m(east_m: float, north_m: float) -> float:
+    """Return the length of an offset."""
+    return math.sqrt(east_m * east_m + north_m * north_m)
+
+
+@jit_inline
 def closeness(east_m: float, north_m: float, scale_m: float) -> float:
     """Return a weight that is 1 at no offset, a quarter at `scale_m`, and little beyond that."""
-    root = f32(1) / (f32(1) + (east_m * east_m + north_m * north_m) * f32(scale_m**-2))
+    root = f32(1) / (f32(1) + (east_m * east_m + north_m * north_m) * f32(1 / (scale_m * scale_m)))
     return root * root
 
 
 @jit_inline
 def share(part: float, of: float) -> float:
     """Return `part` as a percentage of `of`, shrunk towards 0 where `of` is small."""
-    return f32(100) * part / (of + f32(0.5))
+    return f32(100) * f32(part) / (f32(of) + f32(0.5))
 
 
 @jit_inline
@@ -172,7 +179,7 @@ def _moment_ms(before: Row, visit: Row, moment: int) -> int:
     return int(before.since_ms + stay_s * SECOND_MS)
 
 
-@jit_fastmath
+@jit_inner
 def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situation:
     """Work out a user's `Situation` from their tables of places and visits.
 
@@ -186,7 +193,7 @@ def situate(places: Array, visits: Array, moment: int, start_ms: int) -> Situati
     day, minute = day_and_minute(time_ms, last.utc_offset_min)
     here = places[last.place]
     past = np.zeros(n + 1, SIMILARITY)
-    east_m, north_m = np.empty(len(places), np.float32), np.empty(len(places), np.float32)
+    east_m, north_m = np.zeros(len(places), np.float32), np.zeros(len(places), np.float32)
     totals = past[n]
     now = Situation(
         moment,

@@ -19,8 +19,8 @@ from roamcast.models.adaptive.situation import (
     share,
 )
 from roamcast.models.crowd.crowd import CrowdTables
-from roamcast.models.jit import f32, i64, jit_fastmath, jit_inline
-from roamcast.models.tables import Array
+from roamcast.models.jit import f32, jit_inline, jit_inner
+from roamcast.models.tables import Array, argmax
 
 STARTS = 4  # The most squares that are shifted, besides the one that stays centred here.
 # The rows of the array `points`, which has a column for each of the user's places and each of the
@@ -53,7 +53,7 @@ def holds(east_m: float, north_m: float, side_m: int) -> bool:
     return max(abs(east_m), abs(north_m)) <= f32(0.5 * side_m)
 
 
-@jit_fastmath
+@jit_inner
 def options(
     visits: Array, crowd: CrowdTables, now: Situation, discoveries: Array, p: Array, side_m: int
 ) -> tuple[Array, Array]:
@@ -86,34 +86,36 @@ def options(
             is_short = holds(east - east_m[like.origin], north - north_m[like.origin], side_m)
             steps, like_steps = steps + like.wait, like_steps + like.near
             short, like_short = short + like.wait * is_short, like_short + like.near * is_short
-    totals = np.empty(10, np.float32)
-    for weight in range(_EXPLORED, _PLACES):
-        totals[weight] = points[weight].sum()
+    totals = points @ np.ones(len(pull), np.float32)
+    per_explored, per_nearby = f32(0.3 / (totals[_EXPLORED] + 1)), f32(0.3 / (totals[_NEARBY] + 1))
+    per_visited = f32(0.2 / totals[_VISITED])
     for j in range(len(pull)):
         pull[j] = (
-            0.3 * points[_EXPLORED, j] / (totals[_EXPLORED] + 1)
-            + 0.3 * points[_NEARBY, j] / (totals[_NEARBY] + 1)
-            + 0.2 * points[_VISITED, j] / totals[_VISITED]
+            per_explored * points[_EXPLORED, j]
+            + per_nearby * points[_NEARBY, j]
+            + per_visited * points[_VISITED, j]
             + points[_CROWD, j]
         )
     pull[now.here] += 0.3 * (short + 0.5) / (steps + 1)
 
     centres = _centres(east_m, north_m, pull, now.here, side_m)
     described = np.zeros(len(centres), ZONE_FEATURES)
-    inside = np.empty(len(pull), np.float32)
+    inside = np.zeros((len(centres), len(pull)), np.float32)
+    for i in range(len(centres)):
+        east, north = centres[i, 0], centres[i, 1]
+        for j in range(len(pull)):
+            inside[i, j] = holds(east_m[j] - east, north_m[j] - north, side_m)
+    held = inside @ points.T
     for i in range(len(centres)):
         option, east, north = described[i], centres[i, 0], centres[i, 1]
-        for j in range(len(pull)):
-            inside[j] = holds(east_m[j] - east, north_m[j] - north, side_m)
-        option.explored = share(_sum(inside, points[_EXPLORED]), totals[_EXPLORED])
-        option.fresh = share(_sum(inside, points[_FRESH]), totals[_FRESH])
-        option.nearby = share(_sum(inside, points[_NEARBY]), totals[_NEARBY])
-        option.visited = share(_sum(inside, points[_VISITED]), totals[_VISITED])
-        option.recent = share(_sum(inside, points[_RECENT]), totals[_RECENT])
-        option.crowd = 300 * _sum(inside, points[_CROWD])
-        option.places = _sum(inside, points[_PLACES])
+        option.explored = share(held[i, _EXPLORED], totals[_EXPLORED])
+        option.fresh = share(held[i, _FRESH], totals[_FRESH])
+        option.nearby = share(held[i, _NEARBY], totals[_NEARBY])
+        option.visited = share(held[i, _VISITED], totals[_VISITED])
+        option.recent = share(held[i, _RECENT], totals[_RECENT])
+        option.crowd, option.places = 300 * held[i, _CROWD], held[i, _PLACES]
         option.off_centre = 8 * max(abs(east), abs(north)) / side_m
-        option.holds_here = 15 * inside[now.here]
+        option.holds_here = 15 * inside[i, now.here]
         option.short_steps, option.like_steps = share(short, steps), share(like_short, like_steps)
         option.side, option.here_known = side_m / 500, now.totals[0].here
         option.just_explored, option.explorations = 7 * visits[-1].explored, totals[_EXPLORED]
@@ -121,7 +123,7 @@ def options(
     return centres, described
 
 
-@jit_fastmath
+@jit_inner
 def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int) -> Array:
     """Return the centres of the squares, in metres east and north of here.
 
@@ -146,15 +148,7 @@ def _centres(east_m: Array, north_m: Array, pull: Array, here: int, side_m: int)
         centres[i, 0], centres[i, 1] = east, north
         for j in range(len(pull)):
             uncovered[j] *= f32(not holds(east_m[j] - east, north_m[j] - north, side_m))
-        start = i64(uncovered.argmax())
+        start = argmax(uncovered)
         if not uncovered[start]:
             return centres[: i + 1]
     return centres
-
-
-@jit_inline
-def _sum(inside: Array, weights: Array) -> float:
-    total = f32(0)
-    for j in range(len(inside)):
-        total += inside[j] * weights[j]
-    return total

@@ -5,7 +5,7 @@ subtracting the rest erases its user. The numbers are all sums and maxima, so th
 partitions add up in any order.
 """
 
-from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -64,12 +64,21 @@ class CrowdCounts:
             self.latest_ms[key_and_lane] = max(self.latest_ms.get(key_and_lane, 0), time_ms)
 
 
-def of_history(history: History) -> Counter[CountKey]:
-    """Return all that a user adds to the crowd's counts."""
-    counts = Counter(of_visits(history.visits.rows, len(history.visits)))
+def differences(lost: Iterable[CountKey], gained: Iterable[CountKey]) -> dict[CountKey, int]:
+    """Return by how much each count changes, if some are lowered by one and others are raised."""
+    totals: dict[CountKey, int] = {}
+    for count_keys, n in (gained, 1), (lost, -1):
+        for count_key in count_keys:
+            totals[count_key] = totals.get(count_key, 0) + n
+    return {count_key: n for count_key, n in totals.items() if n}
+
+
+def of_history(history: History) -> list[CountKey]:
+    """Return all the counts that a user raises, each as often as they do."""
+    counts = of_visits(history.visits.rows, len(history.visits))
     places = history.places.rows[["key", "role"]].tolist()
     for (key, role), spot in zip(places, history.spots, strict=True):
-        counts.update([(VISITORS, key, 0), *of_role(role, key, spot)])
+        counts += (VISITORS, key, 0), *of_role(role, key, spot)
     return counts
 
 
@@ -77,12 +86,12 @@ def share_of(history: History) -> CrowdCounts:
     """Return all that a user adds to the crowd's counts, with the places that those refer to."""
     places = zip(history.places.rows[["key", "category"]].tolist(), history.spots, strict=True)
     described = {key: CrowdPlace.of(*spot, category) for (key, category), spot in places}
-    return CrowdCounts(described, dict(of_history(history)))
+    return CrowdCounts(described, differences((), of_history(history)))
 
 
 def negated_counts(history: History) -> CrowdCounts:
     """Return negative counts that cancel all that a user has added."""
-    return CrowdCounts(totals={count_key: -n for count_key, n in of_history(history).items()})
+    return CrowdCounts(totals=differences(of_history(history), ()))
 
 
 def of_visits(visits: Array, n: int) -> list[CountKey]:

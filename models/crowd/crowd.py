@@ -88,8 +88,8 @@ class Crowd:
     """Sums the counts of all users, in whatever order they arrive.
 
     The order matters in only two cases. If two sets of counts describe one place differently, the
-    first description is kept. And once the crowd has been thinned to fit its limits, a count may be
-    too low, though never too high.
+    first description is kept in memory. And once the crowd has been thinned to fit its limits, a
+    count may be too low, though never too high.
     """
 
     def __init__(self, hides_homes: bool = True) -> None:
@@ -127,15 +127,20 @@ class Crowd:
         if is_first or key not in self._rows:
             place = CrowdPlace.of(visit.place, visit.lat, visit.lon, category)
             self._describe(key, place)
-            category = int(self.places.rows["category"][self._rows[key]])  # Its first visitor's.
-            added.places[key] = place._replace(category=category)
-        for count_key in counts:
-            added.totals[count_key] = added.totals.get(count_key, 0) + 1
-            self._count(count_key, 1)
+            category = self.places.rows["category"].item(self._rows[key])  # Its first visitor's.
+            added.places[key] = CrowdPlace(*place[:3], category)
+        self.recount(dict.fromkeys(counts, 1), added)
         if visit.explored and self.places.rows["visitors"][self._rows[key]] >= TIMED_VISITORS:
             lane = history.n_visits % LANES
             added.latest_ms[key, lane] = max(added.latest_ms.get((key, lane), 0), visit.since_ms)
             self._note_exploration(self._rows[key], lane, visit.since_ms)
+
+    def recount(self, changes: dict[CountKey, int], added: CrowdCounts) -> None:
+        """Change some counts of known places, both in this crowd and in `added`, for storing."""
+        totals = added.totals
+        for count_key, n in changes.items():
+            totals[count_key] = totals.get(count_key, 0) + n
+            self._count(count_key, n)
 
     def moves_from(self, key: int) -> Array:
         """Return a `MOVE` row for each place that anyone has gone to next from a place.
@@ -145,9 +150,9 @@ class Crowd:
         moves = self._moves.get(key)
         return _NO_MOVES if moves is None else moves.rows
 
-    def tables_from(self, key: int) -> CrowdTables:
-        """Return the crowd's arrays for compiled code, with the moves from the place `key`."""
-        return CrowdTables(
+    def tables_from(self, key: int) -> tuple[Array, ...]:
+        """Return the fields of a `CrowdTables`, with the moves from the place `key`."""
+        return (
             self.places.rows,
             self._place_index.slots,
             self.moves_from(key),
@@ -191,12 +196,11 @@ class Crowd:
             if moves is None:
                 moves = self._moves[a] = Table(_NO_MOVES)
             move, before = (row, n, 0) if kind == RETURNS else (row, 0, n), len(moves.rows)
-            if (left := _add_move(moves.rows, *move)) > before:
+            if (left := _add_move(places, self._sequels, moves.rows, origin, *move)) > before:
                 moves.append(move)
             elif left < before:
                 moves.rows = moves.rows[:left]
             self._n_moves += left - before
-            _count_sequel(places, self._sequels, origin, row, n)
 
     def _count_users(self, row: int, count_key: CountKey, n: int) -> None:
         """Add to a place's visitors, guests or residents, and decide again how it is shown."""
@@ -332,11 +336,21 @@ def _public_rows_near(places: Array, lat: float, lon: float, radius_m: float) ->
 
 
 @jit
-def _add_move(moves: Array, target: int, returns: int, explorations: int) -> int:
-    """Add to the counts of the move to `target`, and return how many rows `moves` should have.
+def _add_move(
+    places: Array,
+    sequels: Array,
+    moves: Array,
+    origin: int,
+    target: int,
+    returns: int,
+    explorations: int,
+) -> int:
+    """Add to the counts of a move, and return how many rows `moves` should have.
 
     That is one more if the move has to be appended, and one fewer if nobody makes it any longer.
     """
+    at = sequel(sequels, places[origin].category, places[target].category)
+    sequels[at] = _plus(sequels[at], returns + explorations)
     for i in range(len(moves)):
         move = moves[i]
         if move.target == target:
@@ -374,12 +388,6 @@ def _add_users(
     elif kind == SURE_GUESTS:
         place.sure_guests = _plus(place.sure_guests, n)
     return int(place.visitors), bool(place.visitors and (_is_no_home(place) or not hides_homes))
-
-
-@jit
-def _count_sequel(places: Array, sequels: Array, origin: int, target: int, n: int) -> None:
-    at = sequel(sequels, places[origin].category, places[target].category)
-    sequels[at] = _plus(sequels[at], n)
 
 
 @jit

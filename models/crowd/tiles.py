@@ -8,8 +8,8 @@ places, in whatever order the counts arrived, so that a restart changes no forec
 import numpy as np
 
 from roamcast.models.geo import grid
-from roamcast.models.jit import jit, jit_inline
-from roamcast.models.tables import Array, Index, Table, find
+from roamcast.models.jit import jit, jit_inline, jit_inner
+from roamcast.models.tables import Array, Index, Table, argmax, find
 
 TILE_SIDES_M = (500, 2000, 8000, 64_000)
 TILE_PLACES = 12  # The length of each of a tile's lists.
@@ -68,7 +68,7 @@ def _demote(places: Array, lists: Array, row: int) -> None:
                     _insert(places, lists[tile], other)
 
 
-@jit
+@jit_inner
 def _insert(places: Array, tile: Array, row: int) -> None:
     """Move a place up to its rank in both lists of a tile."""
     for by in (MOST_VISITED, NEWEST):
@@ -87,4 +87,6 @@ def _insert(places: Array, tile: Array, row: int) -> None:
 def _standing(places: Array, row: int, by: int) -> tuple[int, int]:
     """Return the value by which a place is ranked in the list `by`, with its key to break ties."""
     place = places[row]
-    return (place.visitors if by == MOST_VISITED else place.latest_ms.max()), place.key
+    return (
+        place.visitors if by == MOST_VISITED else place.latest_ms[argmax(place.latest_ms)]
+    ), place.key

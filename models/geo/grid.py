@@ -7,7 +7,7 @@ around it, so no cell straddles the antimeridian and none is a sliver.
 import math
 import re
 
-from roamcast.models.jit import jit_inline
+from roamcast.models.jit import jit, jit_inline
 
 EARTH_RADIUS_M = 6_371_000.0
 M_PER_DEGREE = math.radians(EARTH_RADIUS_M)
@@ -46,7 +46,7 @@ def distance_m(lat: float, lon: float, to_lat: float, to_lon: float, shrink: flo
     return M_PER_DEGREE * math.sqrt(north * north + east * east)
 
 
-@jit_inline
+@jit
 def apart_m(lat: float, lon: float, to_lat: float, to_lon: float) -> float:
     """Return `distance_m` for a caller that has no `shrink` at hand."""
     return distance_m(lat, lon, to_lat, to_lon, shrink_at(lat))
@@ -64,7 +64,7 @@ def _columns(row: int, side_m: int) -> int:
     return max(1, int(360.0 * M_PER_DEGREE * shrink_at(_row_lat(row, side_m)) / side_m + 0.5))
 
 
-@jit_inline
+@jit
 def cell_of(lat: float, lon: float, side_m: int) -> int:
     """Return the id of the cell that holds a point, in the grid whose cells have this side."""
     row = int((lat + 90.0) * M_PER_DEGREE / side_m)
@@ -72,7 +72,7 @@ def cell_of(lat: float, lon: float, side_m: int) -> int:
     return row << _COLUMN_BITS | int((lon + 180.0) / 360.0 * columns) % columns
 
 
-@jit_inline
+@jit
 def centre_of(cell: int, side_m: int) -> tuple[float, float]:
     """Return the latitude and longitude of a cell's centre."""
     row, column = divmod(cell, 1 << _COLUMN_BITS)

@@ -6,8 +6,8 @@ ACM SIGSPATIAL 2021.
 """
 
 import math
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from river import stats
 
@@ -18,32 +18,32 @@ ROUTINER_RATIO, REGULAR_RATIO = 0.2, 0.4
 
 
 Profile = Literal["routiner", "regular", "scouter"]
-type Moments = tuple[float, float, float]  # The count, the mean and the variance.
 
 
-def moments_of(variance: stats.Var) -> Moments:
-    """Return the three numbers that a running variance consists of."""
-    return variance.n, variance.mean.get(), variance.get()
+class Spread(NamedTuple):
+    """Holds the count, the mean and the population variance of some values."""
+
+    n: float = 0.0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def including(self, value: float) -> Spread:
+        """Return the spread of these values and one more."""
+        running, deviation = stats.Var(ddof=0), math.sqrt(self.variance)
+        # river cannot be given a state, but two weighted values have the same mean and variance.
+        if self.n:
+            running.update(self.mean - deviation, self.n / 2)
+            running.update(self.mean + deviation, self.n / 2)
+        running.update(value)
+        return Spread(running.n, running.mean.get(), running.get())
+
+    def is_typical(self, value: float) -> bool:
+        """Tell whether a value lies within one standard deviation of the mean, ends included."""
+        # Whole numbers often fall exactly on an end, where running sums are a rounding error off.
+        return abs(value - self.mean) <= math.sqrt(self.variance) * (1 + 1e-12) + 1e-12
 
 
-def variance_from(moments: Moments) -> stats.Var:
-    """Return a running variance that carries on from these moments."""
-    # There is no public way to do this in river, which is why its version is pinned.
-    return stats.Var._from_state(*moments, ddof=0)
-
-
-def _copied(variance: stats.Var) -> stats.Var:
-    return variance_from(moments_of(variance))
-
-
-def _new_variance() -> stats.Var:
-    return stats.Var(ddof=0)
-
-
-def is_typical(value: float, variance: stats.Var) -> bool:
-    """Tell whether a value lies within one standard deviation of the mean, ends included."""
-    # Whole numbers often fall exactly on an end, where running sums are a rounding error off.
-    return abs(value - variance.mean.get()) <= math.sqrt(variance.get()) * (1 + 1e-12) + 1e-12
+_NO_VALUES = Spread()
 
 
 @dataclass(slots=True)
@@ -56,22 +56,25 @@ class Stmp:
 
     exploring: bool = True  # Whether the current run is one of explorations.
     run: int = 0  # The length of the current run.
-    explore_runs: stats.Var = field(default_factory=_new_variance)
-    return_runs: stats.Var = field(default_factory=_new_variance)
+    explore_runs: Spread = _NO_VALUES
+    return_runs: Spread = _NO_VALUES
 
     @property
-    def finished_runs(self) -> stats.Var:
+    def finished_runs(self) -> Spread:
         """The mean and variance of the lengths of earlier runs of the current kind."""
         return self.explore_runs if self.exploring else self.return_runs
 
     def copy(self) -> Stmp:
         """Return an independent copy."""
-        return Stmp(self.exploring, self.run, _copied(self.explore_runs), _copied(self.return_runs))
+        return Stmp(self.exploring, self.run, self.explore_runs, self.return_runs)
 
     def learn(self, explored: bool) -> None:
         """Extend the current run by one move, or finish it and begin one of the other kind."""
         if self.run and explored != self.exploring:
-            self.finished_runs.update(self.run)
+            if explored:
+                self.return_runs = self.return_runs.including(self.run)
+            else:
+                self.explore_runs = self.explore_runs.including(self.run)
             self.run = 0
         self.exploring = explored
         self.run += 1
@@ -79,7 +82,7 @@ class Stmp:
     def will_explore(self) -> bool:
         """Tell whether the next move should explore. A first run of its kind always goes on."""
         runs = self.finished_runs
-        goes_on = not runs.n or is_typical(self.run, runs)
+        goes_on = not runs.n or runs.is_typical(self.run)
         return self.exploring == goes_on
 
 
@@ -91,22 +94,22 @@ class Ieip:
     """
 
     explored_ms: int = 0  # When the latest exploration began, or 0 before the first.
-    intervals_s: stats.Var = field(default_factory=_new_variance)
+    intervals_s: Spread = _NO_VALUES
 
     def copy(self) -> Ieip:
         """Return an independent copy."""
-        return Ieip(self.explored_ms, _copied(self.intervals_s))
+        return Ieip(self.explored_ms, self.intervals_s)
 
     def learn(self, explored: bool, time_ms: int) -> None:
         """Record the interval since the last exploration, if the move at `time_ms` is another."""
         if explored:
             if self.explored_ms:
-                self.intervals_s.update(self.elapsed_s(time_ms))
+                self.intervals_s = self.intervals_s.including(self.elapsed_s(time_ms))
             self.explored_ms = time_ms
 
     def will_explore(self, time_ms: int) -> bool:
         """Tell whether a move at `time_ms` should explore. With no interval yet, it should not."""
-        return bool(self.intervals_s.n) and is_typical(self.elapsed_s(time_ms), self.intervals_s)
+        return bool(self.intervals_s.n) and self.intervals_s.is_typical(self.elapsed_s(time_ms))
 
     def elapsed_s(self, time_ms: int) -> float:
         """Return the seconds from the latest exploration to `time_ms`."""

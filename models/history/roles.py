@@ -7,7 +7,7 @@ against the role of guest, since only guests make a place public.
 import numpy as np
 
 from roamcast.models.geo import grid
-from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir
+from roamcast.models.jit import i64, jit, jit_inline, jit_inner
 from roamcast.models.tables import Array, Row
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 
@@ -64,7 +64,7 @@ def judge(places: Array, visits: Array) -> list[tuple[int, int, int, int]]:
     return changes
 
 
-@jit_inline_ir
+@jit_inner
 def _roles(places: Array, visits: Array) -> Array:
     """Return a user's role at each of their places, given their remembered visits."""
     (uses, slept_ms), now_ms = _uses(len(places), visits), visits[-1].since_ms
@@ -98,7 +98,7 @@ def _roles(places: Array, visits: Array) -> Array:
     return roles
 
 
-@jit_inline
+@jit_inner
 def _uses(n_places: int, visits: Array) -> tuple[Array, int]:
     """Return a `_USE` row for each place, and when the latest night that was seen began."""
     uses, slept_ms = np.zeros(n_places, _USE), 0

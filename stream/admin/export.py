@@ -100,7 +100,7 @@ def _history(history: History) -> dict[str, Any]:
         "exploring": stmp.exploring,
         "run": stmp.run,
         "explored_ms": ieip.explored_ms,
-        **{k: {"n": s.n, "mean": s.mean.get(), "variance": s.get()} for k, s in spreads.items()},
+        **{name: spread._asdict() for name, spread in spreads.items()},
         "last_forecast": history.expected,
         "pending": [asdict(history.presumed)] if history.presumed else [],
         "pending_forecast": history.expected_if_presumed,

@@ -19,7 +19,7 @@ from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array, distinct
 from roamcast.models.tracking.loop import TICK, Reason, track
-from roamcast.models.tracking.tracker import TIMED, Rules
+from roamcast.models.tracking.tracker import CHANGE, TIMED, Rules
 from roamcast.models.units import SECOND_MS
 from roamcast.state.users import Users
 from roamcast.stream.engine import stays, timers
@@ -194,5 +194,6 @@ def _changes(tracked: Tracked) -> Iterator[Change]:
     events, at = tracked.events, tracked.changes["event"]
     _, _, lat, lon, accuracy_m, _, until_ms, _, offset_min = events.columns
     fields = lat, lon, accuracy_m, until_ms, offset_min, events.place, events.category
-    of_events = zip(*(field[at].tolist() for field in fields), strict=True)
-    return map(Change._make, map(tuple.__add__, tracked.changes.tolist(), of_events, strict=True))
+    # NumPy converts a column several times as fast as it does the same number of rows' fields.
+    columns = [tracked.changes[name] for name in CHANGE.names or ()] + [f[at] for f in fields]
+    return map(Change, *(column.tolist() for column in columns), strict=True)

@@ -1,6 +1,5 @@
 """Entering visits into a history, so that the crowd and the models stay in step with it."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -110,8 +109,4 @@ class Learner:
     def _recount(self, lost: Iterable[CountKey], gained: Iterable[CountKey]) -> None:
         """Lower some of the crowd's counts, and raise others."""
         if self._counts_crowd and (lost or gained):
-            totals = Counter(gained)
-            totals.subtract(lost)
-            difference = CrowdCounts(totals={key: n for key, n in totals.items() if n})
-            self._crowd.absorb(difference)
-            self.added.add(difference)
+            self._crowd.recount(counts.differences(lost, gained), self.added)

@@ -1,8 +1,8 @@
 """Applying each change that a tracker found to its user's history."""
 
 import math
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from roamcast.models.history import amend, locate
@@ -36,7 +36,7 @@ SPARSE_MS = HOUR_MS  # Stays cannot be told from journeys if most fixes are furt
 SHARED_JUMPS = 3  # Jumping back to one stay from far away this often suggests a second device.
 
 
-class Change(NamedTuple):
+class Change(Struct, frozen=True, gc=False):
     """A row of `tracker.CHANGE`, followed by the fields of its event."""
 
     event: int

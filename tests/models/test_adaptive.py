@@ -2,6 +2,7 @@
 
 from datetime import datetime
 
+import numba
 import numpy as np
 import polars as pl
 import pytest
@@ -14,7 +15,7 @@ from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.adaptive.situation import AT_ARRIVAL, situate
 from roamcast.models.base import Query
 from roamcast.models.crowd.counts import CrowdCounts
-from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.crowd.crowd import Crowd, CrowdTables
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
@@ -23,6 +24,10 @@ from roamcast.traces import table
 from tests.support.helpers import START_S, event, metres, run
 
 HOUR, DAY = 60, 24 * 60
+
+
+def compiled(function):
+    return numba.njit(error_model="numpy")(function)
 
 
 def visit(day, hour, hours, place, east_m, **more):
@@ -123,9 +128,10 @@ def test_features_have_the_values_that_their_definitions_give():
     run([*commuting(range(3)), event(3 * DAY + HOUR, 5000, place="work")], engine)
     history = engine.users.histories["u"]
     places, visits = history.places.rows, history.visits.rows
-    crowd, now = engine.crowd.tables_from(history.key), situate(places, visits, AT_ARRIVAL, 0)
+    crowd = CrowdTables(*engine.crowd.tables_from(history.key))
+    now = compiled(situate)(places, visits, AT_ARRIVAL, 0)
 
-    rows, options = returns.options(places, visits, crowd, now)
+    rows, options = compiled(returns.options)(places, visits, crowd, now)
     home, work = (options[rows.tolist().index(history.rows[name])] for name in ("home", "work"))
     assert (home["visits"], work["visits"], home["visits_ago"]) == (3, 4, 1)
     assert (home["is_here"], home["is_previous"], work["is_here"]) == (0, 15, 15)
@@ -134,11 +140,11 @@ def test_features_have_the_values_that_their_definitions_give():
     from_work = sum(0.5 ** (age / 120) for age in (1, 3, 5))
     assert home["here"] == pytest.approx(100 * from_work / (from_work + 0.5))
 
-    other, new = novelty.options(places, visits, crowd, now, rows)
+    other, new = compiled(novelty.options)(places, visits, crowd, now, rows)
     assert (other["is_new"], new["is_new"], new["pace"], new["unlisted"]) == (0, 255, 7, 0)
     assert new["since_hours"] == pytest.approx(2 * 24 + 15)
 
-    spans = leave.options(visits, now)
+    spans = compiled(leave.options)(visits, now)
     assert np.flatnonzero(spans["place"]).tolist() == [leave.span_of(8 * 3_600_000)]
 
 
@@ -181,7 +187,7 @@ def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, ran
 def test_a_step_follows_the_gradient():
     rng, kind = np.random.default_rng(0), network.feature_dtype(a="", b="", c="")
     weights = network.untrained(kind, rng)
-    options = rng.exponential(5, (6, 4)).astype("f4").view(kind).ravel()
+    options = rng.exponential(5, 6 * 4).astype("f4")
 
     def loss(flat):
         return -np.log(network.softmax(network.score(flat, options.copy()).scores)[2])
