@@ -23,7 +23,6 @@ from benchmarks.worker import PERSISTENCE, draining
 from roamcast import Forecaster, Publisher, frames
 from roamcast.models.units import DAY_MS
 from roamcast.simulation import simulate
-from roamcast.stream.engine.stateful import CACHED_TRACKERS
 from roamcast.traces import table
 from tests.support import brokers, servers, writers
 from tests.support.samples import saved
@@ -181,10 +180,6 @@ def _live(rows, path, kafka, state, redis, model):
         over_http(worker.http(), rows)
     with ExitStack() as stack:
         drain("two workers", stack, "two", n, count=2)
-    if (users := rows["user"].n_unique()) > CACHED_TRACKERS:
-        of_command("replay", path, *on("four"))
-        with ExitStack() as stack:
-            drain("worker, --cached-users", stack, "four", n, "--cached-users", 2 * users)
 
 
 def written(folder, rows):

@@ -45,6 +45,8 @@ INPUTS = {
     "10,000 users, check-ins": (10_000, 4, check_ins(6)),
     "100,000 users, 3 fixes": (100_000, 2, gps(10, 3)),
     "1,000,000 users, 3 fixes": (1_000_000, 2, gps(10, 3)),
+    "100,000 users, 3 sparse fixes": (100_000, 2, gps(1200, 3)),
+    "1,000,000 users, 3 sparse fixes": (1_000_000, 2, gps(1200, 3)),
     "100,000 users, a check-in": (100_000, 1, check_ins(1)),
     "1,000,000 users, a check-in": (1_000_000, 1, check_ins(1)),
 }

@@ -70,7 +70,7 @@ def textbook(kafka: str, namespace: str, state: str, records: int) -> None:
 
     def alone(fix: Fix) -> Events:
         time_ms = int(datetime.fromisoformat(fix.time).timestamp() * 1000)
-        numbers = (0, time_ms, fix.lat, fix.lon, fix.accuracy_m, time_ms, 0, np.uint8(0), np.nan)
+        numbers = (0, time_ms, fix.lat, fix.lon, fix.accuracy_m, time_ms, 0, 0, np.nan)
         columns = Columns(*(np.array([number]) for number in numbers))
         return Events([fix.user], columns, np.array([None]), np.array([None]))
 

@@ -12,12 +12,13 @@ import socket
 import sqlite3
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
 import orjson
 import polars as pl
+import psutil
 import uvloop
 from aiohttp import web
 
@@ -100,30 +101,33 @@ def posts(rows):
     return [request("POST", "/locations", body) for body in bodies]
 
 
-def main(folder):
-    lives, forecaster = list(simulate.lives(USERS, DAYS + 1, seed=11)), Forecaster()
-    forecaster.learn_many(pl.concat(simulate.fixes_of(life, 600, 0, NOW_S) for life in lives))
-    forecaster.save(folder / "roamcast.db")
+@contextmanager
+def empty_port(folder):
+    """Run the empty server, and yield its port once it listens."""
     port = servers.free_port()
     empty = multiprocessing.get_context("spawn").Process(target=empty_server, args=(folder, port))
     empty.start()
     try:
-        with servers.serving(folder) as http:
-            ports, until_s = (port, http.port), NOW_S + HOUR_S
-            fleet = pl.concat(simulate.fixes_of(life, 10, NOW_S, until_s) for life in lives)
-            compare("100 fixes, of 100 users", ports, posts(fleet))
-            phones = [simulate.fixes_of(life, 10, until_s, until_s + 2000) for life in lives]
-            compare(
-                "100 fixes, of one user", ports, [each for rows in phones for each in posts(rows)]
-            )
-            paths = [f"/users/{name}/forecast" for name, *_ in lives]
-            compare("a forecast", ports, [request("GET", path) for path in paths] * 10)
-            at = f"?at={simulate.START_MS + (DAYS + 1) * DAY_S * 1000}"
-            compare(
-                "a forecast with ?at=", ports, [request("GET", path + at) for path in paths] * 3
-            )
+        servers.wait_until(psutil.Process(empty.pid).net_connections, "the empty server")
+        yield port
     finally:
         empty.kill()
+
+
+def main(folder):
+    lives, forecaster = list(simulate.lives(USERS, DAYS + 1, seed=11)), Forecaster()
+    forecaster.learn_many(pl.concat(simulate.fixes_of(life, 600, 0, NOW_S) for life in lives))
+    forecaster.save(folder / "roamcast.db")
+    with empty_port(folder) as port, servers.serving(folder) as http:
+        ports, until_s = (port, http.port), NOW_S + HOUR_S
+        fleet = pl.concat(simulate.fixes_of(life, 10, NOW_S, until_s) for life in lives)
+        compare("100 fixes, of 100 users", ports, posts(fleet))
+        phones = [simulate.fixes_of(life, 10, until_s, until_s + 2000) for life in lives]
+        compare("100 fixes, of one user", ports, [each for rows in phones for each in posts(rows)])
+        paths = [f"/users/{name}/forecast" for name, *_ in lives]
+        compare("a forecast", ports, [request("GET", path) for path in paths] * 10)
+        at = f"?at={simulate.START_MS + (DAYS + 1) * DAY_S * 1000}"
+        compare("a forecast with ?at=", ports, [request("GET", path + at) for path in paths] * 3)
 
 
 if __name__ == "__main__":

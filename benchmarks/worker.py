@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import uvloop
 
-from benchmarks import workloads
+from benchmarks import web, workloads
 from benchmarks.latency import latencies_ms
 from tests.support import brokers, servers
 
@@ -100,6 +100,15 @@ class Bench:
             print(f"{name:10} p50 {p50:6.1f} ms   p99 {p99:6.1f} ms   of {len(sample):,}")
         print(f"p99 is {np.percentile(ours, 99) / np.percentile(echo, 99):.2f}× the echo's")
 
+    def forecasts_over_http(self):
+        print("\nA forecast from a worker, for each of 3,000 users in turn")
+        users = self.city.workloads["sparse"]["user"].unique(maintain_order=True)[:3000]
+        namespace = self.prepare("http", self.city.workloads["check-ins"][:1000])
+        with self.worker(namespace) as worker, web.empty_port(self.folder) as port:
+            servers.wait_until(lambda: servers.applied(self.state, namespace) >= 1000, namespace)
+            requests = [web.request("GET", f"/users/{user}/forecast") for user in users]
+            web.compare("a forecast", (port, worker.http().port), requests * 3)
+
     def run(self):
         print("workload       events  events/forecast  events/CPU s   events/s  Redis CPU µs/event")
         rates, namespaces = {}, {}
@@ -119,6 +128,7 @@ class Bench:
                 f"{name:10} {rate:>10,.0f} fixes/CPU s; roamcast is {per_cpu_s / rate:,.1f}× that"
             )
         self.latency(per_s / 2)
+        self.forecasts_over_http()
 
 
 def main():

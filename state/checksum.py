@@ -10,6 +10,7 @@ from zlib import crc32
 from roamcast.models.errors import RoamcastError
 from roamcast.state.formats import FORMAT
 
+CRC_BYTES = 4
 # Seeds that differed in a few bits would let as few flipped bits pass for another format. Later
 # formats are among them, so that their values are refused by name and not taken for damaged ones.
 _SEEDS = {1: 1} | {n: crc32(b"roamcast format %d" % n) for n in range(2, FORMAT + 16)}
@@ -28,13 +29,13 @@ class CorruptState(RoamcastError):
 
 def add_crc(data: bytes) -> bytes:
     """Return data of the current format with its checksum, ready to be stored."""
-    return data + crc32(data, _SEEDS[FORMAT]).to_bytes(4, "little")
+    return data + crc32(data, _SEEDS[FORMAT]).to_bytes(CRC_BYTES, "little")
 
 
 def verify_crc(value: bytes) -> tuple[int, bytes]:
     """Return a stored value's format and its data, or raise `CorruptState`."""
-    data, crc = value[:-4], value[-4:]
+    data, crc = value[:-CRC_BYTES], value[-CRC_BYTES:]
     for version, seed in _CURRENT_FIRST:
-        if crc32(data, seed).to_bytes(4, "little") == crc:
+        if crc32(data, seed).to_bytes(CRC_BYTES, "little") == crc:
             return version, data
     raise CorruptState

@@ -15,8 +15,9 @@ from roamcast.state import codec
 from roamcast.state.store import Commit, Store, UserStore
 from roamcast.state.users import UNKNOWN, Users
 
-# A journal of this size is replaced by a checkpoint.
-JOURNAL_BYTES = 8 << 20
+# A journal is replaced by a checkpoint once it has this size, and this many entries for each user
+# in memory. A checkpoint writes each user by themselves, so more users must make it rarer.
+JOURNAL_BYTES, JOURNAL_ROUNDS = 8 << 20, 2
 
 
 class TrackerCache:
@@ -25,12 +26,9 @@ class TrackerCache:
     Creating it reads the whole journal, since a user's entry there cannot be found on its own.
     """
 
-    def __init__(self, stored: UserStore, users: Users, journal_scale: float = 1) -> None:
-        """Read the store's journal into `users`.
-
-        The journal may grow to `journal_scale` times `JOURNAL_BYTES` before a checkpoint.
-        """
-        self._stored, self._users, self._journal_scale = stored, users, journal_scale
+    def __init__(self, stored: UserStore, users: Users) -> None:
+        """Read the store's journal into `users`."""
+        self._stored, self._users = stored, users
         journal = stored.journal()
         self._journal_bytes = sum(map(len, journal))
         self._journaled = [codec.decode_trackers(users, data) for data in journal]
@@ -48,7 +46,7 @@ class TrackerCache:
         """Return the slot of each user's tracker, which is read or created if need be."""
         loaded, self._loaded = self._loaded, None
         slots = loaded[1] if loaded and loaded[0] is names else self._users.find(names)
-        if np.count_nonzero(slots == UNKNOWN):
+        if len((slots == UNKNOWN).nonzero()[0]):
             self._load(names, slots)
             self._users.admit_unknown(names, slots)
         self._absent.clear()
@@ -58,7 +56,8 @@ class TrackerCache:
         """Put changed trackers into a commit, and empty the cache if it is over `max_cached`."""
         self._journaled.append(slots)
         is_full = len(self._users.names) > max_cached + self.n_kept
-        if is_full or self._journal_bytes >= JOURNAL_BYTES * self._journal_scale:
+        most_bytes = max(JOURNAL_BYTES, JOURNAL_ROUNDS * self._users.trackers.rows.nbytes)
+        if is_full or self._journal_bytes >= most_bytes:
             self.checkpoint(commit)
         else:
             commit.packed_trackers = codec.encode_trackers(self._users, slots)

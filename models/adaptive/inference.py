@@ -42,7 +42,7 @@ _OPTIONS = (  # The dtype of each network's options, in the order of the fields 
 
 
 class Networks(NamedTuple):
-    """Holds the weights of the five networks, each named after the module of its options."""
+    """Holds an array for each of the five networks, which are named after their modules."""
 
     returns: Array
     novelty: Array
@@ -128,6 +128,7 @@ def forecast(
 @jit
 def learn(
     weights: Weights,
+    whitening: Networks,
     places: Array,
     visits: Array,
     tables: tuple[Array, ...],
@@ -138,7 +139,8 @@ def learn(
     """Train the weights in place, by forecasting a move again at each moment and correcting it.
 
     The moment of departure is skipped if none was seen. The regression learns at the last moment
-    that really occurred: the departure, or else the arrival.
+    that really occurred: the departure, or else the arrival. `whitening` holds each network's
+    matrix for `train_step`.
     """
     networks, crowd = Networks(*weights[:-1]), CrowdTables(*tables)
     live = AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
@@ -149,22 +151,26 @@ def learn(
         if moment == AT_ARRIVAL:
             spans = score(networks.leave[LATEST], leave.options(visits, now).view(np.float32))
             train_on_choice(
-                networks.leave, spans, leave.span_of(leave.remaining_ms(visits[-1], move.since_ms))
+                networks.leave,
+                whitening.leave,
+                spans,
+                leave.span_of(leave.remaining_ms(visits[-1], move.since_ms)),
             )
         own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
         if moment == live:
             purpose.train_step(weights[-1], _log_odds(errors), rhythm, move.explored)
         errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
-        train_step(networks.returns, listed, errors[: len(own)])
-        train_step(networks.novelty, unlisted, errors[len(own) :])
+        train_step(networks.returns, whitening.returns, listed, errors[: len(own)])
+        train_step(networks.novelty, whitening.novelty, unlisted, errors[len(own) :])
         # This training step costs the most, so each move takes it at one moment only, in rotation.
         if move.explored and moment == (AT_ARRIVAL, live, AT_GIVEN_TIME)[places[now.here].last % 3]:
-            _learn_exploration(networks, places, visits, crowd, now, own, move, side_m)
+            _learn_exploration(networks, whitening, places, visits, crowd, now, own, move, side_m)
 
 
 @jit_inline_ir
 def _learn_exploration(
     networks: Networks,
+    whitening: Networks,
     places: Array,
     visits: Array,
     crowd: CrowdTables,
@@ -177,7 +183,10 @@ def _learn_exploration(
     new, scored, p_new = _new(networks, i64(LATEST), places, visits, crowd, now, own)
     if len(new):
         train_on_choice(
-            networks.discoveries, scored, _position(new, find(crowd.place_slots, move.key))
+            networks.discoveries,
+            whitening.discoveries,
+            scored,
+            _position(new, find(crowd.place_slots, move.key)),
         )
     centres, scored = _squares(networks, i64(LATEST), visits, crowd, now, new, p_new, side_m)
     east_m, north_m = offset_m(now, move.lat, move.lon)
@@ -185,7 +194,7 @@ def _learn_exploration(
     for i in range(len(centres)):
         hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
         errors[i] = _sigmoid(scored.scores[i]) - hit
-    train_step(networks.zone, scored, errors)
+    train_step(networks.zone, whitening.zone, scored, errors)
 
 
 @jit_inline_ir

@@ -13,7 +13,7 @@ import numpy as np
 
 from roamcast.models.adaptive import inference, purpose
 from roamcast.models.adaptive.inference import Networks, TrueMove
-from roamcast.models.adaptive.network import LATEST
+from roamcast.models.adaptive.network import LATEST, SETTLED_STEPS
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
@@ -22,10 +22,9 @@ from roamcast.models.units import HOUR_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
 FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # A user who moves more often than this is not learned.
-# Past this many training steps, of which a move gives two or three, the weights have settled. They
-# then learn from a falling share of the moves, but never from less than `LEAST_SHARE`.
-SETTLED_STEPS, LEAST_SHARE = 30_000, 1 / 8
-STARTING_WEIGHTS = "start.npz"
+# Settled weights learn from a falling share of the moves, but never from less than this.
+LEAST_SHARE = 1 / 4
+STARTING_WEIGHTS, WHITENING = "start.npz", "whitening.npz"
 
 # The multiples of this number spread evenly between 0 and 1, and keep step with no routine.
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
@@ -42,7 +41,9 @@ class Adaptive(Model):
 
     def __init__(self, networks: Networks | None = None) -> None:
         """Start from `networks`, which it trains in place, or else from the shipped weights."""
-        self._hold(networks or Networks(*map(np.copy, _starting_networks())), {"networks": 1.0})
+        self._hold(
+            networks or Networks(*map(np.copy, _shipped(STARTING_WEIGHTS))), {"networks": 1.0}
+        )
 
     def predict_one(self, context: Context, query: Query) -> Prediction:
         """Forecast the places, the chance of exploring, the zone and the time of leaving."""
@@ -80,6 +81,7 @@ class Adaptive(Model):
         row = history.rows.get(arrival.place, -1)
         inference.learn(
             self._weights,
+            _shipped(WHITENING),
             history.places.rows,
             history.visits.rows,
             crowd.tables_from(history.key),
@@ -100,7 +102,7 @@ class Adaptive(Model):
         """Replace all weights with those that `dump` returned."""
         networks, regression = _decode_state(data)
         # Compiled loops trust their indices, so weights for other features must not reach them.
-        sizes = [network.nbytes for network in _starting_networks()]
+        sizes = [network.nbytes for network in _shipped(STARTING_WEIGHTS)]
         if version != self.state_version or list(map(len, networks)) != sizes:
             raise ValueError(f"the stored weights of version {version} are for other features")
         arrays = (np.frombuffer(network, "<f4").reshape(2, -1) for network in networks)
@@ -119,8 +121,8 @@ class Adaptive(Model):
 
 
 @cache
-def _starting_networks() -> Networks:
-    with files(__package__).joinpath(STARTING_WEIGHTS).open("rb") as file:
+def _shipped(name: str) -> Networks:
+    with files(__package__).joinpath(name).open("rb") as file:
         return Networks(**np.load(file))
 
 

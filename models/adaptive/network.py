@@ -20,9 +20,13 @@ from roamcast.models.tables import Array, argmax
 
 HIDDEN = 24  # The number of units in the hidden layer.
 RATE = 0.04  # The learning rate of an untrained network.
-SETTLING_STEPS = 1000  # The learning rate is divided by sqrt(1 + steps / SETTLING_STEPS).
+SLOWING_STEPS = 1000  # The learning rate is divided by sqrt(1 + steps / SLOWING_STEPS).
 AVERAGED_SHARE = 1 / 8  # The averaged weights reflect about this share of the steps so far.
 AVERAGE_EVERY = 16  # The number of training steps between two updates of the averaged weights.
+# After this many steps a network has settled. Its gradient is then whitened: shortened along the
+# directions in which features rise and fall together, and lengthened along the others. That makes
+# up for the moves that it no longer learns from. Before then, whitening gains nothing.
+SETTLED_STEPS = 30_000
 MAX_STEPS = 1_000_000  # Steps are counted no further than this, so a network never stops adapting.
 MAX_GRADIENT = 20.0  # A longer gradient is scaled down to this length.
 
@@ -96,13 +100,16 @@ def score(weights: Array, features: Array) -> ForwardPass:
 
 
 @jit_inner
-def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
+def train_step(network: Array, whitening: Array, scored: ForwardPass, errors: Array) -> None:
     """Take one step of gradient descent, which changes `network` in place.
 
-    `errors` holds the gradient of the loss with respect to each score in `scored`.
+    `errors` holds the gradient of the loss with respect to each score in `scored`. `whitening` is
+    the matrix for this network that `scripts/whiten.py` made.
     """
     inputs, hidden, _ = scored
     weights, average = network[LATEST], network[AVERAGE]
+    if weights[-1] > SETTLED_STEPS:
+        inputs = inputs @ whitening
     last = _layers(weights, inputs.shape[1])[1]
     gradient = np.zeros(len(weights), np.float32)
     d_first, d_last, d_shortcut = _layers(gradient, inputs.shape[1])
@@ -118,7 +125,7 @@ def train_step(network: Array, scored: ForwardPass, errors: Array) -> None:
 
     weights[-1] += 1 if weights[-1] < MAX_STEPS else 1 - AVERAGE_EVERY
     steps, length = weights[-1], math.sqrt(gradient @ gradient)
-    rate = f32(RATE / math.sqrt(1 + steps / SETTLING_STEPS) / max(1.0, length / MAX_GRADIENT))
+    rate = f32(RATE / math.sqrt(1 + steps / SLOWING_STEPS) / max(1.0, length / MAX_GRADIENT))
     for i in range(len(weights)):
         weights[i] -= rate * gradient[i]
     if steps % AVERAGE_EVERY == 0:
@@ -140,8 +147,8 @@ def softmax(scores: Array) -> Array:
 
 
 @jit_inline_ir
-def train_on_choice(network: Array, scored: ForwardPass, chosen: int) -> None:
+def train_on_choice(network: Array, whitening: Array, scored: ForwardPass, chosen: int) -> None:
     """Take a training step towards the option at index `chosen`, the one that came true."""
     errors = softmax(scored.scores)
     errors[chosen] -= 1
-    train_step(network, scored, errors)
+    train_step(network, whitening, scored, errors)

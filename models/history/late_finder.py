@@ -41,12 +41,12 @@ class LateFinder:
         times_ms, lats, lons, _, accuracies_m, *_, offsets_min = zip(*run, strict=True)
         zeros, rows = np.zeros(len(run), np.int64), np.zeros(1, TRACKER)
         times, lat, lon = np.array(times_ms), np.array(lats), np.array(lons)
-        offset_min, kinds = np.array(offsets_min, float), zeros.astype(np.uint8)
+        offset_min = np.array(offsets_min, float)
         events = Columns(
-            zeros, times, lat, lon, np.array(accuracies_m), times, zeros, kinds, offset_min
+            zeros, times, lat, lon, np.array(accuracies_m), times, zeros, zeros, offset_min
         )
         rows["device"], named = self.device, self._settings.places
-        reasons, changes = track(
+        reasons, changes, _ = track(
             events, zeros, rows, self._rules, named.keys_at(lat, lon) if named else None
         )
         self.device = rows["device"].item(0)

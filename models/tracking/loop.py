@@ -4,7 +4,7 @@ It touches only trackers. Whatever concerns a user's history comes out as a `CHA
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,7 +45,10 @@ class Reason(IntEnum):
 
 
 class Columns(NamedTuple):
-    """Holds the numeric fields of a batch of events, as one array for each field."""
+    """Holds the numeric fields of a batch of events, as one array for each field.
+
+    The arrays must be writable and of 64-bit numbers, or Numba would compile `track` again.
+    """
 
     user: Array  # An index into the batch's list of users.
     time_ms: Array  # The event's time, which is negative if it could not be read.
@@ -54,43 +57,31 @@ class Columns(NamedTuple):
     accuracy_m: Array  # The fix's accuracy, which is NaN or at most 0 if it is unknown.
     received_ms: Array  # When the event was received.
     until_ms: Array  # The end of a known stay: 0 if absent, and negative if it could not be read.
-    kind: Array  # `VISIT` if the event names its place, and else `FIX` or `TICK`, as bytes.
+    kind: Array  # `VISIT` if the event names its place, and else `FIX` or `TICK`.
     utc_offset_min: Array  # The offset of local time, which is NaN if it is unknown.
 
 
 def track(
     events: Columns, slots: Array, trackers: Array, rules: Rules, areas: Array | None = None
-) -> tuple[Array, Array]:
+) -> tuple[Array, Array, int]:
     """Run events through their users' trackers, which are updated in place.
 
     `slots` maps each of the batch's users to a row of `trackers`, and `areas` gives the key of the
     named area that holds each event. Return each event's `Reason`, which is `NONE` if it was
-    accepted, and the `CHANGE` rows for the users' histories.
+    accepted, the `CHANGE` rows for the users' histories, and how many users had their first event.
     """
     reasons = np.zeros(len(events.user), np.uint8)
     areas = np.zeros(len(reasons), np.int32) if areas is None else areas
     # Only the pages that are written use memory.
     changes = np.zeros(_CHANGES_PER_EVENT * len(reasons) + 1, CHANGE)
-    by_slot = _read_only(events._replace(user=slots.take(events.user)))
-    n = _track(by_slot, areas, trackers, rules, reasons, changes)
-    return reasons, changes[:n]
-
-
-def screen(events: Columns) -> Array:
-    """Return the `Reason` that each event alone shows, which is `NONE` if it is sound."""
-    return _screen_all(_read_only(events))
-
-
-def _read_only(events: Columns) -> Columns:
-    """Numba compiles once for writable arrays, and again for each mix with read-only ones."""
-    views = [column.view() for column in events]
-    for view in views:
-        view.setflags(write=False)
-    return Columns(*views)
+    # Numba takes in a plain tuple several times as fast as a named one.
+    n, new_users = _track(tuple(events), slots, areas, trackers, tuple(rules), reasons, changes)
+    return reasons, changes[:n], new_users
 
 
 @jit
-def _screen_all(events: Columns) -> Array:
+def screen(events: Columns) -> Array:
+    """Return the `Reason` that each event alone shows, which is `NONE` if it is sound."""
     reasons = np.zeros(len(events.user), np.uint8)
     for i in range(len(reasons)):
         fix = Fix(events.time_ms[i], events.lat[i], events.lon[i], 0.0, 0)
@@ -100,18 +91,19 @@ def _screen_all(events: Columns) -> Array:
 
 @jit
 def _track(
-    events: Columns,
+    events: tuple[Array, ...],
+    slots: Array,
     areas: Array,
     trackers: Array,
-    rules: Rules,
+    settings: tuple[Any, ...],
     reasons: Array,
     changes: Array,
-) -> int:
-    """Fill in `reasons` and `changes`, and return the number of changes. Each user is a slot."""
-    slots, times_ms, lats, lons, accuracies_m, receipts_ms, untils_ms, kinds, offsets_min = events
-    n = 0
-    for i in range(len(slots)):
-        slot, received_ms = slots[i], receipts_ms[i]
+) -> tuple[int, int]:
+    """Fill in `reasons` and `changes`, and return the numbers of changes and of new users."""
+    users, times_ms, lats, lons, accuracies_m, receipts_ms, untils_ms, kinds, offsets_min = events
+    rules, n, new_users = Rules(*settings), 0, 0
+    for i in range(len(users)):
+        slot, received_ms = slots[users[i]], receipts_ms[i]
         tracker = trackers[slot]  # This is a view, not a copy.
         accuracy_m = accuracies_m[i] if accuracies_m[i] > 0 else 0.0
         fix = Fix(times_ms[i], lats[i], lons[i], accuracy_m, int(areas[i]))
@@ -155,6 +147,7 @@ def _track(
                 n += 1
                 change = changes[n]
             _follow(tracker, fix, step_m, is_visit, untils_ms[i], rules, change)
+            new_users += not tracker.events
             clock.advance(tracker, fix, is_visit, received_ms)
             tracker.has_offset = not np.isnan(offsets_min[i])
             tracker.utc_offset_min = int(offsets_min[i]) if tracker.has_offset else 0
@@ -164,7 +157,7 @@ def _track(
         if change.flags:
             _stamp(change, tracker, i, slot, fix.time_ms)
             n += 1
-    return n
+    return n, new_users
 
 
 @jit_inline

@@ -98,21 +98,19 @@ def to_events(rows: pl.DataFrame, received_ms: int) -> Events:
     def column(name: str, absent: float | None) -> Array:
         if name not in rows:
             return _filled(absent)[: len(rows)]
-        return (rows[name].fill_null(0) if name == "until" else rows[name]).to_numpy()
+        return (rows[name].fill_null(0) if name == "until" else rows[name]).to_numpy(writable=True)
 
     users, user = factorise(rows["user"])
-    names_place = (
-        rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", False)
-    )
+    names_place = rows["place"].is_not_null().to_numpy() if "place" in rows else column("place", 0)
     columns = Columns(
         user,
-        time_ms=rows["time"].to_numpy(),
-        lat=rows["lat"].to_numpy(),
-        lon=rows["lon"].to_numpy(),
+        time_ms=column("time", 0),
+        lat=column("lat", np.nan),
+        lon=column("lon", np.nan),
         accuracy_m=column("accuracy_m", 0.0),
         received_ms=_filled(received_ms)[: len(rows)],
         until_ms=column("until", 0),
-        kind=names_place.view(np.uint8),
+        kind=names_place.astype(np.int64, copy=False),
         utc_offset_min=column("utc_offset_min", np.nan).astype(float, copy=False),
     )
     place, category = column("place", None), column("category", None)

@@ -4,26 +4,20 @@ It runs on a thread of its own, so that it answers while the worker is busy or s
 """
 
 import asyncio
-import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import IO, Any
 
 import msgspec
 from aiokafka.errors import KafkaError
 
-from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import History
-from roamcast.models.registry import host_for
-from roamcast.state import codec
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
-from roamcast.state.redis.partition import ResumeRequired
 from roamcast.state.store import digest
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
@@ -31,21 +25,20 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
-from roamcast.stream.messages.encoding import decode_forecast, encode
+from roamcast.stream.messages.encoding import decode_forecast
 from roamcast.stream.messages.schema import Correction, Stay
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
-from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.job import log
 from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.web.auth import Refusal
 from roamcast.web.broadcast import Broadcast, Stream
+from roamcast.web.cluster_reader import ClusterReader
 from roamcast.web.rejections import Rejection
 from roamcast.web.service import MAPPED_USERS, Service, Unavailable
 
-PATIENCE_S = 10.0  # How long a request waits for Kafka, or for the worker's lock.
+PATIENCE_S = 10.0  # How long a request waits for Kafka.
 WATCHED_S = 600.0  # How long all workers' records are followed after someone last watched.
-STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
 SWEEP_S = 5.0  # How often a stream's memory is searched for users who were erased elsewhere.
 
 
@@ -63,16 +56,14 @@ class ClusterService(Service):
 
     def __init__(self, job: LocationsJob, cluster: Cluster, monitor: Monitor) -> None:
         self.monitor, self.broadcast = monitor, Broadcast(Scores())
-        self._job, self._store, self._cluster = job, job.store, cluster
+        self._store, self._cluster = job.store, cluster
         self._stack, self._connecting = AsyncExitStack(), asyncio.Lock()
         self._sender: sending.Sender | None = None
-        self._spare_replica: CrowdReplica | None = None
         self._positions: dict[int, PositionReader] = {}
         self._watches: defaultdict[Stream, _Watch] = defaultdict(_Watch)
         self._forgetting_ms = 0  # The last erasure that the map's caches have been cleared for.
-        self._reader = Engine(job.settings, models=[])  # It reads histories, and learns nothing.
-        self._partition = lru_cache(None)(self._store.partition)
-        self._model, self._using_model = host_for(job.settings), threading.Lock()
+        self._engine = Engine(job.settings, models=[])  # It reads histories, and learns nothing.
+        self._reader = ClusterReader(job, cluster.partitions)
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Send events to Kafka, and return no rejections, since a worker judges them later."""
@@ -99,22 +90,17 @@ class ClusterService(Service):
 
         With `at_ms`, forecast a move at that time. Returns None if the user has made no visit.
         """
-
-        def read() -> bytes | None:
-            found = self._stored(user)
-            return found and self._forecast_afresh(user, *found, at_ms)
-
-        return await self._redis(read)
+        return await self._redis(lambda: self._reader.forecast(user, at_ms))
 
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
-        found = await self._redis(lambda: self._stored(user))
-        return found and self._reader.as_known(codec.decode_history(found[1]))
+        history = await self._redis(lambda: self._reader.history(user))
+        return history and self._engine.as_known(history)
 
     async def stays(self, user: str) -> list[Stay]:
         """Return the stays that the user's history remembers, oldest first."""
-        found = await self._redis(lambda: self._stored(user))
-        return self._reader.stays(user, codec.decode_history(found[1])) if found else []
+        history = await self._redis(lambda: self._reader.history(user))
+        return self._engine.stays(user, history) if history else []
 
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
@@ -137,7 +123,7 @@ class ClusterService(Service):
             numbers = self._store.partitions()
             following = self._positions
             for number in set(numbers) - following.keys():
-                following[number] = PositionReader(self._partition(number))
+                following[number] = PositionReader(self._store.partition(number))
             # Each partition may give a quarter extra, since users are not spread evenly.
             most = 5 * MAPPED_USERS // (4 * len(numbers) or 1) + 1
             return [following[number].latest(most) for number in numbers]
@@ -215,50 +201,6 @@ class ClusterService(Service):
             self._forgetting_ms = last_ms
         forecasts = list(map(decode_forecast, batch))
         self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
-
-    def _stored(self, user: str) -> tuple[int, bytes] | None:
-        """Return the user's partition number and encoded history, or None if there is none."""
-        for number in self._store.owned([user]):
-            for data in self._partition(number).histories([user]).values():
-                return number, data
-        return None
-
-    def _forecast_afresh(self, user: str, number: int, history: bytes, at_ms: int) -> bytes | None:
-        """Forecast with the stored state of the user's partition, which may be another worker's."""
-        model_states = self._partition(number).model_states()
-        with self._using_model, self._crowd() as crowd:
-            self._model.load(model_states)
-            engine = Engine(self._job.settings, crowd, [self._model])
-            forecast = engine.answer(user, codec.decode_history(history), at_ms)
-        return encode(forecast) if forecast else None
-
-    @contextmanager
-    def _crowd(self) -> Iterator[Crowd]:
-        """Yield the worker's own copy of the crowd, under its lock, or a spare if that is stale.
-
-        The worker's copy goes stale when the worker is stuck or has no partitions. The spare is
-        read from Redis and kept for later requests.
-        """
-        replica, lock = self._job.replica, self._job.lock
-        if time.monotonic() - replica.read_at < STALE_S:
-            if not lock.acquire(timeout=PATIENCE_S):
-                raise Unavailable("this worker is too busy")
-            try:
-                self._spare_replica = None
-                yield replica.crowd
-            finally:
-                lock.release()
-            return
-        spare, self._spare_replica = self._spare_replica, None
-        try:
-            if spare:
-                spare.follow()
-        except ResumeRequired:
-            spare = None
-        if spare is None:
-            (spare := CrowdReplica(self._store)).read()
-        self._spare_replica = spare
-        yield spare.crowd
 
     async def _redis[Result](self, work: Callable[[], Result]) -> Result:
         """Run blocking Redis work on another thread, and raise `Unavailable` if Redis fails."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from roamcast.models.crowd.counts import ARRIVALS, VISITORS, CrowdCounts, CrowdPlace
 from roamcast.models.history.history import ModelState
 from roamcast.state import codec
+from roamcast.state.checksum import CRC_BYTES
 from roamcast.state.redis.requests import Requests
 from roamcast.state.store import SCAN, Commit
 
@@ -176,6 +177,14 @@ class PartitionStore:
     def model_states(self) -> dict[str, ModelState]:
         """Return what each model has learned across users, by the model's name."""
         return codec.decode_model_states(self._client.get(self._keys.weights))
+
+    def history_and_models_checksum(self, user: str) -> tuple[bytes | None, bytes]:
+        """Return a user's encoded history if any, and what changes whenever `model_states` does."""
+        with self._client.pipeline(transaction=False) as read:
+            read.hget(self._keys.histories, user)
+            read.getrange(self._keys.weights, -CRC_BYTES, -1)
+            history, checksum = read.execute()
+        return history, checksum
 
     def users_with_histories(self) -> list[str]:
         """Return every user who has a history here, or in an HGARN partition, a user state."""

@@ -17,7 +17,7 @@ from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
-from roamcast.models.tables import Array, distinct
+from roamcast.models.tables import Array
 from roamcast.models.tracking.loop import TICK, Reason, track
 from roamcast.models.tracking.tracker import CHANGE, TIMED, Rules
 from roamcast.models.units import SECOND_MS
@@ -93,19 +93,17 @@ class Engine:
         of a trace of all users in time order, any user's event does that too.
         """
         trackers, columns, named = self.users.trackers.rows, events.columns, self._settings.places
-        unseen = distinct(slots[trackers["events"][slots] == 0])
         areas = named.keys_at(columns.lat, columns.lon) if named else None
-        reasons, changes = track(columns, slots, trackers, self._rules, areas)
+        reasons, changes, new_users = track(columns, slots, trackers, self._rules, areas)
         if is_trace:
             ticks, due = timers.passed(self.users, timers.end_ms(columns, reasons))
             if len(due):
-                _, fired = track(ticks.columns, due, trackers, self._rules)
+                _, fired, _ = track(ticks.columns, due, trackers, self._rules)
                 fired["event"] = len(reasons) - 1
                 changes, slots = np.concatenate([changes, fired]), np.concatenate([slots, due])
             if (changes["flags"] & TIMED).any():
                 changes = timers.in_time_order(changes, columns.time_ms, self.users.names)
         movers = list(map(self.users.names.__getitem__, changes["slot"].tolist()))
-        new_users = int(np.count_nonzero(trackers["events"][unseen]))
         return Tracked(events, slots, reasons, changes, movers, new_users)
 
     def forecast(self, tracked: Tracked, sink: ForecastSink | None = None) -> Output:
@@ -122,7 +120,7 @@ class Engine:
             names = list(map(_REASONS.__getitem__, reasons[rejected].tolist()))
             output.rejected = list(zip(rejected.tolist(), names, strict=True))
             summary.rejections.update(names)
-        summary.events = int(np.count_nonzero(tracked.events.columns.kind != TICK))
+        summary.events = len(reasons) - len((tracked.events.columns.kind == TICK).nonzero()[0])
         summary.users = tracked.new_users
         return output
 

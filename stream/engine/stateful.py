@@ -17,7 +17,9 @@ from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.events import Events
 
 # These limits are for a whole process.
-CACHED_TRACKERS = 200_000
+CACHED_TRACKERS = (
+    1_250_000  # A million users fit, even if they are spread unevenly over partitions.
+)
 CACHED_HISTORIES = 16_384
 
 
@@ -42,7 +44,7 @@ class StatefulEngine:
         """
         self.engine, self._stored, self._n_partitions = engine, stored, n_partitions
         self._cached_users = cached_users or CACHED_TRACKERS
-        self.trackers = TrackerCache(stored, engine.users, self._cached_users / CACHED_TRACKERS)
+        self.trackers = TrackerCache(stored, engine.users)
         self._histories = engine.users.histories
         self._model_states = stored.model_states()  # Those of other models are kept as they are.
         for model in engine.models:
@@ -63,11 +65,12 @@ class StatefulEngine:
     ) -> Output:
         """Read the trackers and histories that are not cached, and run the engine on a batch."""
         tracked = self.engine.track(events, self.trackers.slots_of(events.users), is_trace)
-        movers = dict.fromkeys(tracked.movers)
-        if movers:
-            self.histories(list(movers))
-        output = self.engine.forecast(tracked, sink)
         self._slots.append(tracked.slots)
+        if not tracked.movers:
+            return self.engine.forecast(tracked, sink)
+        movers = dict.fromkeys(tracked.movers)
+        self.histories(list(movers))
+        output = self.engine.forecast(tracked, sink)
         self._movers |= movers
         self._added.add(output.crowd_counts)
         return output
@@ -85,8 +88,8 @@ class StatefulEngine:
     def changes(self) -> Commit:
         """Return all that has changed since the last call, and trim the caches to their limits."""
         commit = Commit(histories=self._encoded(self._movers), crowd_counts=self._added)
-        if learned := self.learned():
-            commit.model_states = self._model_states = self._model_states | learned
+        if (states := self._model_states | self.learned()) != self._model_states:
+            commit.model_states = self._model_states = states
         if self._slots:
             slots = distinct(np.concatenate(self._slots))
             self.trackers.add_to(commit, slots, self._cached_users // self._n_partitions)

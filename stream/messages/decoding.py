@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
-from operator import attrgetter, itemgetter
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 import orjson
+from msgspec.structs import astuple
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.tables import Array
@@ -136,7 +136,9 @@ def decode(
             sources.append(value)
         else:
             decoder.add(record, item)
-    events = _in_columns(found, np.full(len(values), received_ms).take(records))
+    events = _in_columns(
+        found, received_ms[records] if isinstance(received_ms, np.ndarray) else received_ms
+    )
     return Decoded(events, records, sources, decoder.unusable, decoder.adapted, senders)
 
 
@@ -259,33 +261,37 @@ def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
     return Unusable(record, data, reason, str(fault)[:200])
 
 
-def _in_columns(found: list[_Event], received_ms: Array) -> Events:
-    def floats(name: str) -> Array:
-        return np.fromiter(map(attrgetter(name), found), np.float64, len(found))
-
-    def texts(name: str) -> Array:
-        values = list(map(attrgetter(name), found))
-        column = np.empty(len(found), object)
-        if (distinct := set(values)) != {None}:
-            as_text = {value: None if value in (None, "") else str(value) for value in distinct}
-            column[:] = list(map(as_text.__getitem__, values))
-        return column
-
-    times = list(map(parse_time, map(attrgetter("time"), found)))
-    zone_offset_min = np.fromiter(map(itemgetter(1), times), np.float64, len(found))
-    place, until_ms = texts("place"), np.zeros(len(found), np.int64)
-    if any(map(attrgetter("until"), found)):
-        until_ms[:] = [parse_time(e.until)[0] if e.until else 0 for e in found]
-    offset_min = np.where(np.isnan(zone_offset_min), floats("utc_offset_min"), zone_offset_min)
+def _in_columns(found: list[_Event], received_ms: Array | int) -> Events:
+    n = len(found)
+    fields = list(zip(*map(astuple, found), strict=True)) or [()] * len(_Event.__struct_fields__)
+    users, times, lats, lons, accuracies_m, offsets_min, places, categories, untils = fields
+    times_ms, zones_min = list(zip(*map(parse_time, times), strict=True)) or ((), ())
+    # The offset that a time is written with comes first. It is NaN if there is none.
+    offsets = [a if a == a else b for a, b in zip(zones_min, offsets_min, strict=True)]
+    numbers = np.array((lats, lons, accuracies_m, offsets), np.float64)
+    wholes, place = np.zeros((4, n), np.int64), _texts(places)
+    wholes[0], wholes[1] = times_ms, received_ms
+    if any(untils):
+        wholes[2] = [parse_time(until)[0] if until else 0 for until in untils]
+    if places.count(None) < n:
+        wholes[3] = place.astype(bool)
     columns = Columns(
-        user=np.arange(len(found)),
-        time_ms=np.fromiter(map(itemgetter(0), times), np.int64, len(found)),
-        lat=floats("lat"),
-        lon=floats("lon"),
-        accuracy_m=floats("accuracy_m"),
-        received_ms=received_ms,
-        until_ms=until_ms,
-        kind=place.astype(bool).view(np.uint8),
-        utc_offset_min=offset_min,
+        user=np.arange(n),
+        time_ms=wholes[0],
+        received_ms=wholes[1],
+        until_ms=wholes[2],
+        kind=wholes[3],
+        lat=numbers[0],
+        lon=numbers[1],
+        accuracy_m=numbers[2],
+        utc_offset_min=numbers[3],
     )
-    return Events(list(map(str, map(attrgetter("user"), found))), columns, place, texts("category"))
+    return Events(list(map(str, users)), columns, place, _texts(categories))
+
+
+def _texts(values: Sequence[str | int | None]) -> Array:
+    """Return an array of ids as text, with None for those that are absent or empty."""
+    column = np.empty(len(values), object)
+    if values.count(None) < len(values):
+        column[:] = [None if value in (None, "") else str(value) for value in values]
+    return column

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 
+import msgspec
 import numpy as np
 
 from roamcast.models.jit import jit_inline
@@ -28,8 +28,7 @@ _MILLISECOND, _MINUTE = timedelta(milliseconds=1), timedelta(minutes=1)
 _is_number = re.compile(r"\s*\d{9,}(\.\d*)?\s*").fullmatch
 
 
-@dataclass(frozen=True, slots=True)
-class Events:
+class Events(msgspec.Struct, frozen=True):
     """Holds a batch of events as columns, in the order in which they are to be applied."""
 
     users: Sequence[str]  # `columns.user` indexes these names, which may repeat.
@@ -55,7 +54,7 @@ def ticks(users: Sequence[str], times_ms: Array) -> Events:
     """Return a tick for each user, which says that they have sent nothing before its time."""
     n = len(users)
     zeros, nothing, none = np.zeros(n, np.int64), np.full(n, np.nan), np.full(n, None)
-    kinds = np.full(n, TICK, np.uint8)
+    kinds = np.full(n, TICK)
     columns = Columns(
         np.arange(n), times_ms, nothing, nothing, nothing, zeros, zeros, kinds, nothing
     )

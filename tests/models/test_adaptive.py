@@ -16,6 +16,7 @@ from roamcast.models.adaptive.situation import AT_ARRIVAL, situate
 from roamcast.models.base import Query
 from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd, CrowdTables
+from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
@@ -111,6 +112,19 @@ def test_a_flood_from_one_user_teaches_the_others_nothing():
     assert engine.models[0].dump() == before
 
 
+@pytest.mark.parametrize(("steps", "share"), [(0, 1), (60_000, 1 / 2), (900_000, 1 / 4)])
+def test_settled_weights_learn_from_a_share_of_the_moves_at_each_place(steps, share):
+    networks = Networks.untrained(0)
+    networks.returns[:, -1] = steps
+    engine = Engine(Settings(), models=[ModelHost(Adaptive(networks), Settings())])
+    learned = []
+    for stay in commuting(range(100)):
+        before = networks.returns[0, -1]
+        run([stay], engine)
+        learned.append(networks.returns[0, -1] > before)
+    assert [np.mean(learned[1::2]), np.mean(learned[2::2])] == pytest.approx([share] * 2, abs=0.03)
+
+
 def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
     engine, _ = taught
     cautious = Engine(Settings(explore_threshold=1), engine.crowd)
@@ -184,7 +198,8 @@ def test_the_order_in_which_a_crowd_is_read_back_changes_no_forecast(taught, ran
         assert model.predict(history, crowd, query) == expected
 
 
-def test_a_step_follows_the_gradient():
+@pytest.mark.parametrize("settled", [False, True])
+def test_a_step_follows_the_gradient_which_is_whitened_once_the_weights_have_settled(settled):
     rng, kind = np.random.default_rng(0), network.feature_dtype(a="", b="", c="")
     weights = network.untrained(kind, rng)
     options = rng.exponential(5, 6 * 4).astype("f4")
@@ -192,11 +207,16 @@ def test_a_step_follows_the_gradient():
     def loss(flat):
         return -np.log(network.softmax(network.score(flat, options.copy()).scores)[2])
 
+    weights[:, -1] = steps = settled * (network.SETTLED_STEPS + 1)
+    gains = np.array([0.5, 1, 2, 3], "f4")
     before = weights[network.LATEST].copy()
     nudges = 1e-3 * np.eye(len(before), dtype="f4")[:-1]
     gradient = [(loss(before + nudge) - loss(before - nudge)) / 2e-3 for nudge in nudges]
-    network.train_on_choice(weights, network.score(before, options.copy()), 2)
-    step = (before - weights[network.LATEST])[:-1] / network.RATE
+    network.train_on_choice(weights, np.diag(gains), network.score(before, options.copy()), 2)
+    rate = network.RATE / np.sqrt(1 + (steps + 1) / network.SLOWING_STEPS)
+    step = (before - weights[network.LATEST])[:-1] / rate
+    if settled:
+        step /= np.concatenate([gains.repeat(network.HIDDEN), np.ones(network.HIDDEN), gains])
     assert np.abs(step).max() > 0.02
     assert step == pytest.approx(gradient, abs=2e-3)
 
