@@ -43,7 +43,7 @@ def feature_dtype(**definitions: str) -> np.dtype[Any]:
     Each keyword names a feature. Its value defines the feature for the reader, and is not used.
     Stored weights depend on the order of the features.
     """
-    return np.dtype([(name, "f4") for name in ("constant", *definitions)])
+    return np.dtype([(name, "f4") for name in ("constant", *definitions)], align=True)
 
 
 def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
