@@ -1,6 +1,7 @@
 """This module simulates a city in steady state, for the benchmarks of the worker.
 
-A city has a month of history to be stored in Redis, and workloads of the events that follow it.
+A city has a month of history to be stored in Redis, with the weights that were learned from it, and
+workloads of the events that follow it.
 """
 
 import asyncio
@@ -72,10 +73,10 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 
 
 def _learned(rows: pl.DataFrame) -> Commit:
-    engine, commit = Engine(Settings(), Crowd(), models=[]), Commit(next_offset=0)
+    engine, commit = Engine(Settings(), Crowd(), plan=lambda *_: ()), Commit(next_offset=0)
     for output in run_engine(engine, rows):
         commit.crowd_counts.add(output.crowd_counts)
-    users = engine.users
+    users, commit.model_states = engine.users, engine.models[0].dump()
     commit.checkpoint = codec.encode_each_tracker(users, users.find(users.names))
     commit.histories = {user: codec.encode_history(h) for user, h in users.histories.items()}
     return commit

@@ -115,6 +115,14 @@ def decode(
     record applies to all the records together. With `ignores_topic`, the sender is the user even of
     an OwnTracks message that has a topic.
     """
+    sources = list(filter(None, values))
+    # Most batches hold nothing but plain events, which are too short to be nested too deep.
+    if len(sources) == len(values) and max(map(len, sources), default=0) <= 2 * MAX_DEPTH:
+        try:
+            events = _in_columns(list(map(_decode_element, sources)), received_ms)
+            return Decoded(events, list(range(len(sources))), sources, [], False, senders)
+        except _FAULTS:
+            pass
     decoder = _Decoder(values, senders, as_one, ignores_topic)
     found, records, sources = decoder.found, decoder.records, decoder.sources
     for record, value in enumerate(values):
