@@ -54,7 +54,7 @@ class ClusterReader:
             model = self._model(number, checksum)
             with self._crowd() as crowd:
                 forecast = Engine(self._job.settings, crowd, [model]).answer(user, history, at_ms)
-        return forecast and encode(forecast)
+        return encode(forecast) if forecast else None
 
     def _find(self, user: str) -> tuple[int, History, bytes] | None:
         """Return the user's partition, their history and the checksum of their model's state."""

@@ -58,7 +58,7 @@ def test_the_crowd_is_the_sum_of_what_histories_remember():
     ]
     added = run(sorted(events, key=lambda each: each["time"]), engine).output.crowd_counts
     histories = engine.users.histories.values()
-    totals = sum(map(of_history, histories), start=Counter())
+    totals = sum(map(Counter, map(of_history, histories)), start=Counter())
     assert all(history.dropped for history in histories)
     assert {count_key: n for count_key, n in added.totals.items() if n} == totals
 
@@ -82,4 +82,4 @@ def test_the_crowd_follows_a_history_that_drops_places_twice_for_one_visit():
     ]
     added = run([event(60 * i, place=name) for i, name in enumerate(names)], engine).output
     totals = {count_key: n for count_key, n in added.crowd_counts.totals.items() if n}
-    assert totals == of_history(engine.users.histories["u"])
+    assert totals == Counter(of_history(engine.users.histories["u"]))
