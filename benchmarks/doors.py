@@ -30,7 +30,7 @@ from tests.support.samples import saved
 # The most events that are given one at a time, posted in batches, and written in each file format.
 ONE_BY_ONE, POSTED, FORMAT_ROWS = 20_000, 200_000, 100_000
 LIBRARIES = "import dateutil.parser, ijson, msgspec, numba, polars, rich.progress, typer, tzfpy; "
-LIBRARIES += "from river import linear_model"
+LIBRARIES += "from river import stats"
 
 
 def start(folder, names):

@@ -41,14 +41,17 @@ def jit[Function: Callable[..., Any]](function: Function) -> Function:
 
 
 def jit_inner[Function: Callable[..., Any]](function: Function) -> Function:
-    """Compile a function for compiled callers only, which takes half as long as `jit` does."""
+    """Compile a function for compiled callers only, which takes less time than `jit` does.
+
+    A Python caller runs it as plain Python.
+    """
     return cast(Function, register_jitable(**_OPTIONS, _nrt=True)(function))
 
 
 def jit_inline[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a small helper into each compiled caller. A Python caller runs it as plain Python.
 
-    The helper must make no array, since it counts no references. That would cost more than it does.
+    It must not create or return an array, because reference counting is turned off for speed.
     """
     return cast(Function, register_jitable(**_OPTIONS, _nrt=False, forceinline=True)(function))
 

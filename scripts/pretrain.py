@@ -5,7 +5,7 @@
 It overwrites the weights file in the package. Real traces are patchy in many ways, so each
 simulated city is recorded in a different way. The cities' events are interleaved, so that the
 weights favour none of them. A `life` is one person's name, stays and random generator, as
-`simulate.lives` yields them.
+`simulate.lives` yields them. Run `whiten.py` afterwards, which reads the new weights.
 """
 
 from importlib.resources import files
@@ -14,7 +14,7 @@ from itertools import cycle
 import numpy as np
 import polars as pl
 
-from roamcast.models.adaptive.inference import Networks
+from roamcast.models.adaptive.inference import OPTIONS, Networks
 from roamcast.models.adaptive.model import STARTING_WEIGHTS, Adaptive
 from roamcast.models.adaptive.network import AVERAGE, LATEST
 from roamcast.models.host import ModelHost
@@ -127,10 +127,14 @@ def cities():
 def main():
     """Train the networks from scratch on all the cities, and save their averaged weights."""
     networks = Networks.untrained(SEED)
+    # Pretraining learns from every move, and its gradients are not whitened.
+    unchanged = Networks(*(np.eye(len(kind), dtype=np.float32) for kind in OPTIONS))
     engine, visits = Engine(Settings()), 0
     events = table.in_time_order(pl.concat(cities(), how="diagonal"))
     for part, side_m in zip(events.iter_slices(len(events) // 400), cycle(SIDES_M)):
-        engine.models = [ModelHost(Adaptive(networks), Settings(zone_m=side_m))]
+        engine.models = [
+            ModelHost(Adaptive(networks, unchanged, least_share=1), Settings(zone_m=side_m))
+        ]
         visits += sum(len(output.visits) for output in run_engine(engine, part))
     for network in networks:
         network[LATEST] = network[AVERAGE]

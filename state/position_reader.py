@@ -9,6 +9,8 @@ from roamcast.state import codec
 from roamcast.state.store import Store
 from roamcast.state.users import Users
 
+PAGE = 32  # The journal is read this many entries at a time, since it may hold a million users.
+
 
 class UserPositions(NamedTuple):
     """Lists some users, with the current tracker of each in the same order."""
@@ -20,7 +22,7 @@ class UserPositions(NamedTuple):
 class PositionReader:
     """Follows a store's journal to find where the most recently active users are.
 
-    It knows every user in the journal. Of the other users it reads only a sample, which the store
+    It sees every user in the journal. Of the other users it reads only a sample, which the store
     hands over some thousands at a time.
     """
 
@@ -40,10 +42,19 @@ class PositionReader:
                 codec.decode_each_tracker(self._users, stored)
                 if len(self._users.names) >= most:
                     break
-        for data in self._stored.journal(self._entries_read):
-            codec.decode_trackers(self._users, data)
-            self._entries_read += 1
+        while page := self._stored.journal(self._entries_read, self._entries_read + PAGE - 1):
+            for data in page:
+                codec.decode_trackers(self._users, data)
+            self._entries_read += len(page)
+            self._users.keep_trackers(self._heard_last(most))
+            if len(page) < PAGE:  # A busy worker would otherwise always have added more.
+                break
+        slots = self._heard_last(most)
+        names = [self._users.names[slot] for slot in slots.tolist()]
+        return UserPositions(names, self._users.trackers.rows[slots])
+
+    def _heard_last(self, most: int) -> Array:
+        """Return the slots of up to `most` users who have a position and were heard from last."""
         trackers = self._users.trackers.rows
         placed = np.flatnonzero(trackers["time_ms"])
-        slots = np.sort(placed[np.argsort(trackers["heard_s"][placed], kind="stable")[-most:]])
-        return UserPositions([self._users.names[slot] for slot in slots.tolist()], trackers[slots])
+        return np.sort(placed[np.argsort(trackers["heard_s"][placed], kind="stable")[-most:]])

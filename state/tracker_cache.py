@@ -63,7 +63,7 @@ class TrackerCache:
             commit.packed_trackers = codec.encode_trackers(self._users, slots)
             self._journal_bytes += len(commit.packed_trackers)
         if is_full:  # The checkpoint above lets each dropped tracker be read back on its own.
-            self._users.drop_trackers()
+            self._users.keep_trackers(self._users.with_timers())
             self.n_kept = len(self._users.names)
             self._journaled = [np.arange(self.n_kept)]
 

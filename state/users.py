@@ -26,9 +26,8 @@ class Users:
         self.histories: dict[str, History] = {}
         self._slots: dict[str, int] = {}
 
-    def drop_trackers(self) -> None:
-        """Remove the trackers that have no timer running, which invalidates all slots."""
-        kept = self.with_timers()
+    def keep_trackers(self, kept: Array) -> None:
+        """Remove all trackers but those in the slots `kept`, which invalidates all slots."""
         self.names = [self.names[slot] for slot in kept.tolist()]
         self._slots, self.trackers = dict(zip(self.names, count())), Table(self.trackers.rows[kept])
 

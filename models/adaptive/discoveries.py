@@ -211,11 +211,11 @@ def _describe(
         option.here_visitors = crowd.places[here].visitors if here >= 0 else 0
         set_moment_features(option, now)
     # Each of the user's places is weighed against all options at once, which uses vector units.
-    around = np.zeros((6, OPTIONS), np.float32)
+    around = np.zeros((_NEAREST + 1, OPTIONS), np.float32)
     for i, row in enumerate(rows):
         place = crowd.places[row]
         around[_EAST, i], around[_NORTH, i] = offset_m(now, place.lat, place.lon)
-    for j in range(len(places) if len(rows) else 0):
+    for j in range(len(places)):
         own_east, own_north, frequent, roamed = east_m[j], north_m[j], frequents[j], roams[j]
         for i in range(OPTIONS):
             east, north = around[_EAST, i] - own_east, around[_NORTH, i] - own_north

@@ -32,7 +32,7 @@ from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir, jit_inner
 from roamcast.models.tables import Array, argmax, find, top, total
 
 type Weights = tuple[Array, ...]  # The fields of `Networks`, then the weights of `purpose`.
-_OPTIONS = (  # The dtype of each network's options, in the order of the fields of `Networks`.
+OPTIONS = (  # The dtype of each network's options, in the order of the fields of `Networks`.
     returns.RETURN_FEATURES,
     novelty.NOVELTY_FEATURES,
     discoveries.DISCOVERY_FEATURES,
@@ -54,7 +54,7 @@ class Networks(NamedTuple):
     def untrained(cls, seed: int) -> Networks:
         """Return five networks with random weights."""
         rng = np.random.default_rng(seed)
-        return cls(*(untrained(kind, rng) for kind in _OPTIONS))
+        return cls(*(untrained(kind, rng) for kind in OPTIONS))
 
 
 class TrueMove(NamedTuple):

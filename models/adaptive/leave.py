@@ -127,8 +127,8 @@ def options(visits: Array, now: Situation) -> Array:
         option.known_alike = share(option.known_alike, totals.known_alike)
         first = (minute + start) // _SLOT_MIN
         slots = min((minute + start + width) // _SLOT_MIN - first + 1, _SLOTS)
-        option.clock = 4 * (_ends_a_day(clocks[0], first, slots) + 4) / (totals.slowly + 4)
-        option.place_clock = 4 * (_ends_a_day(clocks[1], first, slots) + 1) / (totals.place + 1)
+        option.clock = 4 * (_daily_rate(clocks[0], first, slots) + 4) / (totals.slowly + 4)
+        option.place_clock = 4 * (_daily_rate(clocks[1], first, slots) + 1) / (totals.place + 1)
         option.start, option.width, option.first = start / 30, width / 30, 15 * (i == 0)
         option.unknown, option.idle = last.unknown_s / 600, now.idle_h
         option.place_known, option.experience = totals.place, totals.slowly / 8
@@ -137,7 +137,7 @@ def options(visits: Array, now: Situation) -> Array:
 
 
 @jit_inline
-def _ends_a_day(clock: Array, first: int, slots: int) -> float:
+def _daily_rate(clock: Array, first: int, slots: int) -> float:
     """Return how many visits would end in a day, at the rate of some slots from `first` on."""
     start = first % _SLOTS
     days, end = divmod(start + slots, _SLOTS)

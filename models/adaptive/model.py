@@ -13,16 +13,16 @@ import numpy as np
 
 from roamcast.models.adaptive import inference, purpose
 from roamcast.models.adaptive.inference import Networks, TrueMove
-from roamcast.models.adaptive.network import LATEST, SETTLED_STEPS
+from roamcast.models.adaptive.network import SETTLED_STEPS, steps_of
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
 from roamcast.models.history.history import Arrival, History
-from roamcast.models.units import HOUR_MS
+from roamcast.models.units import HOUR_MS, SECOND_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.
 FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # A user who moves more often than this is not learned.
-# Settled weights learn from a falling share of the moves, but never from less than this.
+# Once the returns network has settled, all learn from a falling share of the moves, down to this.
 LEAST_SHARE = 1 / 4
 STARTING_WEIGHTS, WHITENING = "start.npz", "whitening.npz"
 
@@ -39,11 +39,19 @@ class Adaptive(Model):
     state_version = 1
     shares_positions = False  # Its features are distances and counts, never coordinates.
 
-    def __init__(self, networks: Networks | None = None) -> None:
-        """Start from `networks`, which it trains in place, or else from the shipped weights."""
-        self._hold(
-            networks or Networks(*map(np.copy, _shipped(STARTING_WEIGHTS))), {"networks": 1.0}
-        )
+    def __init__(
+        self,
+        networks: Networks | None = None,
+        whitening: Networks | None = None,
+        least_share: float = LEAST_SHARE,
+    ) -> None:
+        """Start from `networks`, which it trains in place, or else from the shipped weights.
+
+        The other arguments replace the shipped matrices and `LEAST_SHARE`, for pretraining.
+        """
+        networks = networks or Networks(*map(np.copy, _shipped(STARTING_WEIGHTS)))
+        self._set_weights(networks, {"networks": 1.0})
+        self._whitening, self._least_share = whitening or _shipped(WHITENING), least_share
 
     def predict_one(self, context: Context, query: Query) -> Prediction:
         """Forecast the places, the chance of exploring, the zone and the time of leaving."""
@@ -76,12 +84,12 @@ class Adaptive(Model):
     def learn_one(self, context: Context, arrival: Arrival) -> None:
         """Take a step of gradient descent in each network and in the regression, if it is due."""
         history, crowd = packed_tables(context)
-        if not self._is_sampled(history.n_visits) or _is_flooding(history, arrival):
+        if not self._is_sampled(history) or _is_flooding(history, arrival):
             return
         row = history.rows.get(arrival.place, -1)
         inference.learn(
             self._weights,
-            _shipped(WHITENING),
+            self._whitening,
             history.places.rows,
             history.visits.rows,
             crowd.tables_from(history.key),
@@ -106,18 +114,20 @@ class Adaptive(Model):
         if version != self.state_version or list(map(len, networks)) != sizes:
             raise ValueError(f"the stored weights of version {version} are for other features")
         arrays = (np.frombuffer(network, "<f4").reshape(2, -1) for network in networks)
-        self._hold(Networks(*arrays), regression)
+        self._set_weights(Networks(*arrays), regression)
 
-    def _hold(self, networks: Networks, regression: dict[str, float]) -> None:
+    def _set_weights(self, networks: Networks, regression: dict[str, float]) -> None:
         self._weights = (
             *networks,
             np.array([regression.get(name, 0.0) for name in purpose.INPUTS]),
         )
 
-    def _is_sampled(self, visit: int) -> bool:
-        """Tell whether to learn from the move that follows a user's visit with this number."""
-        steps: float = self._weights[0].item(LATEST, -1)
-        return visit * _GOLDEN_RATIO % 1 < max(SETTLED_STEPS / (steps + 1), LEAST_SHARE)
+    def _is_sampled(self, history: History) -> bool:
+        """Tell whether to learn from a user's next move, by the count of their visits."""
+        share = max(SETTLED_STEPS / (steps_of(self._weights[0]) + 1), self._least_share)
+        # Each user starts counting elsewhere, or nobody's first move would ever be learned.
+        start: int = history.visits.rows["since_ms"].item(0) // SECOND_MS
+        return (start + history.n_visits) * _GOLDEN_RATIO % 1 < share
 
 
 @cache

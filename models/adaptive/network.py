@@ -24,8 +24,8 @@ SLOWING_STEPS = 1000  # The learning rate is divided by sqrt(1 + steps / SLOWING
 AVERAGED_SHARE = 1 / 8  # The averaged weights reflect about this share of the steps so far.
 AVERAGE_EVERY = 16  # The number of training steps between two updates of the averaged weights.
 # After this many steps a network has settled. Its gradient is then whitened: shortened along the
-# directions in which features rise and fall together, and lengthened along the others. That makes
-# up for the moves that it no longer learns from. Before then, whitening gains nothing.
+# directions in which features rise and fall together, and lengthened along the others. It learns
+# more from each move that way. Before then, whitening gains nothing.
 SETTLED_STEPS = 30_000
 MAX_STEPS = 1_000_000  # Steps are counted no further than this, so a network never stops adapting.
 MAX_GRADIENT = 20.0  # A longer gradient is scaled down to this length.
@@ -56,6 +56,11 @@ def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
     ]
     weights = np.concatenate(layers)
     return np.array([weights, weights], np.float32)
+
+
+def steps_of(network: Array) -> float:
+    """Return how many training steps a network has taken, up to about `MAX_STEPS`."""
+    return float(network.item(LATEST, -1))
 
 
 class ForwardPass(NamedTuple):

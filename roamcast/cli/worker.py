@@ -106,7 +106,7 @@ def worker(
         o.common(
             "cached-users",
             "How many users' latest positions to keep in memory, at about 400 bytes each. The "
-            "default is 200,000; with more active users than this, the worker is slower.",
+            "default is 1,250,000; with more active users than this, the worker is slower.",
             min=1000,
         ),
     ] = None,

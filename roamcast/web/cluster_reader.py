@@ -50,10 +50,9 @@ class ClusterReader:
         if not (found := self._find(user)):
             return None
         number, history, checksum = found
-        with self._using_models:
-            model = self._model(number, checksum)
-            with self._crowd() as crowd:
-                forecast = Engine(self._job.settings, crowd, [model]).answer(user, history, at_ms)
+        model = self._model(number, checksum)
+        with self._using_models, self._crowd() as crowd:
+            forecast = Engine(self._job.settings, crowd, [model]).answer(user, history, at_ms)
         return encode(forecast) if forecast else None
 
     def _find(self, user: str) -> tuple[int, History, bytes] | None:
@@ -65,16 +64,19 @@ class ClusterReader:
         return None
 
     def _candidates(self, user: str) -> Iterator[int]:
-        """Yield where the user's key leads, which nearly always saves looking up their owner."""
+        """Yield the partition that the user's id hashes to, and only then look up their owner."""
         yield partition_of(user.encode(), self._n_partitions)
         yield from self._job.store.owned([user])
 
     def _model(self, number: int, checksum: bytes) -> ModelHost:
         """Return a partition's model, having loaded its state again if that has changed."""
-        loaded, model = self._models.pop(number, None) or (None, host_for(self._job.settings))
+        loaded, model = self._models.get(number) or (None, host_for(self._job.settings))
         if loaded != checksum:
-            model.load(self._partition(number).model_states())
-        self._models[number] = checksum, model
+            states = self._partition(number).model_states()  # A slow read must not hold the lock.
+            with self._using_models:
+                self._models.pop(number, None)  # A failed load may leave the model half changed.
+                model.load(states)
+                self._models[number] = checksum, model
         return model
 
     @contextmanager

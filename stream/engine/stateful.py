@@ -16,10 +16,9 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.events import Events
 
-# These limits are for a whole process.
-CACHED_TRACKERS = (
-    1_250_000  # A million users fit, even if they are spread unevenly over partitions.
-)
+# These limits are for a whole process. The trackers of a million users fit, even if they are spread
+# unevenly over its partitions.
+CACHED_TRACKERS = 1_250_000
 CACHED_HISTORIES = 16_384
 
 

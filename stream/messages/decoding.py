@@ -276,23 +276,23 @@ def _in_columns(found: list[_Event], received_ms: Array | int) -> Events:
     times_ms, zones_min = list(zip(*map(parse_time, times), strict=True)) or ((), ())
     # The offset that a time is written with comes first. It is NaN if there is none.
     offsets = [a if a == a else b for a, b in zip(zones_min, offsets_min, strict=True)]
-    numbers = np.array((lats, lons, accuracies_m, offsets), np.float64)
-    wholes, place = np.zeros((4, n), np.int64), _texts(places)
-    wholes[0], wholes[1] = times_ms, received_ms
+    floats = np.array((lats, lons, accuracies_m, offsets), np.float64)
+    integers, place = np.zeros((4, n), np.int64), _texts(places)
+    integers[0], integers[1] = times_ms, received_ms
     if any(untils):
-        wholes[2] = [parse_time(until)[0] if until else 0 for until in untils]
+        integers[2] = [parse_time(until)[0] if until else 0 for until in untils]
     if places.count(None) < n:
-        wholes[3] = place.astype(bool)
+        integers[3] = place.astype(bool)
     columns = Columns(
         user=np.arange(n),
-        time_ms=wholes[0],
-        received_ms=wholes[1],
-        until_ms=wholes[2],
-        kind=wholes[3],
-        lat=numbers[0],
-        lon=numbers[1],
-        accuracy_m=numbers[2],
-        utc_offset_min=numbers[3],
+        time_ms=integers[0],
+        received_ms=integers[1],
+        until_ms=integers[2],
+        kind=integers[3],
+        lat=floats[0],
+        lon=floats[1],
+        accuracy_m=floats[2],
+        utc_offset_min=floats[3],
     )
     return Events(list(map(str, users)), columns, place, _texts(categories))
 

@@ -125,6 +125,14 @@ def test_settled_weights_learn_from_a_share_of_the_moves_at_each_place(steps, sh
     assert [np.mean(learned[1::2]), np.mean(learned[2::2])] == pytest.approx([share] * 2, abs=0.03)
 
 
+def test_settled_weights_learn_from_that_share_of_users_who_move_only_once():
+    networks = Networks.untrained(0)
+    networks.leave[:, -1], networks.returns[:, -1] = 0, 900_000
+    engine = Engine(Settings(), models=[ModelHost(Adaptive(networks), Settings())])
+    run([event(7 * i + n, user=str(i), place=f"p{n}") for i in range(400) for n in (0, 1)], engine)
+    assert network.steps_of(networks.leave) == pytest.approx(100, abs=15)
+
+
 def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
     engine, _ = taught
     cautious = Engine(Settings(explore_threshold=1), engine.crowd)
