@@ -31,6 +31,7 @@ bench: .venv/.dev .venv/.bench redis kafka chromium
 	$(BIN)/python -m benchmarks.web
 	$(BIN)/python -m benchmarks.map
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.hgarn
 	$(BIN)/python -m benchmarks.hgarn_worker
 

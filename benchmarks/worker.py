@@ -26,7 +26,7 @@ TEXTBOOK_RECORDS = 20_000
 # Redis persists its data with the same options as in the Compose file.
 PERSISTENCE = ["--appendonly", "yes", "--auto-aof-rewrite-min-size", "1gb"]
 LATENCY_S = 15
-PEER_TIMEOUT_S = 120
+PEER_TIMEOUT_S, DRAIN_TIMEOUT_S = 120, 1800
 
 
 def draining(state, namespace, n, processes):
@@ -36,7 +36,9 @@ def draining(state, namespace, n, processes):
     """
 
     def sample(at_least):
-        servers.wait_until(lambda: servers.applied(state, namespace) >= at_least, namespace)
+        servers.wait_until(
+            lambda: servers.applied(state, namespace) >= at_least, namespace, DRAIN_TIMEOUT_S
+        )
         cpu_s = [sum(process.cpu_times()[:2]) for process in processes]
         return np.array([servers.applied(state, namespace), time.monotonic(), *cpu_s])
 
