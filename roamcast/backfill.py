@@ -59,7 +59,7 @@ class Backfill:
             for store, waiting in zip(self._stores, self._waiting, strict=True):
                 crowd.absorb(store.share()[0])
                 TrackerCache(store, waiting).checkpoint(commit := Commit())
-                waiting.drop_trackers()
+                waiting.keep_trackers(waiting.with_timers())
                 store.commit_in_place(commit)
         engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
         self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)

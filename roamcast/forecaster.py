@@ -67,7 +67,8 @@ class Forecaster:
         hgarn: The folder of a trained HGARN, which then forecasts beside the model.
 
     Attributes:
-        summary: Counts of the events, visits and forecasts so far, and of rejections by reason.
+        summary: Running counts of the events, visits and forecasts since this object was made or
+            loaded, and of rejections by reason.
     """
 
     def __init__(

@@ -230,7 +230,12 @@ def _plain(value: Any) -> Any:
         return value.isoformat() if value == value else None  # NaT is not equal to itself.
     if isinstance(value, np.datetime64):
         return str(value)
-    return value.item() if isinstance(value, np.generic) else dict(value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    if type(value).__name__ == "NAType":
+        return None
+    # Anything else is ignored in a field that is not read, and malformed in one that is.
+    return dict(value) if hasattr(value, "keys") else {}
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode

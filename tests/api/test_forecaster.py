@@ -145,3 +145,11 @@ def test_the_manuals_examples_run(page, kafka, tmp_path):
 def test_the_examples_in_docstrings_run(module):
     failed, attempted = doctest.testmod(import_module(f"roamcast.{module}"))
     assert attempted and not failed
+
+
+def test_a_row_may_have_missing_values_and_fields_that_json_cannot_hold():
+    plain = event(0, place="depot")
+    row = plain | {"accuracy_m": pd.NA, "geometry": object(), "embedding": np.arange(3)}
+    assert Forecaster("markov").learn_one(row) == Forecaster("markov").learn_one(plain) != []
+    with pytest.raises(RoamcastError, match="lat"):
+        Forecaster("markov").learn_one(plain | {"lat": object()})
