@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from roamcast.models.crowd.counts import CrowdCounts, of_history
-from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.crowd.crowd import Crowd, CrowdTables
 from roamcast.models.history import late
 from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import Settings
@@ -69,7 +69,7 @@ def test_the_crowd_is_the_sum_of_what_histories_remember():
 
 def listed(crowd):
     """The places in each list of each tile that has any."""
-    tiles = crowd.tables_from(0).tiles
+    tiles = CrowdTables(*crowd.tables_from(0)).tiles
     lists = [[[crowd.spots[row] for row in each if row >= 0] for each in tile] for tile in tiles]
     return sorted(tile for tile in lists if tile[0])
 
