@@ -1,8 +1,9 @@
 """Decoding JSON records into a batch of events."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
+from itertools import chain
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -29,6 +30,8 @@ type EventLike = Event | Mapping[str, Any]
 _STRINGS = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"')
 type _Text = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)]
 type _Number = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
+type _Offset = Annotated[float, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)]
+type _Fallback = Callable[[int, bytes, Exception], None]  # It takes a record, a text and its fault.
 
 
 class Unusable(NamedTuple):
@@ -85,9 +88,7 @@ class _Event(_Named, gc=False):
     lat: float
     lon: float
     accuracy_m: float | None = 0.0
-    utc_offset_min: Annotated[float, msgspec.Meta(ge=-MAX_OFFSET_MIN, le=MAX_OFFSET_MIN)] | None = (
-        np.nan
-    )
+    utc_offset_min: _Offset | None = None
     place: _Text | _Number | None = None
     category: _Text | _Number | None = None
     until: _Text | float | None = None
@@ -95,7 +96,7 @@ class _Event(_Named, gc=False):
 
 # The decoders are not strict, since some senders quote their numbers.
 _decode_record = msgspec.json.Decoder(_Event | list[msgspec.Raw], strict=False).decode
-_decode_element = msgspec.json.Decoder(_Event, strict=False).decode
+_decode_event = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_named = msgspec.json.Decoder(_Named, strict=False).decode
 _FAULTS = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
 
@@ -115,43 +116,21 @@ def decode(
     record applies to all the records together. With `ignores_topic`, the sender is the user even of
     an OwnTracks message that has a topic.
     """
-    sources = list(filter(None, values))
-    # Most batches hold nothing but plain events, which are too short to be nested too deep.
-    if len(sources) == len(values) and max(map(len, sources), default=0) <= 2 * MAX_DEPTH:
-        try:
-            events = _in_columns(list(map(_decode_element, sources)), received_ms)
-            return Decoded(events, list(range(len(sources))), sources, [], False, senders)
-        except _FAULTS:
-            pass
     decoder = _Decoder(values, senders, as_one, ignores_topic)
-    found, records, sources = decoder.found, decoder.records, decoder.sources
-    for record, value in enumerate(values):
-        if value is None:
-            continue
-        if len(value) > MAX_RECORD_BYTES:
-            decoder.refuse_size(record, f"{len(value):,} bytes; the limit is {MAX_RECORD_BYTES:,}")
-            continue
-        try:
-            item = _decode_record(value)
-            if len(value) > 2 * MAX_DEPTH and isinstance(item, _Event):
-                _check_depth(value)
-        except _FAULTS as fault:
-            decoder.adapt(record, value, fault)
-            continue
-        if isinstance(item, _Event):
-            found.append(item)
-            records.append(record)
-            sources.append(value)
-        else:
-            decoder.add(record, item)
-    events = _in_columns(
-        found, received_ms[records] if isinstance(received_ms, np.ndarray) else received_ms
-    )
-    return Decoded(events, records, sources, decoder.unusable, decoder.adapted, senders)
+    decoder.add(range(len(values)), values, decoder.open_record)
+    records = decoder.records
+    if isinstance(received_ms, np.ndarray):
+        received_ms = received_ms[np.fromiter(records, np.int64, len(records))]
+    events = _in_columns(decoder.found, received_ms)
+    return Decoded(events, records, decoder.sources, decoder.unusable, decoder.adapted, senders)
 
 
 class _Decoder:
-    """Collects the results of `decode`, and handles the records that are not one plain event."""
+    """Collects the results of `decode`.
+
+    A text that is not an event is tried as an array, then as a device message, and is then listed
+    as unusable. The texts inside it skip the steps that have been tried.
+    """
 
     def __init__(
         self,
@@ -168,31 +147,47 @@ class _Decoder:
         self.unusable: list[Unusable] = []
         self.adapted = False
 
-    def add(
-        self, record: int, elements: Sequence[msgspec.Raw | bytes], adapted: bool = False
-    ) -> None:
-        """Decode the elements of a record. `adapted` means that they came from a device message."""
-        n = len(elements) + self._as_one * (len(self.found) + len(self.unusable))
+    def add(self, records: Sequence[int], texts: Sequence[Any], otherwise: _Fallback) -> None:
+        """Keep the texts that are events, and pass each other one to `otherwise`, in order.
+
+        `records` gives the record that each text is from.
+        """
+        is_short = max(map(len, filter(None, texts)), default=0) <= 2 * MAX_DEPTH
+        events, start = map(_decode_event if is_short else _decode_within_limits, texts), 0
+        while start < len(texts):
+            before, fault = len(self.found), None
+            try:
+                self.found.extend(events)  # The events before a fault stay in the list.
+            except (*_FAULTS, TypeError) as error:  # A null record raises `TypeError`.
+                fault = error
+            end = start + len(self.found) - before
+            self.records += records[start:end]
+            self.sources += texts[start:end]
+            if fault and texts[end] is not None:
+                otherwise(records[end], texts[end], fault)
+            start = end + 1
+
+    def open_record(self, record: int, value: bytes, fault: Exception) -> None:
+        """Decode a record that is not an event as an array, or else as a device message."""
+        if len(value) > MAX_RECORD_BYTES:
+            self.refuse_size(record, f"{len(value):,} bytes; the limit is {MAX_RECORD_BYTES:,}")
+            return
+        try:
+            item = _decode_record(value)
+        except _FAULTS as error:
+            item, fault = None, error
+        if isinstance(item, list):
+            self.add_elements(record, list(map(bytes, item)), self.adapt)
+        else:
+            self.adapt(record, value, fault)
+
+    def add_elements(self, record: int, texts: list[bytes], otherwise: _Fallback) -> None:
+        """Decode the elements of one record, unless they are too many."""
+        n = len(texts) + self._as_one * (len(self.found) + len(self.unusable))
         if n > MAX_RECORD_EVENTS:
             self.refuse_size(record, f"{n:,} events; the limit is {MAX_RECORD_EVENTS:,}")
-            return
-        texts = list(map(bytes, elements))
-        try:
-            events = list(map(_decode_element, texts))
-            for text in texts if max(map(len, texts), default=0) > 2 * MAX_DEPTH else ():
-                _check_depth(text)
-        except _FAULTS as fault:
-            if len(texts) > 1:  # Decode them one by one, to find out which are at fault.
-                for text in texts:
-                    self.add(record, [text], adapted)
-            elif adapted:
-                self.unusable.append(_unusable(record, texts[0], fault))
-            else:
-                self.adapt(record, texts[0], fault)
         else:
-            self.found += events
-            self.records += [record] * len(events)
-            self.sources += texts
+            self.add([record] * len(texts), texts, otherwise)
 
     def adapt(self, record: int, message: bytes, fault: Exception) -> None:
         """Decode what is not an event as a device message, or else list it as unusable."""
@@ -203,10 +198,18 @@ class _Decoder:
             self.unusable.append(Unusable(record, message, Reason.ENCRYPTED, str(why)))
             return
         if events is None:
-            self.unusable.append(_unusable(record, message, fault))
+            self.refuse(record, message, fault)
         else:
             self.adapted = True
-            self.add(record, events, adapted=True)
+            self.add_elements(record, events, self.refuse)
+
+    def refuse(self, record: int, data: bytes, fault: Exception) -> None:
+        reason, detail = Reason.NOT_JSON, str(fault)[:200]
+        if isinstance(fault, RecursionError):
+            reason, detail = Reason.TOO_DEEP, f"the limit is {MAX_DEPTH} levels"
+        elif isinstance(fault, msgspec.ValidationError):
+            reason = Reason.BAD_FIELD
+        self.unusable.append(Unusable(record, data, reason, detail))
 
     def refuse_size(self, record: int, detail: str) -> None:
         data = (self._values[record] or b"")[:MAX_RECORD_BYTES]
@@ -255,32 +258,32 @@ def _adapted(json: bytes, sender: str | None, ignores_topic: bool) -> list[bytes
         return None
 
 
-def _check_depth(json: bytes) -> None:
-    """Raise `RecursionError` if brackets are nested more than `MAX_DEPTH` deep.
+def _decode_within_limits(json: bytes) -> _Event:
+    """Decode an event, or raise if it is too large or its brackets are nested too deep.
 
-    Python's own limit would not do, as it depends on the version and on the caller's stack.
+    Python's own limit of depth would not do, as it depends on the version and the caller's stack.
     """
+    if len(json) > MAX_RECORD_BYTES:
+        raise msgspec.ValidationError(f"an event may take {MAX_RECORD_BYTES:,} bytes at most")
+    event = _decode_event(json)
     if json.count(b"[") + json.count(b"{") > MAX_DEPTH:
         marks = np.frombuffer(_STRINGS.sub(b"", json), np.uint8)
         depths = np.isin(marks, list(b"[{")).cumsum() - np.isin(marks, list(b"]}")).cumsum()
         if depths.max() > MAX_DEPTH:
             raise RecursionError
-
-
-def _unusable(record: int, data: bytes, fault: Exception) -> Unusable:
-    if isinstance(fault, RecursionError):
-        return Unusable(record, data, Reason.TOO_DEEP, f"the limit is {MAX_DEPTH} levels")
-    reason = Reason.BAD_FIELD if isinstance(fault, msgspec.ValidationError) else Reason.NOT_JSON
-    return Unusable(record, data, reason, str(fault)[:200])
+    return event
 
 
 def _in_columns(found: list[_Event], received_ms: Array | int) -> Events:
-    n = len(found)
-    fields = list(zip(*map(astuple, found), strict=True)) or [()] * len(_Event.__struct_fields__)
+    n, width = len(found), len(_Event.__struct_fields__)
+    # Slicing one flat list leaves no tuples for the garbage collector, as `zip` would.
+    flat = list(chain.from_iterable(map(astuple, found)))
+    fields = [flat[i::width] for i in range(width)]
     users, times, lats, lons, accuracies_m, offsets_min, places, categories, untils = fields
-    times_ms, zones_min = list(zip(*map(parse_time, times), strict=True)) or ((), ())
-    # The offset that a time is written with comes first. It is NaN if there is none.
-    offsets = [a if a == a else b for a, b in zip(zones_min, offsets_min, strict=True)]
+    parsed = list(chain.from_iterable(map(parse_time, times)))
+    times_ms, offsets = parsed[::2], parsed[1::2]
+    if offsets_min.count(None) < n:  # The offset that a time is written with comes first.
+        offsets = [a if a == a else b for a, b in zip(offsets, offsets_min, strict=True)]
     floats = np.array((lats, lons, accuracies_m, offsets), np.float64)
     integers, place = np.zeros((4, n), np.int64), _texts(places)
     integers[0], integers[1] = times_ms, received_ms
