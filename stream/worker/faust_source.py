@@ -12,10 +12,11 @@ all came from the same Kafka log. Faust's own seeks and commits are switched off
 import asyncio
 import math
 import time
-from collections.abc import Collection, Coroutine, Mapping
+from bisect import bisect_left
+from collections.abc import Collection, Coroutine, Iterator, Mapping
 from contextlib import suppress
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import faust
 from aiokafka import TopicPartition
@@ -43,19 +44,50 @@ GLANCE_S = 0.002
 # After a fetch from an invalid offset, the consumer pauses this long while the agent is busy.
 BACKOFF_S = 0.02
 
-_value = attrgetter("value")
-
 
 class _Buffered(dict[TopicPartition, Any]):
-    """Replaces aiokafka's buffer of fetched data, to keep records as its C parser made them.
-
-    aiokafka would otherwise copy each record, which costs 1 µs.
-    """
+    """Replaces aiokafka's buffer of fetched data, so that it returns a `_Batch` for each record."""
 
     def __setitem__(self, tp: TopicPartition, fetched: Any) -> None:
         if isinstance(fetched, FetchResult):
-            fetched._partition_records._consumer_record = lambda tp, record: record
+            unpacker = fetched._partition_records
+            unpacker._records = _Batches(unpacker._records, unpacker.next_fetch_offset)
+            unpacker._consumer_record = lambda tp, batch: batch
         super().__setitem__(tp, fetched)
+
+
+class _Batches(NamedTuple):
+    """Stands in for the data of a fetch from `start`, and gives its batches as `_Batch`."""
+
+    fetched: Any
+    start: int
+
+    def has_next(self) -> Any:
+        return self.fetched.has_next()
+
+    def next_batch(self) -> Any:
+        batch = self.fetched.next_batch()
+        return batch if batch.is_control_batch else _Batch(batch, self.start)
+
+
+class _Batch:
+    """A batch of records that aiokafka takes for a batch of one: itself.
+
+    aiokafka still checks it and skips it if it was aborted, but spends no Python on each record.
+    """
+
+    def __init__(self, batch: Any, start: int) -> None:
+        self._batch, self._start, self.offset = batch, start, batch.next_offset - 1
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._batch, name)
+
+    def __iter__(self) -> Iterator[_Batch]:
+        # Like aiokafka, this unpacks before the position moves on, in case it fails.
+        self.records = list(self._batch)
+        del self.records[: bisect_left(self.records, self._start, key=attrgetter("offset"))]
+        self.size_bytes = sum([len(record.value or b"") for record in self.records])
+        yield self
 
 
 class _Thread(driver.AIOKafkaConsumerThread):
@@ -123,9 +155,10 @@ class _Thread(driver.AIOKafkaConsumerThread):
                 else:  # The agent may be about to seek.
                     await asyncio.sleep(BACKOFF_S)
                 continue
-            for tp, records in fetched.items():
-                self._gathered.setdefault(tp.partition, []).extend(records)
-                size_bytes += sum(map(len, filter(None, map(_value, records))))
+            for tp, batches in fetched.items():
+                for batch in filter(attrgetter("records"), batches):
+                    self._gathered.setdefault(tp.partition, []).extend(batch.records)
+                    size_bytes += batch.size_bytes
             if not self.consumer.flow_active:
                 break
         assignment = consumer._subscription.subscription.assignment
