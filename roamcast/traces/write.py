@@ -110,7 +110,9 @@ class Files:
 def streamed(tables: Iterator[pl.DataFrame]) -> pl.LazyFrame:
     """Return tables of one schema as a lazy frame, to be written once, a table at a time."""
     first = next(tables, pl.DataFrame())
-    return register_io_source(lambda *_: chain([first], tables), schema=first.schema)
+    # Polars queues a number of tables, whatever their size, so it is given small ones.
+    slices = (rows for whole in chain([first], tables) for rows in whole.iter_slices())
+    return register_io_source(lambda *_: slices, schema=first.schema)
 
 
 def _are_one(path: Path, other: Path) -> bool:
