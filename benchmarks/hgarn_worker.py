@@ -17,7 +17,7 @@ import psutil
 from benchmarks.hgarn import ACTIVITIES, LOCATIONS, SIZES, USERS, nyc
 from benchmarks.worker import PERSISTENCE, draining
 from roamcast.models.hgarn import folder
-from roamcast.models.history.history import place_key
+from roamcast.models.history.arrival import place_key
 from roamcast.models.units import HOUR_MS
 from roamcast.simulation.simulate import START_MS
 from roamcast.stream.kafka.cluster import Cluster

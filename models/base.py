@@ -6,7 +6,8 @@ from typing import Annotated
 import msgspec
 
 from roamcast.models.context import Context
-from roamcast.models.history.history import Arrival, PlainSpot
+from roamcast.models.history.arrival import Arrival
+from roamcast.models.history.history import PlainSpot
 from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Array
 

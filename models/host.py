@@ -9,7 +9,8 @@ from roamcast.models.base import Model, Prediction, Query
 from roamcast.models.context import Context
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError, RoamcastError
-from roamcast.models.history.history import Arrival, History, ModelState
+from roamcast.models.history.arrival import Arrival
+from roamcast.models.history.history import History, ModelState
 from roamcast.models.settings import Settings
 
 MAX_USER_STATE_BYTES = 4096  # With a full history, a user's state then stays under 64 kB.

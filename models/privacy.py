@@ -10,7 +10,8 @@ from typing import Protocol
 from roamcast.models.base import Candidate, Place, Zone
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History, PlainSpot, place_key
+from roamcast.models.history.arrival import place_key
+from roamcast.models.history.history import History, PlainSpot
 
 ZONE_REACH = 1.5  # A zone's centre may be this many sides away from a place that may be shown.
 

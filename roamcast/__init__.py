@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from roamcast.models.base import Activity, Model, Prediction, Query, Zone
     from roamcast.models.context import Context, PastVisit, Spot
     from roamcast.models.errors import ModelError, RoamcastError
-    from roamcast.models.history.history import Arrival
+    from roamcast.models.history.arrival import Arrival
     from roamcast.stream.messages.schema import Event, Forecast
 
 __all__ = [
@@ -40,7 +40,7 @@ _NAMES_BY_MODULE = {
     "models.base": ("Activity", "Model", "Prediction", "Query", "Zone"),
     "models.context": ("Context", "PastVisit", "Spot"),
     "models.errors": ("ModelError", "RoamcastError"),
-    "models.history.history": ("Arrival",),
+    "models.history.arrival": ("Arrival",),
     "stream.messages.schema": ("Event", "Forecast"),
 }
 

@@ -16,8 +16,9 @@ import msgspec
 import numpy as np
 
 from roamcast.models.crowd.counts import OF_USERS, VISITORS, CountKey, CrowdCounts, CrowdPlace
+from roamcast.models.history.arrival import Step
 from roamcast.models.history.dropped import DroppedPlaces
-from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState, Step
+from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
 from roamcast.models.history.purpose import Ieip, Spread, Stmp
 from roamcast.models.history.transitions import TRANSITION

@@ -11,6 +11,7 @@ from roamcast.models.adaptive.network import (
     LATEST,
     ForwardPass,
     score,
+    sigmoid,
     softmax,
     train_on_choice,
     train_step,
@@ -90,7 +91,7 @@ def forecast(
     """Forecast a user's next move with the networks' averaged weights.
 
     `tables` and `asked` hold the fields of a `CrowdTables` and of a `Request`. Numba takes in plain
-    tuples several times as fast as named ones.
+    tuples more quickly than named ones.
 
     Returns:
         A tuple of five values.
@@ -117,7 +118,7 @@ def forecast(
     at = argmax(scored.scores)
     lat = min(max(now.lat + centres[at, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
     lon = (now.lon + centres[at, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
-    square = round(lat, 6), round(lon, 6), round_down(_sigmoid(scored.scores[at]))
+    square = round(lat, 6), round(lon, 6), round_down(sigmoid(scored.scores[at]))
     left_ms = 0, 0, 0
     if request.moment == AT_ARRIVAL:
         spans = score(networks.leave[AVERAGE], leave.options(visits, now).view(np.float32))
@@ -193,7 +194,7 @@ def _learn_exploration(
     errors = np.zeros(len(centres), np.float32)
     for i in range(len(centres)):
         hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
-        errors[i] = _sigmoid(scored.scores[i]) - hit
+        errors[i] = sigmoid(scored.scores[i]) - hit
     train_step(networks.zone, whitening.zone, scored, errors)
 
 
@@ -280,11 +281,6 @@ def _joined(first: Array, second: Array) -> Array:
 def _log_odds(p: Array) -> float:
     """Return the log-odds of the last of some options, which is that of a new place."""
     return math.log(p[-1] / total(p[:-1]))
-
-
-@jit_inline
-def _sigmoid(score: float) -> float:
-    return 1 / (1 + math.exp(-score))
 
 
 @jit_inline

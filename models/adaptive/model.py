@@ -17,7 +17,8 @@ from roamcast.models.adaptive.network import SETTLED_STEPS, steps_of
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
-from roamcast.models.history.history import Arrival, History
+from roamcast.models.history.arrival import Arrival
+from roamcast.models.history.history import History
 from roamcast.models.units import HOUR_MS, SECOND_MS
 
 EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odds would miss most.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.jit import f32, jit_inline_ir, jit_inner
+from roamcast.models.jit import f32, jit_inline, jit_inline_ir, jit_inner
 from roamcast.models.tables import Array, argmax
 
 HIDDEN = 24  # The number of units in the hidden layer.
@@ -25,7 +25,7 @@ AVERAGED_SHARE = 1 / 8  # The averaged weights reflect about this share of the s
 AVERAGE_EVERY = 16  # The number of training steps between two updates of the averaged weights.
 # After this many steps a network has settled. Its gradient is then whitened: shortened along the
 # directions in which features rise and fall together, and lengthened along the others. It learns
-# more from each move that way. Before then, whitening gains nothing.
+# more from each move that way.
 SETTLED_STEPS = 30_000
 MAX_STEPS = 1_000_000  # Steps are counted no further than this, so a network never stops adapting.
 MAX_GRADIENT = 20.0  # A longer gradient is scaled down to this length.
@@ -137,6 +137,12 @@ def train_step(network: Array, whitening: Array, scored: ForwardPass, errors: Ar
         pull = f32(min(AVERAGE_EVERY / (AVERAGED_SHARE * steps), 1.0))
         for i in range(len(weights)):
             average[i] += pull * (weights[i] - average[i])
+
+
+@jit_inline
+def sigmoid(log_odds: float) -> float:
+    """Turn log-odds into a probability."""
+    return 1 / (1 + math.exp(-log_odds))
 
 
 @jit_inner

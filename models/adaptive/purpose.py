@@ -5,6 +5,7 @@ It corrects the networks' odds of an exploration with two statistics of Amichi e
 
 import math
 
+from roamcast.models.adaptive.network import sigmoid
 from roamcast.models.history.history import History
 from roamcast.models.history.purpose import Spread
 from roamcast.models.jit import jit_inline
@@ -42,7 +43,7 @@ def p_explore(weights: Array, log_odds: float, rhythm: Rhythm) -> float:
     total = 0.0
     for i, value in enumerate((1.0, log_odds, *rhythm)):
         total += weights[i] * value
-    return 1 / (1 + math.exp(-total))
+    return sigmoid(total)
 
 
 @jit_inline

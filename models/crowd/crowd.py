@@ -27,7 +27,8 @@ from roamcast.models.crowd.counts import (
 from roamcast.models.crowd.tiles import TILE_SIDES_M, Tiles
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import DAYPARTS
-from roamcast.models.history.history import Arrival, History, PlainSpot
+from roamcast.models.history.arrival import Arrival
+from roamcast.models.history.history import History, PlainSpot
 from roamcast.models.jit import jit, jit_inline
 from roamcast.models.settings import ZONE_SIDES_M
 from roamcast.models.tables import Array, Index, Row, Table, bucket

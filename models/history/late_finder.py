@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from roamcast.models.history.history import History, Step, category_key
+from roamcast.models.history.arrival import Step, category_key
+from roamcast.models.history.history import History
 from roamcast.models.history.late import Gap, HeldEvent
 from roamcast.models.history.locate import located
 from roamcast.models.history.spans import Span

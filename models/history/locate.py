@@ -8,7 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from roamcast.models.geo import grid
-from roamcast.models.history.history import History, Step
+from roamcast.models.history.arrival import Step
+from roamcast.models.history.history import History
 from roamcast.models.jit import jit
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array

@@ -74,7 +74,7 @@ def track(
     areas = np.zeros(len(reasons), np.int32) if areas is None else areas
     # Only the pages that are written use memory.
     changes = np.zeros(_CHANGES_PER_EVENT * len(reasons) + 1, CHANGE)
-    # Numba takes in a plain tuple several times as fast as a named one.
+    # Numba takes in a plain tuple more quickly than a named one.
     n, new_users = _track(tuple(events), slots, areas, trackers, tuple(rules), reasons, changes)
     return reasons, changes[:n], new_users
 

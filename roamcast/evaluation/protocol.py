@@ -9,7 +9,7 @@ from typing import Literal
 
 import polars as pl
 
-from roamcast.models.history.history import place_key
+from roamcast.models.history.arrival import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.stream.engine.core import Engine

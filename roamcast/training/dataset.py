@@ -18,7 +18,8 @@ from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.folder import Vocabulary
 from roamcast.models.hgarn.model import UNKNOWN, Graph, slot_and_weekday
 from roamcast.models.hgarn.training import Sequences
-from roamcast.models.history.history import Arrival, History, place_key
+from roamcast.models.history.arrival import Arrival, place_key
+from roamcast.models.history.history import History
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS
 from roamcast.stream.engine.learner import Learner

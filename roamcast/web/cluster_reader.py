@@ -65,8 +65,8 @@ class ClusterReader:
 
     def _candidates(self, user: str) -> Iterator[int]:
         """Yield the partition that the user's id hashes to, and only then look up their owner."""
-        yield partition_of(user.encode(), self._n_partitions)
-        yield from self._job.store.owned([user])
+        yield (hashed := partition_of(user.encode(), self._n_partitions))
+        yield from self._job.store.owned([user]).keys() - {hashed}
 
     def _model(self, number: int, checksum: bytes) -> ModelHost:
         """Return a partition's model, having loaded its state again if that has changed."""

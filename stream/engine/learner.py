@@ -9,7 +9,8 @@ from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError
 from roamcast.models.history import roles
 from roamcast.models.history.amend import Amendment
-from roamcast.models.history.history import SPARE_VISITS, Arrival, History, Step, category_key
+from roamcast.models.history.arrival import Arrival, Step, category_key
+from roamcast.models.history.history import SPARE_VISITS, History
 from roamcast.models.history.spans import ONGOING
 from roamcast.models.host import ModelHost
 from roamcast.stream.engine.output import Output

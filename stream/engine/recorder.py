@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from roamcast.models.history import amend, locate
 from roamcast.models.history.amend import Amendment
-from roamcast.models.history.history import KEPT_VISITS, History, Step
+from roamcast.models.history.arrival import Step
+from roamcast.models.history.history import KEPT_VISITS, History
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
 from roamcast.models.history.spans import Difference, spans
 from roamcast.models.settings import Settings

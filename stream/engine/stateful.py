@@ -65,10 +65,8 @@ class StatefulEngine:
         """Read the trackers and histories that are not cached, and run the engine on a batch."""
         tracked = self.engine.track(events, self.trackers.slots_of(events.users), is_trace)
         self._slots.append(tracked.slots)
-        if not tracked.movers:
-            return self.engine.forecast(tracked, sink)
-        movers = dict.fromkeys(tracked.movers)
-        self.histories(list(movers))
+        if movers := dict.fromkeys(tracked.movers):
+            self.histories(list(movers))
         output = self.engine.forecast(tracked, sink)
         self._movers |= movers
         self._added.add(output.crowd_counts)

@@ -8,7 +8,7 @@ SPARSE_FROM = 5  # It calls a trace sparse only once it has this many fixes that
 
 
 def _counter() -> Counter[str]:
-    """Return an empty counter. `Counter()` takes ten times as long, and each batch makes two."""
+    """Return an empty counter. It skips `Counter.__init__`, since each batch makes two."""
     return Counter.__new__(Counter)
 
 

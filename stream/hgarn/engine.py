@@ -18,7 +18,8 @@ from roamcast.models.geo import grid
 from roamcast.models.hgarn.folder import Trained
 from roamcast.models.hgarn.model import NOTHING, PLACE, UNKNOWN, slot_and_weekday
 from roamcast.models.hgarn.scorer import Scorer
-from roamcast.models.history.history import History, PlainSpot, category_key, place_key
+from roamcast.models.history.arrival import category_key, place_key
+from roamcast.models.history.history import History, PlainSpot
 from roamcast.models.settings import Settings
 from roamcast.state.hgarn import HgarnUserState, decode_user_state, encode_user_state
 from roamcast.stream.engine.announcer import HistoryLookup

@@ -11,7 +11,7 @@ from roamcast.models.base import Query
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import history as limits
 from roamcast.models.history import late
-from roamcast.models.history.history import place_key
+from roamcast.models.history.arrival import place_key
 from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import ModelName, Settings
 from roamcast.models.tracking.tracker import TRACKER

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from roamcast.models.hgarn import folder
-from roamcast.models.history.history import place_key
+from roamcast.models.history.arrival import place_key
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.state.hgarn import decode_user_state, encode_user_state

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from roamcast.models.crowd.counts import VISITORS, negated_counts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import late
-from roamcast.models.history.history import KEPT_VISITS, place_key
+from roamcast.models.history.arrival import place_key
+from roamcast.models.history.history import KEPT_VISITS
 from roamcast.models.settings import Settings
 from roamcast.state import codec
 from roamcast.stream.engine import timers
