@@ -9,7 +9,7 @@ from functools import cache
 import polars as pl
 
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S, HOUR_S
+from roamcast.simulation.roads import DAY_S, HOUR_S
 from roamcast.traces import table
 
 # `CITY` is the number of users in each city.

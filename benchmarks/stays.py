@@ -18,7 +18,7 @@ from benchmarks.workloads import NOW_S
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.tracker import ARRIVED, CONFIRMED
 from roamcast.simulation import simulate
-from roamcast.simulation.city import HOUR_S
+from roamcast.simulation.roads import HOUR_S
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
 

@@ -24,7 +24,7 @@ from aiohttp import web
 
 from roamcast import Forecaster
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S, HOUR_S
+from roamcast.simulation.roads import DAY_S, HOUR_S
 from roamcast.traces import table
 from tests.support import servers
 

@@ -14,7 +14,7 @@ from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.settings import Settings
 from roamcast.replay import SEND_ROWS, as_records, run_engine
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S, HOUR_S
+from roamcast.simulation.roads import DAY_S, HOUR_S
 from roamcast.state import codec
 from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.store import Commit

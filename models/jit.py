@@ -19,6 +19,7 @@ f32 = cast(Callable[[Any], float], np.float32)
 i64 = cast(Callable[[Any], int], np.int64)
 # With `fastmath`, the order of a sum would depend on whether the code came from the cache.
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
+_SLOW_TO_COMPILE = tuple(f"roamcast.models.{name}" for name in ("tracking", "adaptive", "enroute"))
 
 
 @cache
@@ -71,10 +72,7 @@ class _Announcer(event.Listener):
 
     def on_start(self, compiling: Any) -> None:
         module = compiling.data["dispatcher"].py_func.__module__
-        if (
-            module.startswith(("roamcast.models.tracking", "roamcast.models.adaptive"))
-            and not self.has_spoken
-        ):
+        if module.startswith(_SLOW_TO_COMPILE) and not self.has_spoken:
             self.has_spoken = True
             logging.getLogger("roamcast").warning(
                 "Compiling the models for this machine, which takes half a minute. "

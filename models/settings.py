@@ -66,6 +66,10 @@ class Settings:
             return "--visits cells"
         return f"--visits stays --radius-m {self.radius_m:g} --dwell-s {self.dwell_s:g}"
 
+    def label_of(self, place: str | None) -> str | None:
+        """Return the name that a place was given, if it has one."""
+        return place if self.places and place in self.places.names else None
+
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")
         return RoamcastError(f"--{option} must be {allowed}, not {getattr(self, name)}")

@@ -1,6 +1,6 @@
 """Growing arrays and a hash index, which hold state in a form that compiled code can read."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -31,9 +31,9 @@ class Table:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def copy(self) -> Table:
+    def copy(self) -> Self:
         """Return a copy with room for one more row. Bytes are copied far quicker than fields."""
-        table = Table(
+        table = type(self)(
             np.frombuffer(
                 bytearray(self.rows.tobytes() + bytes(self.rows.itemsize)), self.rows.dtype
             )

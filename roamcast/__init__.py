@@ -13,12 +13,13 @@ if TYPE_CHECKING:
     from roamcast.models.context import Context, PastVisit, Spot
     from roamcast.models.errors import ModelError, RoamcastError
     from roamcast.models.history.arrival import Arrival
-    from roamcast.stream.messages.schema import Event, Forecast
+    from roamcast.stream.messages.schema import Enroute, Event, Forecast
 
 __all__ = [
     "Activity",
     "Arrival",
     "Context",
+    "Enroute",
     "Event",
     "Forecast",
     "Forecaster",
@@ -41,7 +42,7 @@ _NAMES_BY_MODULE = {
     "models.context": ("Context", "PastVisit", "Spot"),
     "models.errors": ("ModelError", "RoamcastError"),
     "models.history.arrival": ("Arrival",),
-    "stream.messages.schema": ("Event", "Forecast"),
+    "stream.messages.schema": ("Enroute", "Event", "Forecast"),
 }
 
 if not TYPE_CHECKING:

@@ -20,6 +20,7 @@ from roamcast.state.tracker_cache import TrackerCache
 from roamcast.state.users import Users
 from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.traces.rejections import RejectionLog
@@ -40,6 +41,7 @@ class Backfill:
         namespace: RedisNamespace,
         partitions: int,
         hgarn: BatchModel | None = None,
+        announces_enroute: bool = False,
     ) -> None:
         """Claim the namespace's partitions, or `partitions` new ones if it has none yet."""
         namespace.check(settings)
@@ -61,7 +63,14 @@ class Backfill:
                 TrackerCache(store, waiting).checkpoint(commit := Commit())
                 waiting.keep_trackers(waiting.with_timers())
                 store.commit_in_place(commit)
-        engine = Engine(settings, crowd, batch_model=hgarn, counts_of=self._counts.__getitem__)
+        engine = Engine(
+            settings,
+            crowd,
+            enroute=enroute_host(settings),
+            announces_enroute=announces_enroute,
+            batch_model=hgarn,
+            counts_of=self._counts.__getitem__,
+        )
         self.engine = StatefulEngine(_AllPartitions(self._stores, self._owners), engine)
 
     def admit(self, rows: pl.DataFrame, rejections: RejectionLog) -> pl.DataFrame:

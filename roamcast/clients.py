@@ -4,17 +4,23 @@ The calls block, and also work where an event loop is already running, as in a n
 SASL are configured by the same environment variables as for the command line.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, aclosing
-from typing import Self
+from typing import Literal, Self, TypedDict, Unpack, overload
 
 from roamcast.background import Background
+from roamcast.models.errors import RoamcastError
 from roamcast.stream.kafka import clients
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import sender
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.encoding import decode_forecast
-from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.messages.encoding import decode_enroute, decode_forecast
+from roamcast.stream.messages.schema import Enroute, Forecast
+
+_DECODERS: dict[str, Callable[[bytes], Forecast | Enroute]] = {
+    "predictions": decode_forecast,
+    "enroute": decode_enroute,
+}
 
 
 class Publisher:
@@ -77,23 +83,47 @@ class Publisher:
         self._stack.close()
 
 
+class _Reading(TypedDict, total=False):
+    """The options of `subscribe` that have no bearing on what it returns."""
+
+    from_start: bool
+    group: str | None
+    user: str | None
+    idle_s: float | None
+
+
+@overload
+def subscribe(
+    brokers: str,
+    namespace: str = ...,
+    *,
+    topic: Literal["predictions"] = ...,
+    **options: Unpack[_Reading],
+) -> Iterator[Forecast]: ...
+@overload
+def subscribe(
+    brokers: str, namespace: str = ..., *, topic: Literal["enroute"], **options: Unpack[_Reading]
+) -> Iterator[Enroute]: ...
 def subscribe(
     brokers: str,
     namespace: str = "roamcast",
     *,
+    topic: Literal["predictions", "enroute"] = "predictions",
     from_start: bool = False,
     group: str | None = None,
     user: str | None = None,
     idle_s: float | None = None,
-) -> Iterator[Forecast]:
+) -> Iterator[Forecast | Enroute]:
     """Yield forecasts as the workers publish them, dropping any that is delivered twice.
 
-    Nothing connects until iteration begins. The namespace's topics are then created if the
-    predictions topic is missing. Duplicates are recognised by id, among the last million forecasts.
+    Nothing connects until iteration begins. The namespace's topics are then created if this one
+    is missing. Duplicates are recognised by id, among the last million forecasts.
 
     Args:
         brokers: A Kafka broker as `HOST:PORT`, or several separated by commas.
         namespace: The prefix of the topics' names. It must be the one that the workers use.
+        topic: `"predictions"` for the forecasts at arrivals and departures, or `"enroute"` for
+            those on the way.
         from_start: Whether to begin with the oldest forecast that Kafka still holds. By default,
             only those published after iteration begins are yielded.
         group: A name under which Kafka keeps this subscriber's position, so that the next one with
@@ -104,13 +134,15 @@ def subscribe(
             users' forecasts count as arrivals, even if `user` is given.
 
     Raises:
-        RoamcastError: If `brokers`, `namespace` or `group` is invalid, no broker answers, or access
-            to the topic or the group is denied.
+        RoamcastError: If `brokers`, `namespace`, `topic` or `group` is invalid, no broker answers,
+            or access to the topic or the group is denied.
     """
+    if topic not in _DECODERS:
+        raise RoamcastError(f"topic must be {' or '.join(map(repr, _DECODERS))}, not {topic!r}")
     cluster = Cluster(brokers, namespace)
     batches = clients.subscribe(
-        cluster, from_start=from_start, group=group, user=user, idle_s=idle_s
+        cluster, topic, from_start=from_start, group=group, user=user, idle_s=idle_s
     )
     with Background() as background, background.entered(aclosing(batches)):
         while (batch := background.wait_for(anext(batches, None))) is not None:
-            yield from map(decode_forecast, batch)
+            yield from map(_DECODERS[topic], batch)

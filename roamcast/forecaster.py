@@ -25,7 +25,7 @@ from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.decoding import EventLike, decode_objects
 from roamcast.stream.messages.encoding import decode_forecast, encode_lines
 from roamcast.stream.messages.events import Events, parse_time
-from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.messages.schema import Enroute, Forecast
 from roamcast.traces import output_schemas, table
 from roamcast.traces.hints import DateOrder, Hints
 from roamcast.traces.read import read_frame
@@ -185,6 +185,22 @@ class Forecaster:
         json = self._embedded.forecast(str(user), 0 if at is None else _time_ms(at))
         return decode_forecast(json) if json else None
 
+    def enroute(self, user: str) -> Enroute | None:
+        """Return where and when a user's trip will end, or None if they are not on the way.
+
+        Here a van drives from its depot to a shop, and starts back:
+
+        >>> forecaster = Forecaster("markov")
+        >>> lons = [4.80] * 20 + [4.81, 4.82, 4.83, 4.84] + [4.85] * 20 + [4.84, 4.83, 4.82]
+        >>> for minute, lon in enumerate(lons):
+        ...     fix = {"user": "van-7", "time": 1714543200 + 60 * minute, "lat": 45.76, "lon": lon}
+        ...     forecasts = forecaster.learn_one(fix)
+        >>> likeliest = forecaster.enroute("van-7").places[0]
+        >>> likeliest.lon, likeliest.eta.p50 > forecaster.enroute("van-7").time
+        (4.8, True)
+        """
+        return self._embedded.enroute(str(user))
+
     def stays(self, user: str | None = None) -> pl.DataFrame:
         """Return a Polars frame of one user's stays as they are now known, or of everyone's.
 
@@ -241,7 +257,9 @@ class Forecaster:
         return f"Forecaster({self._settings.model!r})"
 
     def _open(self, store: SqliteStore) -> None:
-        self._embedded = EmbeddedEngine(store, self._settings, [self._model], self._hgarn)
+        self._embedded = EmbeddedEngine(
+            store, self._settings, [self._model], self._hgarn, announces_enroute=False
+        )
 
     def _forecasts_from(self, events: Events) -> list[Forecast]:
         output = self._process(events)

@@ -22,7 +22,8 @@ from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS, HOUR_MS
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S, Spot, Stay
+from roamcast.simulation.city import Stay
+from roamcast.simulation.roads import DAY_S, Spot
 from roamcast.stream.engine.core import Engine
 from roamcast.traces import table
 
@@ -43,18 +44,18 @@ def check_ins(life, rng):
     keen = {name: rng.beta(0.9, 1.1) for name in sorted(set(stays["category"]))}
     keen["home"] *= rng.random() < 0.5
     told = rng.random(len(stays)) < stays["category"].replace_strict(keen).to_numpy()
-    return _patchy(stays.filter(told), rng, 2 * DAY_MS, rng.uniform(0.4, 1))
+    return patchy(stays.filter(told), rng, 2 * DAY_MS, rng.uniform(0.4, 1))
 
 
 def known_stays(life, rng):
     """Record a life as stays with a known end, of which a few days are missing."""
-    return _patchy(simulate.stays_of(life), rng, DAY_MS, 0.95)
+    return patchy(simulate.stays_of(life), rng, DAY_MS, 0.95)
 
 
 def phone(life, rng):
     """Record a life as a phone would, with a fix every 4, 10 or 20 minutes and some gaps."""
     fixes = simulate.fixes_of(life, rng.choice([240, 600, 1200])).drop("category")
-    return _patchy(fixes, rng, 6 * HOUR_MS, rng.uniform(0.8, 1))
+    return patchy(fixes, rng, 6 * HOUR_MS, rng.uniform(0.8, 1))
 
 
 def logger(life, rng):
@@ -62,7 +63,7 @@ def logger(life, rng):
     fixes = simulate.fixes_of(life, 120)
     outdoors = pl.col("category").is_null()
     fixes = fixes.filter(outdoors | outdoors.shift(1) | outdoors.shift(-1)).drop("category")
-    return _patchy(fixes, rng, 12 * HOUR_MS, rng.uniform(0.3, 0.9))
+    return patchy(fixes, rng, 12 * HOUR_MS, rng.uniform(0.3, 0.9))
 
 
 def unsettled(life, rng):
@@ -98,7 +99,7 @@ def scaled(life, scale):
     return name, [stay._replace(spot=spot) for stay, spot in zip(stays, spots, strict=True)], noise
 
 
-def _patchy(rows, rng, spell_ms, share):
+def patchy(rows, rng, spell_ms, share):
     """Keep a random `share` of the periods of length `spell_ms`, from a random day onwards."""
     spells = ((rows["time"] - simulate.START_MS) // spell_ms).to_numpy()
     kept = rng.random(spells.max(initial=0) + 1) < share
@@ -136,11 +137,15 @@ def main():
             ModelHost(Adaptive(networks, unchanged, least_share=1), Settings(zone_m=side_m))
         ]
         visits += sum(len(output.visits) for output in run_engine(engine, part))
+    save(networks, files("roamcast.models.adaptive") / STARTING_WEIGHTS, visits)
+
+
+def save(networks, path, visits):
+    """Write the networks' averaged weights to a file, and say how many visits taught them."""
     for network in networks:
         network[LATEST] = network[AVERAGE]
         network[:, -1] = STEPS
-    path = files("roamcast.models.adaptive") / STARTING_WEIGHTS
-    np.savez(str(path), **Networks._asdict(networks))
+    np.savez(str(path), **networks._asdict())
     print(f"{path}: learned from {visits:,} visits")
 
 

@@ -21,6 +21,7 @@ from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
 from roamcast.models.history.purpose import Ieip, Spread, Stmp
+from roamcast.models.history.route import ROUTE_POINT, Route
 from roamcast.models.history.transitions import TRANSITION
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.tracker import TRACKER
@@ -56,6 +57,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     is_resumed: bool
     late: tuple[bytearray, int, list[HeldEvent], Device, int, Point, list[HeldEvent]]
     revision: int
+    route: bytearray
     model_states: dict[str, ModelState]
 
 
@@ -78,7 +80,7 @@ def encode_history(history: History) -> bytes:
             _packed(history.places.rows),
             _packed(history.chain.rows),
             _packed(history.visits.rows),
-            encode_dropped(history.dropped),
+            _encode_dropped(history.dropped),
             history.n_visits,
             history.n_explorations,
             (stmp.exploring, stmp.run, stmp.explore_runs, stmp.return_runs),
@@ -98,6 +100,7 @@ def encode_history(history: History) -> bytes:
                 late.ahead,
             ),
             history.revision,
+            _packed(history.route.rows),
             history.model_states,
         )
     )
@@ -130,11 +133,12 @@ def decode_history(data: bytes) -> History:
         stored.is_resumed,
         late,
         stored.revision,
+        Route(np.frombuffer(stored.route, ROUTE_POINT)),
         stored.model_states,
     )
 
 
-def encode_dropped(dropped: DroppedPlaces) -> list[bytes]:
+def _encode_dropped(dropped: DroppedPlaces) -> list[bytes]:
     """Encode the differences between entries, each of their four bytes compressed by itself."""
     if not dropped:
         return []

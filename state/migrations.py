@@ -74,7 +74,7 @@ def _copy_fields(source: Array, target: Array) -> None:
 
 
 def _history_1_to_2(data: bytes) -> bytes:
-    """Format 2 adds presumed stays, late events, and what each model keeps about the user.
+    """Format 2 adds presumed stays, late events, routes, and what each model keeps of the user.
 
     Format 1 held back the visits that followed a leap in time. They become late events, which the
     user's next change enters. It recorded no gaps, so late fixes cannot amend its visits. The
@@ -105,7 +105,8 @@ def _history_1_to_2(data: bytes) -> bytes:
     )
     ended = visits[-1:][visits["stay_s"][-1:] >= 0]
     departed_ms = int((ended["since_ms"] + 1000 * ended["stay_s"].astype(int)).sum())
-    return _pack((*history[:4], [], *history[5:-1], None, None, departed_ms, False, late, 0, {}))
+    added: tuple[Any, ...] = None, None, departed_ms, False, late, 0, b"", {}
+    return _pack((*history[:4], [], *history[5:-1], *added))
 
 
 def _trackers_1_to_2(trackers: Array, before_leaps: Array) -> bytes:

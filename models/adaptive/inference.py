@@ -10,8 +10,8 @@ from roamcast.models.adaptive.network import (
     AVERAGE,
     LATEST,
     ForwardPass,
+    position_of,
     score,
-    sigmoid,
     softmax,
     train_on_choice,
     train_step,
@@ -28,9 +28,8 @@ from roamcast.models.adaptive.situation import (
 )
 from roamcast.models.base import round_down
 from roamcast.models.crowd.crowd import CrowdTables
-from roamcast.models.geo import grid
 from roamcast.models.jit import i64, jit, jit_inline, jit_inline_ir, jit_inner
-from roamcast.models.tables import Array, argmax, find, top, total
+from roamcast.models.tables import Array, find, top, total
 
 type Weights = tuple[Array, ...]  # The fields of `Networks`, then the weights of `purpose`.
 OPTIONS = (  # The dtype of each network's options, in the order of the fields of `Networks`.
@@ -115,10 +114,7 @@ def forecast(
     centres, scored = _squares(
         networks, i64(AVERAGE), visits, crowd, now, new, p_new, request.side_m
     )
-    at = argmax(scored.scores)
-    lat = min(max(now.lat + centres[at, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
-    lon = (now.lon + centres[at, 0] / grid.M_PER_DEGREE / now.shrink + 180) % 360 - 180
-    square = round(lat, 6), round(lon, 6), round_down(sigmoid(scored.scores[at]))
+    square = zone.best_square(centres, scored.scores, now.lat, now.lon)
     left_ms = 0, 0, 0
     if request.moment == AT_ARRIVAL:
         spans = score(networks.leave[AVERAGE], leave.options(visits, now).view(np.float32))
@@ -160,7 +156,7 @@ def learn(
         own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
         if moment == live:
             purpose.train_step(weights[-1], _log_odds(errors), rhythm, move.explored)
-        errors[len(own) + novelty.NEW if move.explored else _position(own, move.row)] -= 1
+        errors[len(own) + novelty.NEW if move.explored else position_of(own, move.row)] -= 1
         train_step(networks.returns, whitening.returns, listed, errors[: len(own)])
         train_step(networks.novelty, whitening.novelty, unlisted, errors[len(own) :])
         # This training step costs the most, so each move takes it at one moment only, in rotation.
@@ -187,14 +183,10 @@ def _learn_exploration(
             networks.discoveries,
             whitening.discoveries,
             scored,
-            _position(new, find(crowd.place_slots, move.key)),
+            position_of(new, find(crowd.place_slots, move.key)),
         )
     centres, scored = _squares(networks, i64(LATEST), visits, crowd, now, new, p_new, side_m)
-    east_m, north_m = offset_m(now, move.lat, move.lon)
-    errors = np.zeros(len(centres), np.float32)
-    for i in range(len(centres)):
-        hit = zone.holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
-        errors[i] = sigmoid(scored.scores[i]) - hit
+    errors = zone.square_errors(centres, scored.scores, *offset_m(now, move.lat, move.lon), side_m)
     train_step(networks.zone, whitening.zone, scored, errors)
 
 
@@ -281,12 +273,3 @@ def _joined(first: Array, second: Array) -> Array:
 def _log_odds(p: Array) -> float:
     """Return the log-odds of the last of some options, which is that of a new place."""
     return math.log(p[-1] / total(p[:-1]))
-
-
-@jit_inline
-def _position(rows: Array, row: int) -> int:
-    """Return the index of `row` in `rows`, or else that of the catch-all option after them."""
-    at = 0
-    while at < len(rows) and rows[at] != row:
-        at += 1
-    return at

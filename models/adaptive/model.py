@@ -4,16 +4,18 @@ The networks rank places, choose a zone and time the departure. The regression t
 an exploration into `p_explore`.
 """
 
-import math
-from functools import cache
-from importlib.resources import files
-
 import msgspec
 import numpy as np
 
 from roamcast.models.adaptive import inference, purpose
 from roamcast.models.adaptive.inference import Networks, TrueMove
-from roamcast.models.adaptive.network import SETTLED_STEPS, steps_of
+from roamcast.models.adaptive.network import (
+    GOLDEN_RATIO,
+    SETTLED_STEPS,
+    restored,
+    shipped,
+    steps_of,
+)
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
@@ -27,8 +29,6 @@ FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # A user who moves more often than thi
 LEAST_SHARE = 1 / 4
 STARTING_WEIGHTS, WHITENING = "start.npz", "whitening.npz"
 
-# The multiples of this number spread evenly between 0 and 1, and keep step with no routine.
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 _decode_state = msgspec.msgpack.Decoder(tuple[list[bytearray], dict[str, float]]).decode
 
 
@@ -110,12 +110,9 @@ class Adaptive(Model):
     def load(self, data: bytes, version: int) -> None:
         """Replace all weights with those that `dump` returned."""
         networks, regression = _decode_state(data)
-        # Compiled loops trust their indices, so weights for other features must not reach them.
-        sizes = [network.nbytes for network in _shipped(STARTING_WEIGHTS)]
-        if version != self.state_version or list(map(len, networks)) != sizes:
+        if version != self.state_version:
             raise ValueError(f"the stored weights of version {version} are for other features")
-        arrays = (np.frombuffer(network, "<f4").reshape(2, -1) for network in networks)
-        self._set_weights(Networks(*arrays), regression)
+        self._set_weights(Networks(*restored(networks, _shipped(STARTING_WEIGHTS))), regression)
 
     def _set_weights(self, networks: Networks, regression: dict[str, float]) -> None:
         self._weights = (
@@ -128,13 +125,11 @@ class Adaptive(Model):
         share = max(SETTLED_STEPS / (steps_of(self._weights[0]) + 1), self._least_share)
         # Each user starts counting elsewhere, or nobody's first move would ever be learned.
         start: int = history.visits.rows["since_ms"].item(0) // SECOND_MS
-        return (start + history.n_visits) * _GOLDEN_RATIO % 1 < share
+        return (start + history.n_visits) * GOLDEN_RATIO % 1 < share
 
 
-@cache
 def _shipped(name: str) -> Networks:
-    with files(__package__).joinpath(name).open("rb") as file:
-        return Networks(**np.load(file))
+    return Networks(**shipped(__package__, name))
 
 
 def _is_flooding(history: History, arrival: Arrival) -> bool:

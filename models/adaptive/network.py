@@ -11,6 +11,9 @@ biases. Other multipliers bring a feature's usual values into the same range.
 """
 
 import math
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +32,9 @@ AVERAGE_EVERY = 16  # The number of training steps between two updates of the av
 SETTLED_STEPS = 30_000
 MAX_STEPS = 1_000_000  # Steps are counted no further than this, so a network never stops adapting.
 MAX_GRADIENT = 20.0  # A longer gradient is scaled down to this length.
+# The multiples of this number spread evenly between 0 and 1, and keep step with no routine. They
+# choose the examples to learn from.
+GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 # A network is an array with these two rows of weights. Training examples come in the order in
 # which visits end, so the latest weights lean towards the current time of day. Forecasts therefore
@@ -56,6 +62,21 @@ def untrained(option: np.dtype[Any], rng: np.random.Generator) -> Array:
     ]
     weights = np.concatenate(layers)
     return np.array([weights, weights], np.float32)
+
+
+@cache
+def shipped(package: str, name: str) -> dict[str, Array]:
+    """Return the arrays in one of a package's files by name. Do not change them."""
+    with files(package).joinpath(name).open("rb") as file:
+        return dict(np.load(file))
+
+
+def restored(stored: Sequence[bytearray], like: Sequence[Array]) -> tuple[Array, ...]:
+    """Return networks from their stored bytes, which must be of the sizes of `like`."""
+    # Compiled loops trust their indices, so weights for other features must not reach them.
+    if list(map(len, stored)) != [network.nbytes for network in like]:
+        raise ValueError("the stored weights are for other features")
+    return tuple(np.frombuffer(network, "<f4").reshape(2, -1) for network in stored)
 
 
 def steps_of(network: Array) -> float:
@@ -155,6 +176,15 @@ def softmax(scores: Array) -> Array:
     for i in range(len(p)):
         p[i] /= total
     return p
+
+
+@jit_inline
+def position_of(rows: Array, row: int) -> int:
+    """Return the index of `row` in `rows`, or else that of the catch-all option after them."""
+    at = 0
+    while at < len(rows) and rows[at] != row:
+        at += 1
+    return at
 
 
 @jit_inline_ir

@@ -8,7 +8,7 @@ is centred on the place where a move began.
 
 import numpy as np
 
-from roamcast.models.adaptive.network import feature_dtype
+from roamcast.models.adaptive.network import feature_dtype, sigmoid
 from roamcast.models.adaptive.situation import (
     MOMENT_FEATURES,
     QUICKLY,
@@ -18,7 +18,9 @@ from roamcast.models.adaptive.situation import (
     set_moment_features,
     share,
 )
+from roamcast.models.base import round_down
 from roamcast.models.crowd.crowd import CrowdTables
+from roamcast.models.geo import grid
 from roamcast.models.jit import f32, jit_inline, jit_inner
 from roamcast.models.tables import Array, argmax
 
@@ -51,6 +53,29 @@ ZONE_FEATURES = feature_dtype(
 def holds(east_m: float, north_m: float, side_m: int) -> bool:
     """Tell whether a square holds the point at this offset from its centre."""
     return max(abs(east_m), abs(north_m)) <= f32(0.5 * side_m)
+
+
+@jit_inner
+def best_square(
+    centres: Array, scores: Array, lat: float, lon: float
+) -> tuple[float, float, float]:
+    """Return the best square's position and probability. `centres` are offsets from a point."""
+    at, shrink = argmax(scores), grid.shrink_at(lat)
+    lat = min(max(lat + centres[at, 1] / grid.M_PER_DEGREE, -90.0), 90.0)
+    lon = (lon + centres[at, 0] / grid.M_PER_DEGREE / shrink + 180) % 360 - 180
+    return round(lat, 6), round(lon, 6), round_down(sigmoid(scores[at]))
+
+
+@jit_inner
+def square_errors(
+    centres: Array, scores: Array, east_m: float, north_m: float, side_m: int
+) -> Array:
+    """Return the gradient of the loss for each square, given where the exploration ended."""
+    errors = np.zeros(len(centres), np.float32)
+    for i in range(len(centres)):
+        hit = holds(east_m - centres[i, 0], north_m - centres[i, 1], side_m)
+        errors[i] = sigmoid(scores[i]) - hit
+    return errors
 
 
 @jit_inner

@@ -12,6 +12,7 @@ from roamcast.models.history.arrival import Arrival, Step, category_key, place_k
 from roamcast.models.history.dropped import DroppedPlaces
 from roamcast.models.history.late import LateEvents
 from roamcast.models.history.purpose import Ieip, Stmp
+from roamcast.models.history.route import ROUTE_POINT, Route
 from roamcast.models.history.transitions import TRANSITION, recount
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array, Table
@@ -21,8 +22,8 @@ KEPT_VISITS = 512  # The number of latest visits that a history always keeps.
 SPARE_VISITS = 32  # Old visits are dropped this many at a time, so that the table is seldom copied.
 MAX_PLACES = 384
 MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take more than this.
-# To keep a history under 64 kB, both limits fall as it remembers more dropped places. They would
-# reach 0 at this many, which is well over what it can remember.
+# To keep a history under 64 kB, both limits and the route's fall as it remembers more dropped
+# places. They would reach 0 at this many, which is well over what it can remember.
 NO_ROOM_DROPPED = 40_000
 MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
@@ -81,6 +82,7 @@ class History:
     is_resumed: bool = False  # Whether the current visit went on after its end was announced.
     late: LateEvents = field(default_factory=LateEvents)
     revision: int = 0  # How many times late events have changed the visits.
+    route: Route = field(default_factory=lambda: Route(np.empty(0, ROUTE_POINT)))
     # The state that each model keeps for this user, by the model's name.
     model_states: dict[str, ModelState] = field(default_factory=dict)
 
@@ -107,6 +109,12 @@ class History:
         return not self.left_ms and self.known_ms > self.since_ms
 
     @property
+    def is_on_the_way(self) -> bool:
+        """Whether the user was seen to leave their latest visit, and has a waypoint since."""
+        has_left = self.left_ms and self.departed_ms
+        return bool(has_left and self.route.latest()[0] >= self.left_ms)
+
+    @property
     def exploration_ratio(self) -> float:
         """The share of the user's visits that were explorations. There must have been a visit."""
         return self.n_explorations / self.n_visits
@@ -114,13 +122,18 @@ class History:
     @property
     def is_full_of_places(self) -> bool:
         """Whether the table of places is full."""
-        room = 1 - len(self.dropped.entries) / NO_ROOM_DROPPED
+        room = self._room
         return len(self.names) >= room * MAX_PLACES or self._name_bytes > room * MAX_NAME_BYTES
 
     @property
     def is_full_of_visits(self) -> bool:
         """Whether the table of visits is full."""
         return len(self.visits.rows) == KEPT_VISITS + SPARE_VISITS
+
+    @property
+    def _room(self) -> float:
+        """The share of their limits that the places and the route may use."""
+        return 1 - len(self.dropped.entries) / NO_ROOM_DROPPED
 
     def copy(self) -> History:
         """Return a copy that shares nothing that either of the two would change."""
@@ -132,7 +145,7 @@ class History:
             self.visits.copy(),
         )
         new.stmp, new.ieip, new.late = self.stmp.copy(), self.ieip.copy(), self.late.copy()
-        new.model_states = self.model_states.copy()
+        new.route, new.model_states = self.route.copy(), self.model_states.copy()
         return new
 
     def with_presumed(self) -> History:
@@ -178,6 +191,7 @@ class History:
         keep = self._worth_keeping(self.places, "visits")
         self.dropped = self.dropped.including(self.names[row] for row in np.flatnonzero(~keep))
         self._keep_places(keep)
+        self.route.trim(self._room)
 
     def drop_visits(self) -> None:
         """Drop the oldest `SPARE_VISITS` visits."""
@@ -216,6 +230,11 @@ class History:
         """Record when the current visit ended, rounded down to whole seconds from its start."""
         stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
         self.left_ms = self.since_ms + stay_s * SECOND_MS
+
+    def add_waypoint(self, time_ms: int, lat: float, lon: float) -> None:
+        """Record a waypoint of the trip under way."""
+        self.route.trim(self._room)
+        self.route.add(time_ms, lat, lon)
 
     def resume(self) -> None:
         """Take back the end of the current visit."""

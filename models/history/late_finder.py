@@ -20,7 +20,8 @@ class LateFinder:
     """Finds and locates the visits in late events, with a tracker and a history of its own."""
 
     def __init__(self, history: History, settings: Settings, rules: Rules) -> None:
-        self._known, self._settings, self._rules = history.copy(), settings, rules
+        self._known, self._settings = history.copy(), settings
+        self._rules = rules._replace(waypoints=False)
         self.device = history.late.device
         self.gaps: list[Gap] = []  # The gaps that remain between the fixes.
         self.too_fast = 0

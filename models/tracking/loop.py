@@ -10,7 +10,7 @@ import numpy as np
 
 from roamcast.models.jit import jit, jit_inline
 from roamcast.models.tables import Array, Row
-from roamcast.models.tracking import clock, device, jumps, stays
+from roamcast.models.tracking import clock, device, jumps, stays, waypoints
 from roamcast.models.tracking.tracker import AMEND, CHANGE, GAP, LATE, TIMED, Fix, Rules
 from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 
@@ -140,6 +140,7 @@ def _track(
         if reason != Reason.NONE:
             reasons[i] = reason.value
         elif not change.flags & LATE:
+            was_at_a_stay = stays.is_at_a_stay(tracker)
             if not rules.cells:
                 _bridge_gap(tracker, fix, rules, change)
             if change.flags:
@@ -147,6 +148,8 @@ def _track(
                 n += 1
                 change = changes[n]
             _follow(tracker, fix, step_m, is_visit, untils_ms[i], rules, change)
+            if rules.waypoints:
+                waypoints.follow_trip(tracker, fix, was_at_a_stay, is_visit, change)
             new_users += not tracker.events
             clock.advance(tracker, fix, is_visit, received_ms)
             tracker.has_offset = not np.isnan(offsets_min[i])

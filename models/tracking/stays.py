@@ -75,7 +75,7 @@ def follow_stays(tracker: Row, fix: Fix, step_m: float, rules: Rules, change: Ro
         # Where fixes are far apart, waiting for a second one outside would take too long.
         has_left = (
             gap_ms >= LEAVE_MS
-            and _is_at_a_stay(tracker)
+            and is_at_a_stay(tracker)
             and from_here_m > CLEARLY_AWAY * reach_m
             and not (from_here_m > STRAY_M and tracker.strays > 1)
         )
@@ -99,7 +99,7 @@ def end_silence(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
     is_here = _holds(tracker, here, fix, rules)
     if tracker.outside and not is_here and _holds(tracker, tracker.away, fix, rules):
         _move_on(tracker, tracker.time_ms, change)
-    if not (is_here and _is_at_a_stay(tracker)):
+    if not (is_here and is_at_a_stay(tracker)):
         _settle(tracker, rules, change)
     tracker.outside = 0
     way_m = 0.0 if _holds(tracker, here, fix, rules) else metres_to(here, fix)
@@ -110,7 +110,7 @@ def end_silence(tracker: Row, fix: Fix, rules: Rules, change: Row) -> None:
 @jit_inline
 def due_ms(tracker: Row, rules: Rules) -> int:
     """Return when a stay is to be presumed if no fix has come, or 0 if there is none to presume."""
-    if _is_at_a_stay(tracker) and (not tracker.outside or _is_jitter(tracker, rules)):
+    if is_at_a_stay(tracker) and (not tracker.outside or _is_jitter(tracker, rules)):
         return 0
     return int(tracker.time_ms + wait_ms(tracker, rules)) if tracker.here.weight else 0
 
@@ -148,7 +148,7 @@ def follow_cells(tracker: Row, fix: Fix, change: Row) -> None:
 @jit_inline
 def end_stay(tracker: Row, change: Row) -> None:
     """Discard the cluster `here`, and note in `change` if it was a stay or was presumed one."""
-    if _is_at_a_stay(tracker):
+    if is_at_a_stay(tracker):
         change.flags |= DEPARTED if tracker.staying else RETRACTED
         change.left_ms = tracker.inside_ms
     tracker.here.weight, tracker.outside = 0.0, 0
@@ -200,7 +200,8 @@ def metres_between(one: Row, other: Row) -> float:
 
 
 @jit_inline
-def _is_at_a_stay(tracker: Row) -> bool:
+def is_at_a_stay(tracker: Row) -> bool:
+    """Tell whether `here` is a stay, or is presumed to be one."""
     return bool(tracker.staying or tracker.presumed)
 
 
@@ -220,7 +221,7 @@ def _is_jitter(tracker: Row, rules: Rules) -> bool:
     """Tell whether the user is still in `here`, if the fixes outside it are the last to come."""
     here, away, is_lone = tracker.here, tracker.away, tracker.outside == 1
     apart_m = distance_m(here.lat, here.lon, away.lat, away.lon, here.shrink)
-    if _is_at_a_stay(tracker):
+    if is_at_a_stay(tracker):
         return bool(is_lone or apart_m <= CLEARLY_AWAY * rules.radius_m)
     # The user had stopped, and one fix then jumped further than this device goes between two.
     has_stopped = tracker.inside_ms - here.since_ms >= LEAVE_MS
@@ -235,7 +236,7 @@ def _settle(tracker: Row, rules: Rules, change: Row) -> None:
     if tracker.outside and not _is_jitter(tracker, rules):
         _move_on(tracker, tracker.time_ms, change)
     is_young = tracker.inside_ms == tracker.time_ms < here.since_ms + rules.dwell_ms // 2
-    if is_young and not _is_at_a_stay(tracker):
+    if is_young and not is_at_a_stay(tracker):
         # Such a cluster is strung along the approach, so the user is at its last fix.
         here.lat, here.lon = tracker.lat, tracker.lon
 

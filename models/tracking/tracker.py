@@ -48,6 +48,8 @@ TRACKER = np.dtype(
         ("leap_ms", "i8"),  # The clock before it last leapt, or 0.
         ("late_ms", "i8"),  # The time of the last late event.
         ("in_order", "u1"),  # The number of events that have moved the clock since, up to 255.
+        # The latest waypoint of the trip under way, to about a metre. Its time is 0 if none.
+        ("waypoint", [("time_ms", "i8"), ("lat", "f4"), ("lon", "f4")]),
     ]
 )
 
@@ -67,6 +69,7 @@ ARRIVED = 512  # A visit began at `since_ms`.
 SHARED = 1024  # Two devices seem to share the user's id.
 TIMED = 2048  # A timer caused the change, and no event has a part in it.
 JUMPED = 4096  # The first fix of the stay was far from where the user had just been.
+WAYPOINT = 8192  # The event is a waypoint of a trip, at which a forecast is due.
 CHANGE = np.dtype(
     [
         ("event", "i8"),  # The index of the event in its batch.
@@ -93,6 +96,7 @@ class Rules(NamedTuple):
     cells: bool  # Whether a visit is each change of grid cell, instead of a stay.
     radius_m: float
     dwell_ms: int
+    waypoints: bool  # Whether the waypoints of trips are reported.
 
 
 class Fix(NamedTuple):

@@ -33,6 +33,7 @@ class _Paths(NamedTuple):
     """The files to write, if any."""
 
     forecasts: Path | None
+    enroute: Path | None
     visits: Path | None
     stays: Path | None
     corrections: Path | None
@@ -46,6 +47,13 @@ def replay(
         typer.Option(
             help="Write the forecasts to this .jsonl, .csv, .parquet or .geojson file instead of "
             "standard output."
+        ),
+    ] = None,
+    enroute_out: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write the forecasts on the way, of where and when each trip will end, to "
+            "this .jsonl, .csv, .parquet or .geojson file."
         ),
     ] = None,
     visits_out: Annotated[
@@ -110,7 +118,7 @@ def replay(
     Events are replayed in time order. Forecasts go to standard output as JSON
     lines unless you pass --out, and a summary goes to standard error.
     """
-    paths = _Paths(out, visits_out, stays_out, corrections_out)
+    paths = _Paths(out, enroute_out, visits_out, stays_out, corrections_out)
     if kafka and (any(paths) or hgarn):
         raise RoamcastError(
             "with --kafka the workers make the forecasts: drop --hgarn and the output files, "
@@ -134,6 +142,7 @@ def replay(
 
     from roamcast.replay import run_engine
     from roamcast.stream.engine.core import Engine
+    from roamcast.stream.engine.enroute import enroute_host
 
     batch_model = load_engine(hgarn, settings)
     with ExitStack() as stack:
@@ -142,8 +151,14 @@ def replay(
             from roamcast.backfill import Backfill
 
             store = stack.enter_context(opened(state, namespace))
-            backfill = Backfill(settings, store, partitions, batch_model)
-        engine = backfill.engine if backfill else Engine(settings, batch_model=batch_model)
+            backfill = Backfill(settings, store, partitions, batch_model, bool(enroute_out))
+        # Trips are followed only if their forecasts are written, or what they teach is stored.
+        enroute = enroute_host(settings) if enroute_out else None
+        engine = (
+            backfill.engine
+            if backfill
+            else Engine(settings, enroute=enroute, batch_model=batch_model)
+        )
         with (
             _writing(traces.outputs(settings), paths, settings) as (keep, write),
             traces.read(settings) as (trace, rejections),
@@ -192,7 +207,7 @@ def _writing(
     """Open the output files, and yield a sink for forecasts and a function that writes a batch."""
     from roamcast.stream.engine.stays import Ledger
     from roamcast.stream.messages.encoding import encode, encode_lines
-    from roamcast.traces.output_schemas import CORRECTIONS, FORECASTS, STAYS, VISITS
+    from roamcast.traces.output_schemas import CORRECTIONS, ENROUTE, FORECASTS, STAYS, VISITS
 
     lines: list[bytes] = []
     ledger = Ledger(settings)
@@ -200,6 +215,8 @@ def _writing(
     def write(output: Output) -> None:
         forecasts.write(b"\n".join([*lines, b""]))
         lines.clear()
+        if enroute:
+            enroute.write(encode_lines(output.enroute))
         if visits:
             visits.write(encode_lines(output.visits))
         if corrections:
@@ -208,9 +225,10 @@ def _writing(
             ledger.follow(output.news)
 
     with ExitStack() as stack:
-        out, visits, stays, corrections = (
+        layouts = FORECASTS, ENROUTE, VISITS, STAYS, CORRECTIONS
+        out, enroute, visits, stays, corrections = (
             stack.enter_context(files.lines(path, layout)) if path else None
-            for path, layout in zip(paths, (FORECASTS, VISITS, STAYS, CORRECTIONS), strict=True)
+            for path, layout in zip(paths, layouts, strict=True)
         )
         forecasts = out or sys.stdout.buffer
         yield lambda forecast: lines.append(encode(forecast)), write

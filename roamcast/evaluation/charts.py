@@ -21,8 +21,8 @@ def tag(name: str, /, *children: Element | str | None, **attributes: object) -> 
     In an attribute's name, a trailing underscore is dropped and any other becomes a hyphen, so
     `class_` gives `class` and `text_anchor` gives `text-anchor`.
     """
-    named = {k.rstrip("_").replace("_", "-"): str(v) for k, v in attributes.items()}
-    element = Element(name, named)
+    spelt = {k.rstrip("_").replace("_", "-"): str(v) for k, v in attributes.items()}
+    element = Element(name, spelt)
     for child in children:
         if isinstance(child, Element):
             element.append(child)
@@ -118,3 +118,42 @@ def chart(
             title = f"{name}: {y.label(point[1])} at {x.label(round(point[0], 2))}"
             svg.append(circle(point, 2.8, styles[name], title))
     return svg
+
+
+def section(
+    title: str,
+    about: str,
+    x: Axis,
+    y_title: str,
+    lines: Mapping[str, Sequence[Point]],
+    dots: Sequence[Dot] = (),
+    diagonal: bool = False,
+) -> Element:
+    """Return a chart with its heading, caption and legend. Identical lines are drawn as one."""
+    sharing: dict[tuple[Point, ...], list[str]] = {}
+    for name, points in lines.items():
+        if points or (dots and not sharing):
+            sharing.setdefault(tuple((round(a, 6), round(b, 6)) for a, b in points), []).append(
+                name
+            )
+    if not sharing:
+        return tag(
+            "section", tag("h2", title), tag("p", "There are too few such forecasts to draw.")
+        )
+    drawn = {", ".join(names): points for points, names in sharing.items()}
+    styles = {", ".join(names): names[0] for names in sharing.values()}
+    heights = [y for points in (*sharing, [dot.point for dot in dots]) for _, y in points]
+    y = x._replace(title=y_title) if diagonal else Axis.of_shares(y_title, heights)
+    key = tag("div", *(named(label, style) for label, style in styles.items()), class_="key")
+    return tag(
+        "section",
+        tag("h2", title),
+        tag("p", about),
+        chart(x, y, drawn, styles, dots, diagonal),
+        key,
+    )
+
+
+def named(name: str, style: str = "") -> Element:
+    """Return a model's name beside a dot of its colour."""
+    return tag("span", tag("i", class_=style or name), name)

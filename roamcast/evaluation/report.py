@@ -3,7 +3,7 @@
 The page names users, but holds no position.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from functools import reduce
 from importlib.resources import files
 from operator import getitem
@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, tostring
 
 import polars as pl
 
-from roamcast.evaluation.charts import Axis, Dot, Point, chart, tag
+from roamcast.evaluation.charts import Axis, Dot, Point, named, section, tag
 from roamcast.evaluation.metrics import (
     AHEAD,
     CALIBRATION_BINS,
@@ -24,6 +24,7 @@ from roamcast.evaluation.metrics import (
     Figures,
     credited,
 )
+from roamcast.evaluation.report_trips import on_the_way
 from roamcast.evaluation.results import Results
 from roamcast.evaluation.text import MOMENTS, SPANS
 
@@ -86,6 +87,7 @@ def page(results: Results, title: str) -> bytes:
             f"The charts are of forecasts made {MOMENTS[moment].lower()}. "
             "Models that give the same answers share a line.",
         ),
+        *(on_the_way(figures["enroute"]) if "enroute" in figures else ()),
         tag("h2", "Later in the move") if later else None,
         *(part for when, scores in later for part in _table(when, scores)),
     )
@@ -122,7 +124,7 @@ def _headlines(models: Figures) -> Element:
 
 def _table(moment: str, models: Figures) -> tuple[Element, Element]:
     """Return the heading and the table that compare the models at one moment."""
-    rows = {name: tag("tr", tag("td", _named(name))) for name in models}
+    rows = {name: tag("tr", tag("td", named(name))) for name in models}
     titles = [tag("th", "Model")]
     for title, (path, style, highest_is_best) in _COLUMNS.items():
         column: dict[str, Figure | None] = {n: reduce(getitem, path, m) for n, m in models.items()}
@@ -188,7 +190,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     }
     each = users[names[0]].gather_every(len(users[names[0]]) // MAX_DOTS + 1)
     dots = [Dot((ratio, hit), f"{user}: {n} moves") for user, hit, ratio, n in each.rows()]
-    yield _section(
+    yield section(
         "Accuracy against exploration",
         f"The more of a user's moves are to new places, the harder they are to forecast. "
         f"Each dot is a user, as forecast by {names[0]}.",
@@ -205,7 +207,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
         for n, u in users.items()
         if len(u)
     }
-    yield _section(
+    yield section(
         "User by user",
         f"This is the share of users who are forecast at least this well, among those with "
         f"{MIN_USER_MOVES} scored moves or more.",
@@ -222,7 +224,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
             for n, rows in scored.items()
         }
         about = "On the dashed line, things happen exactly as often as the model says they will."
-        yield _section(
+        yield section(
             title,
             about,
             Axis.of_shares(
@@ -240,7 +242,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
         for n, rows in zoned.items()
         if len(rows)
     }
-    yield _section(
+    yield section(
         "Zone hits against area",
         "This is the share of explorations that would fall in the zone, if it were grown or "
         "shrunk about its centre.",
@@ -255,7 +257,7 @@ def _sections(results: Results, moment: str, names: list[str]) -> Iterator[Eleme
     }
     longest = max((x for line in lines.values() for x, _ in line), default=1)
     ticks = [4**i for i in range(12) if i < 2 or 4 ** (i - 1) < longest]
-    yield _section(
+    yield section(
         "Learning curves",
         "This is how accuracy changes as a user's history grows. It is measured on a sample of "
         "all moves, including the unscored ones.",
@@ -276,42 +278,3 @@ def _means(
     """Return the mean `x` and `y` of each bin that has `at_least` rows, in order of `x`."""
     means = rows.with_columns(bin=bins).group_by("bin").agg(x=x.mean(), y=y.mean(), n=pl.len())
     return means.drop_nulls().filter(pl.col("n") >= at_least).sort("x").select("x", "y").rows()
-
-
-def _section(
-    title: str,
-    about: str,
-    x: Axis,
-    y_title: str,
-    lines: Mapping[str, Sequence[Point]],
-    dots: Sequence[Dot] = (),
-    diagonal: bool = False,
-) -> Element:
-    """Return a chart with its heading, caption and legend. Identical lines are drawn as one."""
-    sharing: dict[tuple[Point, ...], list[str]] = {}
-    for name, points in lines.items():
-        if points or (dots and not sharing):
-            sharing.setdefault(tuple((round(a, 6), round(b, 6)) for a, b in points), []).append(
-                name
-            )
-    if not sharing:
-        return tag(
-            "section", tag("h2", title), tag("p", "There are too few such forecasts to draw.")
-        )
-    drawn = {", ".join(names): points for points, names in sharing.items()}
-    styles = {", ".join(names): names[0] for names in sharing.values()}
-    heights = [y for points in (*sharing, [dot.point for dot in dots]) for _, y in points]
-    y = x._replace(title=y_title) if diagonal else Axis.of_shares(y_title, heights)
-    key = tag("div", *(_named(label, style) for label, style in styles.items()), class_="key")
-    return tag(
-        "section",
-        tag("h2", title),
-        tag("p", about),
-        chart(x, y, drawn, styles, dots, diagonal),
-        key,
-    )
-
-
-def _named(name: str, style: str = "") -> Element:
-    """Return a model's name beside a dot of its colour."""
-    return tag("span", tag("i", class_=style or name), name)

@@ -9,7 +9,9 @@ import polars as pl
 from roamcast.evaluation import amichi_protocol, metrics
 from roamcast.evaluation.metrics import Figures, Sample
 from roamcast.evaluation.protocol import Trial
-from roamcast.evaluation.runner import run_trial
+from roamcast.evaluation.runner import moves_of, run_trial
+from roamcast.evaluation.trips import Trips
+from roamcast.models.adaptive.model import Adaptive
 from roamcast.models.errors import RoamcastError
 from roamcast.models.registry import host_for, make_model
 
@@ -69,7 +71,8 @@ def evaluate(
             f"({counts})"
         )
     extras = amichi_protocol.variants() if protocol == "amichi" else []
-    rows = run_trial(trial, models + extras, hgarn, advance)
+    trips = _trips(trial) if protocol == "stream" and Adaptive.name in names else None
+    rows = run_trial(trial, models + extras, hgarn, advance, trips)
     throughout, rows = (
         rows.filter("sampled"),
         rows.filter("next_scored").drop("next_scored", "sampled"),
@@ -102,11 +105,19 @@ def evaluate(
             if moment != "given"
         },
     }
+    if trips:
+        figures["enroute"] = trips.figures(rows.filter(model=Adaptive.name))
     if extras:
         figures["paper"] = amichi_protocol.tables(rows.filter(~pl.col("model").is_in(names)))
     return Results(
         figures, rows.filter(pl.col("model").is_in(names)), throughout, trial.repeats_apart
     )
+
+
+def _trips(trial: Trial) -> Trips | None:
+    """Return the trial's trips, or None if it has none that can be scored."""
+    trips = Trips(trial, moves_of(trial))
+    return trips if len(trips.rows) else None
 
 
 def with_dates(rows: pl.DataFrame) -> pl.DataFrame:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
 from roamcast.evaluation.metrics import published_after
 from roamcast.evaluation.protocol import Moment, Trial
+from roamcast.evaluation.trips import Trips
 from roamcast.models.amichi.framework import Framework, Markov
 from roamcast.models.base import Place, Query
 from roamcast.models.baselines import Decayed, Frequent
@@ -17,6 +19,7 @@ from roamcast.models.host import ModelHost
 from roamcast.replay import run_engine
 from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
@@ -39,6 +42,8 @@ _ANSWERS = {
     "p_explore": pl.Float64,
     "top_place": pl.String,
     "top_p": pl.Float64,
+    "top_lat": pl.Float64,
+    "top_lon": pl.Float64,
     "rank": pl.Int16,
     "rank_among_new": pl.Int16,
     "zone_side_m": pl.Int32,
@@ -119,7 +124,7 @@ def _answer(forecast: Forecast, moment: Moment, outcome: Outcome) -> tuple[Any, 
     leave: tuple[int | None, ...] = (None,) * 3
     if f.leave and moment == "arrived":
         leave = tuple(map(to_epoch_ms, (f.leave.p10, f.leave.p50, f.leave.p90)))
-    top = (places[0].place, places[0].p) if places else (None, None)
+    top = attrgetter("place", "p", "lat", "lon")(places[0]) if places else (None,) * 4
     who, published_ms = (f.model, moment, f.user, f.visit), to_epoch_ms(f.time)
     ranks, activity = _ranks(places, outcome), f.activity and f.activity.category
     return *who, f.decision, f.p_explore, *top, *ranks, *in_zone, *leave, activity, published_ms
@@ -186,6 +191,7 @@ def run_trial(
     models: Sequence[ModelHost],
     hgarn: HgarnEngine | None = None,
     advance: Callable[[int], None] = lambda n: None,
+    trips: Trips | None = None,
 ) -> pl.DataFrame:
     """Return a row for each forecast of a scored or sampled move, beside its outcome.
 
@@ -193,11 +199,13 @@ def run_trial(
     or at a departure that was withdrawn, have none. `too_late` says that the next visit had begun
     when the forecast was `published`.
 
-    `advance` is called with each number of events that have been dealt with.
+    `advance` is called with each number of events that have been dealt with. `trips` is given the
+    forecasts on the way, which are made only for it.
     """
     moves = moves_of(trial)
     questions = _Questions(trial, models, moves)
-    engine = Engine(trial.settings, Crowd(trial.hides_homes), models, plan=questions.plan)
+    crowd, enroute = Crowd(trial.hides_homes), enroute_host(trial.settings) if trips else None
+    engine = Engine(trial.settings, crowd, models, enroute=enroute, plan=questions.plan)
     hgarn_states: dict[str, HgarnUserState] = {}
     frames = [pl.DataFrame(schema=_ANSWERS)]
     answers: list[tuple[Any, ...]] = []
@@ -217,6 +225,8 @@ def run_trial(
                 score(forecast, trial.moments[0])
         frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
         answers.clear()
+        if trips:
+            trips.note(output.enroute)
         advance(output.summary.events)
     # A stay that resumes is left more than once, and only the last departure holds.
     latest = pl.concat(frames).unique(

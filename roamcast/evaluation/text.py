@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from roamcast.evaluation.metrics import AHEAD, CUTOFFS, Figure, Figures
+from roamcast.evaluation.trips import SURE_P
 
 MOMENTS = {
     "arrived": "On arrival",
@@ -16,6 +17,16 @@ GROUPS = {
     "repeats": "Repeats of the current place",
     "among_unvisited": "Explorations, ranking only unvisited places",
     "among_unvisited_new_category": "The same, where the category is new too",
+}
+STAGES = {
+    "quarter": "After a quarter of the trip",
+    "half": "Half way",
+    "three_quarters": "After three quarters",
+}
+RULES = {
+    "enroute": "on the way",
+    "departed": "on departure",
+    "nearest_ahead": "nearest known place ahead",
 }
 SPANS = {
     "after_start": "after the visit began",
@@ -31,6 +42,8 @@ def report(figures: Figures) -> str:
     for moment, models in figures["moments"].items():
         early = _timeliness(figures["timeliness"].get(moment, {}))
         blocks += [f"== {MOMENTS[moment]} ==", early, *_moment(models)]
+    if "enroute" in figures:
+        blocks += ["== On the way ==", *_enroute(figures["enroute"])]
     if "paper" in figures:
         blocks += ["== The comparisons of Amichi et al. (2021) ==", *_paper(figures["paper"])]
     blocks.append(
@@ -71,6 +84,25 @@ def _moment(models: Figures) -> Iterator[str]:
     yield _table("Leaving between p10 and p90", leaves, columns, "coverage")
     activities = {name: model["activity"] for name, model in models.items()}
     yield _table("Next activity", activities, ["accuracy"], "accuracy")
+
+
+def _enroute(figures: Figures) -> Iterator[str]:
+    """Yield the tables of the forecasts on the way, from what `Trips.figures` returns."""
+    stages = {title: figures[name] for name, title in STAGES.items()}
+    for title, at in stages.items():
+        rows = {RULES[rule]: scores for rule, scores in at["places"].items()}
+        yield _table(f"{title}: {figures['trips']:,} trips", rows, ["top1", "median_km"], "top1")
+    columns = ["published", "sure", "right_if_sure", "top_place_ece", "zone_hits"]
+    yield _table(f"Shares of trips, where sure is a p over {SURE_P}", stages, columns)
+    etas = {
+        title: {"coverage": at["eta_coverage"], **at["eta_miss_min"]}
+        for title, at in stages.items()
+    }
+    title = "Arriving between p10 and p90, and the median miss in minutes, if the place was right"
+    yield _table(title, etas, ["coverage", "enroute", "distance_over_speed"], "coverage")
+    home = figures["heading_home"]
+    title = f"Heading home: {home['homecomings']:,} homecomings"
+    yield _table(title, {"enroute": home}, ["foreseen", "median_warning_min", "false_alarms"])
 
 
 def _paper(paper: Figures) -> Iterator[str]:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.tables import Array
+from roamcast.simulation import roads
+from roamcast.simulation.roads import DAY_S, HOUR_S, Spot
 
-HOUR_S, DAY_S = 3600, 86_400
 DISTRICTS = 12
 SHORTEST_STAY_S = 15 * 60
 
@@ -27,15 +28,6 @@ CATEGORIES = {
 }
 EVENINGS = ("gym", "grocery", "bar", "restaurant", "cinema", "shop")
 DAYS_OFF = ("park", "shop", "cafe", "museum", "restaurant", "grocery")
-
-
-class Spot(NamedTuple):
-    """A venue or a home, with its position in metres from the centre of the city."""
-
-    name: str
-    category: str
-    east_m: float
-    north_m: float
 
 
 class Stay(NamedTuple):
@@ -157,14 +149,13 @@ class Person:
         return self._go(spot, leave_s) + stay_s
 
     def _go(self, spot: Spot, leave_s: float) -> float:
-        """Travel along the street grid, and return the time of arrival."""
+        """Travel to a spot, and return the time of arrival."""
         if spot == self._at:
             return leave_s
         leave_s = max(leave_s, self._since_s + SHORTEST_STAY_S)
         self._stays.append(Stay(self._at, self._since_s, leave_s))
-        way_m = abs(spot.east_m - self._at.east_m) + abs(spot.north_m - self._at.north_m)
-        speed_m_s = 1.4 if way_m < 1200 else float(self._speed_m_s)
-        self._at, self._since_s = spot, leave_s + 30 + way_m / speed_m_s
+        way_s = roads.duration_s(self._at, spot, leave_s, float(self._speed_m_s))
+        self._at, self._since_s = spot, leave_s + way_s
         return self._since_s
 
     def _chance(self, p: float) -> bool:

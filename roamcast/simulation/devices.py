@@ -12,8 +12,8 @@ import polars as pl
 from roamcast.models.geo.grid import EARTH_RADIUS_M
 from roamcast.models.tables import Array
 from roamcast.models.units import SECOND_MS
-from roamcast.simulation.city import DAY_S, HOUR_S
 from roamcast.simulation.names import Device
+from roamcast.simulation.roads import DAY_S, HOUR_S
 from roamcast.simulation.simulate import Life, end_of, epoch_ms, fixes_at, fixes_of, positions_at
 
 WARM_UP_S = 120  # A vehicle's tracker takes this long to find its position after starting.

@@ -1,7 +1,9 @@
 """This module generates reproducible traces of the simulated city, as phones would record them."""
 
+import math
 from collections.abc import Iterator
 from datetime import datetime
+from itertools import accumulate, pairwise
 
 import numpy as np
 import polars as pl
@@ -9,7 +11,9 @@ import polars as pl
 from roamcast.models.geo import grid
 from roamcast.models.tables import Array
 from roamcast.models.units import SECOND_MS
-from roamcast.simulation.city import DAY_S, City, Person, Stay
+from roamcast.simulation import roads
+from roamcast.simulation.city import City, Person, Stay
+from roamcast.simulation.roads import DAY_S
 
 LAT, LON, UTC_OFFSET_MIN = 45.764, 4.8357, 60
 START_MS = int(datetime.fromisoformat("2024-01-01T00:00:00+01:00").timestamp()) * SECOND_MS
@@ -75,14 +79,13 @@ def fixes_at(life: Life, times_s: Array, noise_m: float | None = None) -> pl.Dat
 
 def positions_at(stays: list[Stay], times_s: Array) -> list[Array]:
     """Return how far east and how far north of the city's centre a person is at each time."""
-    route = []  # Each trip runs east or west, and then north or south.
+    route = []
     for (spot, since_s, until_s), following in zip(stays, [*stays[1:], stays[-1]], strict=True):
         route += [(since_s, spot.east_m, spot.north_m), (until_s, spot.east_m, spot.north_m)]
-        east_m = abs(following.spot.east_m - spot.east_m)
-        way_m = east_m + abs(following.spot.north_m - spot.north_m)
-        if way_m:
-            turn_s = until_s + (following.since_s - until_s) * east_m / way_m
-            route.append((turn_s, following.spot.east_m, spot.north_m))
+        corners = roads.route(spot, following.spot, until_s)
+        *along_m, way_m = accumulate(math.dist(*leg) for leg in pairwise(corners))
+        for gone_m, corner in zip(along_m, corners[1:], strict=False) if way_m else ():
+            route.append((until_s + (following.since_s - until_s) * gone_m / way_m, *corner))
     route_s, *route_m = np.array(route).T
     return [np.interp(times_s, route_s, m) for m in route_m]
 

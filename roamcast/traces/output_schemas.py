@@ -5,7 +5,7 @@ from typing import Any
 import polars as pl
 from msgspec import inspect
 
-from roamcast.stream.messages.schema import Correction, Forecast, Stay, Visit
+from roamcast.stream.messages.schema import Correction, Enroute, Forecast, Stay, Visit
 from roamcast.traces.write import Layout
 
 _SCALARS = {
@@ -22,7 +22,7 @@ def _dtype(field: inspect.Type) -> Any:
     """Return the Polars type of a record, or of one of its fields."""
     match field:
         case inspect.StructType(fields=fields):
-            return pl.Struct({each.name: _dtype(each.type) for each in fields})
+            return pl.Struct({each.encode_name: _dtype(each.type) for each in fields})
         case inspect.ListType(item_type=item):
             return pl.List(_dtype(item))
         case inspect.UnionType(types=(present, inspect.NoneType())):
@@ -36,9 +36,11 @@ def _schema(record: type) -> dict[str, Any]:
 
 def _flat_forecasts(rows: pl.LazyFrame) -> pl.LazyFrame:
     """Give each field of a nested object a column, with the top place as the object `next`."""
-    rows = rows.with_columns(next=pl.col("places").list.first())
-    names = [name.replace("places", "next") for name in Forecast.__struct_fields__]
-    return rows.select(*names, "places").unnest(pl.selectors.struct(), separator="_")
+    names = [name.replace("places", "next") for name in rows.collect_schema()]
+    rows = rows.with_columns(next=pl.col("places").list.first()).select(*names, "places")
+    while pl.Struct in rows.collect_schema().dtypes():
+        rows = rows.unnest(pl.selectors.struct(), separator="_")
+    return rows
 
 
 def _answer(coordinate: str) -> pl.Expr:
@@ -48,6 +50,7 @@ def _answer(coordinate: str) -> pl.Expr:
 
 
 FORECASTS = Layout(_schema(Forecast), _flat_forecasts, (_answer("lat"), _answer("lon")))
+ENROUTE = Layout(_schema(Enroute), _flat_forecasts)
 VISITS = Layout(_schema(Visit))
 STAYS = Layout(_schema(Stay))
 CORRECTIONS = Layout(_schema(Correction))

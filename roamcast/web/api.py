@@ -61,6 +61,12 @@ class Api:
             raise Refusal(404, "no visit of this user is known")
         return json_reply(forecast)
 
+    async def enroute(self, request: web.Request) -> web.Response:
+        """Reply with where and when the user's trip will end, or with 404 if none is under way."""
+        if forecast := await self._service.enroute(request.match_info["user"]):
+            return json_reply(encode(forecast))
+        raise Refusal(404, "this user is not known to be on the way")
+
     async def stays(self, request: web.Request) -> web.Response:
         """Reply with a page of the user's stays that began `?after=` a time, oldest first."""
         after_ms, limit = _time_ms(request, "after"), _limit(request)

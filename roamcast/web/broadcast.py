@@ -11,10 +11,10 @@ from typing import Literal, NamedTuple
 from roamcast.models.units import HOUR_MS
 from roamcast.stream import clock
 from roamcast.stream.messages.encoding import encode, to_epoch_ms
-from roamcast.stream.messages.schema import Correction, Forecast
+from roamcast.stream.messages.schema import Correction, Enroute, Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
-Stream = Literal["predictions", "corrections"]
+Stream = Literal["predictions", "enroute", "corrections"]
 
 # How many verdicts are kept for each user, and for how many users.
 VERDICTS, USERS = 12, 20_000
@@ -79,7 +79,7 @@ class Memory:
         """The id that a client holds once it has had every event so far."""
         return f"{self._name}-{self._newest}".encode()
 
-    def add(self, records: Sequence[Forecast | Correction]) -> list[_Event]:
+    def add(self, records: Sequence[Forecast | Enroute | Correction]) -> list[_Event]:
         """Remember records, and return them as events."""
         events, now_ms = [], clock.now_ms()
         for record in records:
@@ -137,7 +137,7 @@ class Broadcast:
         self.memories: dict[Stream, Memory] = {}
         self.verdicts: OrderedDict[str, deque[Verdict]] = OrderedDict()
 
-    def send(self, stream: Stream, records: Sequence[Forecast | Correction]) -> None:
+    def send(self, stream: Stream, records: Sequence[Forecast | Enroute | Correction]) -> None:
         """Remember each record, and queue it for the listeners to its stream who want it."""
         if stream not in self.memories:
             return

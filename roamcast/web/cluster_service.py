@@ -11,7 +11,6 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-import msgspec
 from aiokafka.errors import KafkaError
 
 from roamcast.models.errors import RoamcastError
@@ -25,8 +24,8 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
-from roamcast.stream.messages.encoding import decode_forecast
-from roamcast.stream.messages.schema import Correction, Stay
+from roamcast.stream.messages.encoding import decode_correction, decode_enroute, decode_forecast
+from roamcast.stream.messages.schema import Enroute, Stay
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.job import log
@@ -91,6 +90,10 @@ class ClusterService(Service):
         With `at_ms`, forecast a move at that time. Returns None if the user has made no visit.
         """
         return await self._redis(lambda: self._reader.forecast(user, at_ms))
+
+    async def enroute(self, user: str) -> Enroute | None:
+        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+        return await self._redis(lambda: self._reader.enroute(user))
 
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
@@ -173,8 +176,8 @@ class ClusterService(Service):
                     if stream == "predictions":
                         await self._show(batch)
                     else:
-                        corrections = [msgspec.json.decode(c, type=Correction) for c in batch]
-                        self.broadcast.send(stream, corrections)
+                        decode = decode_enroute if stream == "enroute" else decode_correction
+                        self.broadcast.send(stream, [decode(record) for record in batch])
                     if time.monotonic() - swept_at > SWEEP_S:
                         await self._sweep(stream)
                         swept_at = time.monotonic()

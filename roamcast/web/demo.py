@@ -7,7 +7,7 @@ import polars as pl
 
 from roamcast.models.units import DAY_MS, HOUR_MS, MINUTE_MS, SECOND_MS
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S
+from roamcast.simulation.roads import DAY_S
 from roamcast.stream import clock
 from roamcast.stream.engine.output import Output
 from roamcast.traces import table

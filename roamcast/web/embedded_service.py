@@ -21,7 +21,7 @@ from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Stay
+from roamcast.stream.messages.schema import Enroute, Stay
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import LatestRejections, Rejection
@@ -109,6 +109,11 @@ class EmbeddedService(Service):
                 refusal = error  # Asking changes nothing, so other requests' events must stay.
         raise refusal
 
+    async def enroute(self, user: str) -> Enroute | None:
+        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+        with self._state() as embedded:
+            return embedded.enroute(user)
+
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
         with self._state() as embedded:
@@ -184,8 +189,9 @@ class EmbeddedService(Service):
         self._batch = _Batch()
         for output, started_s in batch.outputs:
             self._report_model(output)
-            verdicts = self.monitor.note(output.summary, output.forecasts)
+            verdicts = self.monitor.note(output.summary, output.forecasts, output.enroute)
             self.broadcast.send("corrections", output.corrections)
+            self.broadcast.send("enroute", output.enroute)
             self.broadcast.show(output.forecasts, verdicts)
             if embedded.hgarn and output.visits:
                 self.monitor.hgarn_batch.observe(len(output.visits))

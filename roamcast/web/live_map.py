@@ -15,6 +15,7 @@ from aiohttp import web
 from roamcast.models.history.purpose import profile
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.models.units import SECOND_MS
+from roamcast.stream.messages.encoding import encode
 from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
 from roamcast.web.service import Service
@@ -56,7 +57,7 @@ class LiveMap:
         return response
 
     async def user(self, request: web.Request) -> web.Response:
-        """Reply with one user's profile, places, forecast and the outcomes of recent forecasts.
+        """Reply with one user's profile, places, forecasts and the outcomes of recent ones.
 
         The reply is null if the user has made no visit. The id comes as `?id=`, because a browser
         would rewrite an id such as `..` in a path.
@@ -76,6 +77,7 @@ class LiveMap:
                 "utc_offset_min": int(history.visits.rows["utc_offset_min"][-1]),
                 "places": [(*spot, visits) for spot, visits in places],
                 "forecast": orjson.Fragment(forecast),
+                "enroute": orjson.Fragment(encode(await service.enroute(user))),
                 "verdicts": [v._asdict() for v in service.broadcast.verdicts.get(user, ())],
             }
         )

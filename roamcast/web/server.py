@@ -77,6 +77,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.post("/locations", post),
             web.get("/locations", post, allow_head=False),
             web.get("/users/{user:(?s:.+)}/forecast", guarded("read", api.forecast)),
+            web.get("/users/{user:(?s:.+)}/enroute", guarded("read", api.enroute)),
             web.get("/users/{user:(?s:.+)}/stays", guarded("read", api.stays)),
             web.get("/users/{user:(?s:.+)}", guarded("read", api.export)),
             web.delete("/users/{user:(?s:.+)}", guarded("read", api.forget)),

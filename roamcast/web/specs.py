@@ -11,7 +11,7 @@ import msgspec
 
 from roamcast.models.tracking.loop import Reason
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
-from roamcast.stream.messages.schema import Correction, Event, Forecast, Stay, Visit
+from roamcast.stream.messages.schema import Correction, Enroute, Event, Forecast, Stay, Visit
 from roamcast.web.api import MAX_PAGE, PAGE
 from roamcast.web.rejections import LISTED, Rejection
 
@@ -42,7 +42,7 @@ class Failure(msgspec.Struct):
     error: str
 
 
-_TYPES = Event, Forecast, Visit, Correction, StayPage, Receipt, Rejection, Failure
+_TYPES = Event, Forecast, Enroute, Visit, Correction, StayPage, Receipt, Rejection, Failure
 _TEXT = {"type": "string"}
 
 
@@ -169,6 +169,13 @@ def openapi() -> dict[str, Any]:
                     },
                 ),
             },
+            "/users/{user}/enroute": {
+                "parameters": user,
+                "get": _operation(
+                    "Get where and when the user's trip will end, or 404 if none is under way",
+                    _ref("Enroute"),
+                ),
+            },
             "/users/{user}/stays": {
                 "parameters": user,
                 "get": _operation(
@@ -197,6 +204,7 @@ def openapi() -> dict[str, Any]:
                 )
             },
             "/predictions": {"get": _event_stream("forecasts", "Forecast")},
+            "/enroute": {"get": _event_stream("forecasts on the way", "Enroute")},
             "/corrections": {"get": _event_stream("corrections", "Correction")},
             "/backup": {
                 "get": _operation(
@@ -237,6 +245,7 @@ def asyncapi() -> dict[str, Any]:
     messages: dict[str, dict[str, Any]] = {
         "locations": {"payload": _EVENTS},
         "predictions": {"payload": _ref("Forecast")},
+        "enroute": {"payload": _ref("Enroute")},
         "visits": {"payload": _ref("Visit")},
         "corrections": {"payload": _ref("Correction")},
         "rejected": {"contentType": "application/octet-stream", "headers": headers},

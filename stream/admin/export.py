@@ -6,6 +6,7 @@ import orjson
 from msgspec.structs import asdict
 
 from roamcast.models.history.history import History
+from roamcast.models.history.route import MICRO
 from roamcast.models.tables import Array
 from roamcast.state import codec
 from roamcast.state.hgarn import decode_user_state
@@ -96,6 +97,10 @@ def _history(history: History) -> dict[str, Any]:
         "places": [{"place": name, **place} for name, place in places],
         "visits": named(history.visits.rows, "place"),
         "transitions": named(history.chain.rows, "origin", "target"),
+        "waypoints": [
+            {"time_ms": time_ms, "lat": lat / MICRO, "lon": lon / MICRO}
+            for time_ms, lat, lon in history.route.rows.tolist()
+        ],
         "dropped_places_filter": history.dropped.entries.tobytes().hex(),
         "exploring": stmp.exploring,
         "run": stmp.run,

@@ -19,16 +19,17 @@ from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.tracking.loop import TICK, Reason, track
-from roamcast.models.tracking.tracker import CHANGE, TIMED, Rules
+from roamcast.models.tracking.tracker import CHANGE, TIMED, WAYPOINT, Rules
 from roamcast.models.units import SECOND_MS
 from roamcast.state.users import Users
 from roamcast.stream.engine import stays, timers
 from roamcast.stream.engine.announcer import Announcer, BatchModel, ForecastSink, QueryPlan
+from roamcast.stream.engine.enroute import enroute_record
 from roamcast.stream.engine.learner import Learner
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.recorder import Change, Recorder
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Forecast, Stay, Trigger, Visit
+from roamcast.stream.messages.schema import Enroute, Forecast, Stay, Trigger, Visit
 
 _REASONS = {reason.value: reason.name.lower() for reason in Reason}
 
@@ -54,6 +55,8 @@ class Engine:
         crowd: Crowd | None = None,
         models: Sequence[ModelHost] | None = None,
         *,
+        enroute: ModelHost | None = None,
+        announces_enroute: bool = True,
         batch_model: BatchModel | None = None,
         plan: QueryPlan | None = None,
         counts_of: Callable[[str], CrowdCounts] | None = None,
@@ -64,6 +67,8 @@ class Engine:
             settings: What counts as a visit, and the default model with its options.
             crowd: A crowd to share with other engines. By default it has one of its own.
             models: Replaces the model that the settings name. With none, only visits come out.
+            enroute: Forecasts on the way, as `enroute_host` returns it. By default none does.
+            announces_enroute: If false, `enroute` only learns, and answers when it is asked.
             batch_model: Forecasts too, for many visits at once. Its forecasts follow the others.
             plan: Replaces the one query that each model gets at an arrival or a departure.
             counts_of: Says where to note a user's additions to the crowd, if not in the output.
@@ -71,14 +76,20 @@ class Engine:
         self.users = Users()
         self.models = [host_for(settings)] if models is None else models
         self.crowd = Crowd() if crowd is None else crowd
-        self.batch_model = batch_model
+        self.enroute, self.batch_model = enroute, batch_model
         self.batch_states: dict[str, Any] = {}  # What the batch model keeps about each user.
         self._settings, self._counts_of = settings, counts_of
+        self._announces_enroute = announces_enroute
         self._plan = (plan or self._ask_each_model) if self.models else None
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
-        cells = settings.visits == "cells"
-        self._rules = Rules(cells, float(settings.radius_m), round(settings.dwell_s * SECOND_MS))
+        cells, dwell_ms = settings.visits == "cells", round(settings.dwell_s * SECOND_MS)
+        self._rules = Rules(cells, float(settings.radius_m), dwell_ms, enroute is not None)
+
+    @property
+    def learners(self) -> list[ModelHost]:
+        """All the models that learn from each move, and whose states are therefore stored."""
+        return [*self.models, self.enroute] if self.enroute else list(self.models)
 
     def process(
         self, events: Events, sink: ForecastSink | None = None, *, is_trace: bool = False
@@ -135,6 +146,10 @@ class Engine:
         announcer = Announcer(self.crowd, None, Output())
         return announcer.answer(self.models[0], user, known, bool(history.presumed), at_ms)
 
+    def on_the_way(self, user: str, history: History) -> Enroute | None:
+        """Forecast at a user's latest waypoint, or return None if no trip is under way."""
+        return enroute_record(self.enroute, self._settings, user, history) if self.enroute else None
+
     def stays(self, user: str, history: History) -> list[Stay]:
         """Return the visits that a user's history remembers, oldest first. Nothing changes."""
         return stays.remembered(user, self.as_known(history), self._settings)
@@ -150,7 +165,7 @@ class Engine:
     def _apply(self, tracked: Tracked, announcer: Announcer) -> None:
         """Apply a batch's changes to the histories."""
         output, histories = announcer.output, self.users.histories
-        learner = Learner(self.crowd, self._counts_crowd, self.models, output)
+        learner = Learner(self.crowd, self._counts_crowd, self.learners, output)
         recorder, scored = Recorder(self._settings, self._rules, learner, announcer), 0
         for user, change in zip(tracked.movers, _changes(tracked), strict=True):
             if self._counts_of:
@@ -158,6 +173,10 @@ class Engine:
             history = histories.get(user) or histories.setdefault(user, History())
             if reason := recorder.apply(user, history, change):
                 tracked.reasons[change.event] = reason
+            is_due = change.flags & WAYPOINT and self._announces_enroute
+            if is_due and (forecast := self.on_the_way(user, history)):
+                output.enroute.append(forecast)
+                output.summary.enroute += 1
             # The batch model reads an amended history again, and must see it as it is now.
             if self.batch_model and history.revision and self._is_revised(output.news[-2:]):
                 scored = self._score(announcer, scored)

@@ -17,12 +17,13 @@ from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
 from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_forecast, encode
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Forecast, Stay
+from roamcast.stream.messages.schema import Enroute, Forecast, Stay
 
 
 class EmbeddedEngine:
@@ -34,11 +35,16 @@ class EmbeddedEngine:
         settings: Settings,
         models: Sequence[ModelHost],
         hgarn: BatchModel | None = None,
+        announces_enroute: bool = True,
     ) -> None:
-        """Open a store for one model, or for none if it is only to export or to forget users."""
+        """Open a store for one model, or for none if it is only to export or to forget users.
+
+        Without `announces_enroute`, a forecast on the way is made only when it is asked for.
+        """
         store.check(settings.visit_rule)
         store.use_with(settings.options)
         self.store, self.settings, self.hgarn, self._models = store, settings, hgarn, models
+        self._announces_enroute = announces_enroute
         self.resume()
 
     def resume(self) -> None:
@@ -47,7 +53,14 @@ class EmbeddedEngine:
             self.store.upgrade()
         crowd = Crowd()
         crowd.absorb(self.store.share())
-        engine = Engine(self.settings, crowd, self._models, batch_model=self.hgarn)
+        engine = Engine(
+            self.settings,
+            crowd,
+            self._models,
+            enroute=enroute_host(self.settings) if self._models else None,
+            announces_enroute=self._announces_enroute,
+            batch_model=self.hgarn,
+        )
         self._stateful = StatefulEngine(self.store, engine)
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
         self._forgotten_ms = self.store.forgotten_ms()
@@ -113,6 +126,11 @@ class EmbeddedEngine:
         history = self._stored_history(user)
         forecast = self._stateful.engine.answer(user, history, at_ms) if history else None
         return encode(forecast) if forecast else None
+
+    def enroute(self, user: str) -> Enroute | None:
+        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+        history = self._stored_history(user)
+        return self._stateful.engine.on_the_way(user, history) if history else None
 
     def export(self, user: str) -> dict[str, Any] | None:
         """Commit, and return all that is stored about a user, or None if nothing is."""

@@ -6,7 +6,7 @@ from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.errors import ModelError
 from roamcast.stream.engine.records import Departure
 from roamcast.stream.engine.summary import Summary
-from roamcast.stream.messages.schema import Correction, Forecast, Visit
+from roamcast.stream.messages.schema import Correction, Enroute, Forecast, Visit
 
 
 @dataclass(slots=True)
@@ -15,6 +15,7 @@ class Output:
 
     Attributes:
         forecasts: The forecasts, unless the caller gave a sink to receive them.
+        enroute: The forecasts on the way.
         news: Every arrival, departure and correction.
         rejected: The index of each event that was not used, with the reason.
         stale: The users whose latest forecast no longer holds, and has no successor.
@@ -24,6 +25,7 @@ class Output:
     """
 
     forecasts: list[Forecast] = field(default_factory=list)
+    enroute: list[Enroute] = field(default_factory=list)
     news: list[Visit | Departure | Correction] = field(default_factory=list)
     rejected: list[tuple[int, str]] = field(default_factory=list)
     stale: set[str] = field(default_factory=set)

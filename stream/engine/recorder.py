@@ -25,6 +25,7 @@ from roamcast.models.tracking.tracker import (
     RETRACTED,
     REWOUND,
     SHARED,
+    WAYPOINT,
     Rules,
 )
 from roamcast.models.units import HOUR_MS, SECOND_MS
@@ -95,7 +96,14 @@ class Recorder:
 
     def apply(self, user: str, history: History, change: Change) -> Reason:
         """Apply a change, and return the reason if the history shows its event to be unusable."""
-        flags = change.flags
+        # Waypoints change nothing else, so the visits are the same with them and without.
+        flags = change.flags & ~WAYPOINT
+        reason = self._apply(user, history, change, flags) if flags else Reason.NONE
+        if change.flags & WAYPOINT:
+            history.add_waypoint(change.time_ms, change.event_lat, change.event_lon)
+        return reason
+
+    def _apply(self, user: str, history: History, change: Change, flags: int) -> Reason:
         if flags & LATE:
             return self._hold(user, history, change)
         if flags & REWOUND:
@@ -167,6 +175,7 @@ class Recorder:
             explore, place = history.expected
             self._output.summary.score(place == arrival.place, explore == arrival.explored)
         self._learner.enter(history, arrival, step.error_m)
+        history.route.forget_from(step.since_ms)  # These waypoints were already at the place.
         if is_news:
             self._announcer.arrival(user, history, step.time_ms, step.category, False)
         if better:
@@ -232,6 +241,7 @@ class Recorder:
         """Take back what a wrong clock has dated ahead, and use the late events that showed it."""
         if history.presumed:
             self._retract(user, history, change.time_ms)
+        history.route.forget_from(change.time_ms)
         history.late.device, fix = change.device, change.held_event()
         amendment = amend.rewinding(history, change.from_ms, fix, self._settings, self._rules)
         ahead = [e for e in history.late.held.values() if e.is_visit and e.time_ms > fix.time_ms]

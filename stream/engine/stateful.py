@@ -46,7 +46,7 @@ class StatefulEngine:
         self.trackers = TrackerCache(stored, engine.users)
         self._histories = engine.users.histories
         self._model_states = stored.model_states()  # Those of other models are kept as they are.
-        for model in engine.models:
+        for model in engine.learners:
             model.load(self._model_states)
         self._slots: list[Array] = []
         self._movers: dict[str, None] = {}
@@ -122,7 +122,7 @@ class StatefulEngine:
     def learned(self) -> dict[str, ModelState]:
         """Return the states of the models that have learned since this was last called."""
         states: dict[str, ModelState] = {}
-        for model in self.engine.models:
+        for model in self.engine.learners:
             if model.has_learned:
                 states |= model.dump()
         return states

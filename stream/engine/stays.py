@@ -17,7 +17,7 @@ def remembered(user: str, history: History, settings: Settings) -> list[Stay]:
         place, lat, lon = history.spots[row] if row >= 0 else (None, None, None)
         until = to_datetime(since_ms + stay_s * SECOND_MS) if stay_s >= 0 else None
         announced = None if late else to_datetime(since_ms + unknown_s * SECOND_MS)
-        where = place, _label(place, settings), lat, lon
+        where = place, settings.label_of(place), lat, lon
         when = to_datetime(since_ms), until
         stays.append(Stay(user, *where, *when, "explore" if explored else "return", announced))
     return stays
@@ -62,9 +62,5 @@ class Ledger:
         return stays
 
     def _stay(self, r: Visit | Correction) -> Stay:
-        label = _label(r.place, self._settings)
+        label = self._settings.label_of(r.place)
         return Stay(r.user, r.place, label, r.lat, r.lon, r.since, None, r.move, None)
-
-
-def _label(place: str | None, settings: Settings) -> str | None:
-    return place if settings.places and place in settings.places.names else None

@@ -20,6 +20,7 @@ class Summary:
     visits: int = 0
     forecasts: int = 0
     rejections: Counter[str] = field(default_factory=_counter)
+    enroute: int = 0  # The forecasts on the way, which are not among `forecasts`.
     # Each move is scored against the last forecast before it.
     moves: int = 0
     right_places: int = 0
@@ -34,6 +35,7 @@ class Summary:
         self.events += other.events
         self.visits += other.visits
         self.forecasts += other.forecasts
+        self.enroute += other.enroute
         self.moves += other.moves
         self.right_places += other.right_places
         self.right_decisions += other.right_decisions
@@ -67,6 +69,8 @@ class Summary:
         if self.users:
             lines[0] += f", {self.users:,} {'user' if self.users == 1 else 'users'}"
         lines.append(self.rejected())
+        if self.enroute:
+            lines.append(f"on the way: {self.enroute:,} more")
         if self.corrections:
             lines.append(f"corrected visits: {_listed(self.corrections)}")
         lines += self.warnings()

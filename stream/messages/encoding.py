@@ -6,13 +6,15 @@ from functools import lru_cache
 import msgspec
 
 from roamcast.models.units import SECOND_MS
-from roamcast.stream.messages.schema import Forecast, Visit
+from roamcast.stream.messages.schema import Correction, Enroute, Forecast, Visit
 
 _encoder = msgspec.json.Encoder()
 
 encode = _encoder.encode  # One record as JSON.
 encode_lines = _encoder.encode_lines  # Any number of records as JSON lines.
 decode_forecast = msgspec.json.Decoder(Forecast).decode
+decode_enroute = msgspec.json.Decoder(Enroute).decode
+decode_correction = msgspec.json.Decoder(Correction).decode
 decode_visit = msgspec.json.Decoder(Visit).decode
 
 

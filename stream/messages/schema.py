@@ -76,6 +76,55 @@ class Forecast(msgspec.Struct, frozen=True, gc=False):
     activity: Activity | None
 
 
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """The place that a trip began at, and when the user left it."""
+
+    place: str
+    left: datetime
+
+
+class Eta(msgspec.Struct, frozen=True, gc=False):
+    """Percentiles of when the user will arrive at a place, if they are going there."""
+
+    p10: datetime
+    p50: datetime
+    p90: datetime
+
+
+class Destination(msgspec.Struct, frozen=True, gc=False):
+    """A place at which a trip may end, with its probability `p` and the time of arrival.
+
+    `label` is the name that the place was given, if any.
+    """
+
+    place: str
+    label: str | None
+    lat: Lat
+    lon: Lon
+    p: Probability
+    new: bool
+    eta: Eta
+
+
+class Enroute(msgspec.Struct, frozen=True, gc=False, rename={"origin": "from"}):
+    """A forecast of where and when a trip will end, made at `lat` and `lon` on the way.
+
+    With the probability `p_explore` it ends somewhere new, for which the answer is the `zone`.
+    """
+
+    id: str
+    user: str
+    trigger: Literal["enroute"]
+    time: datetime
+    model: str
+    lat: Lat
+    lon: Lon
+    origin: Origin
+    p_explore: Probability
+    places: list[Destination]
+    zone: Zone
+
+
 class Visit(msgspec.Struct, frozen=True, gc=False):
     """A visit that a user has begun. It began at `since`, and that became known at `time`.
 

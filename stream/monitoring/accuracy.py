@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from river import drift, metrics, stats, utils
 
 from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.monitoring.trip_accuracy import TripScore
 
 WINDOW_MOVES = 1000
 FALLEN_TO = 0.8  # Accuracy has fallen when it is below this share of its mean since the start.
@@ -64,9 +65,10 @@ class Score:
 
 
 class Scores:
-    """Keeps a `Score` for each model whose forecasts it is shown."""
+    """Keeps a `Score` for each model whose forecasts it is shown, and one for those `enroute`."""
 
     def __init__(self) -> None:
+        self.enroute = TripScore()
         self.models: defaultdict[str, Score] = defaultdict(Score)
         self._awaited: OrderedDict[int, _Awaited] = OrderedDict()
         self._names: set[str] = set()  # The models of those forecasts.
@@ -97,9 +99,11 @@ class Scores:
                 self._awaited.popitem(last=False)
         for verdict in verdicts:
             self.models[verdict.model].update(verdict)
+            self.enroute.end(verdict.user, verdict.place, verdict.since)
         return verdicts
 
     def forget(self, user: str) -> None:
         """Drop the user's forecasts that await their outcome."""
+        self.enroute.forget(user)
         for model in self._names:
             self._awaited.pop(hash((user, model)), None)

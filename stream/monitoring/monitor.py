@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import prometheus_client as prometheus
 
 from roamcast.stream.engine.summary import Summary
-from roamcast.stream.messages.schema import Forecast
+from roamcast.stream.messages.schema import Enroute, Forecast
 from roamcast.stream.monitoring.accuracy import Scores, Verdict
 
 # A worker that makes no progress for this long is reported as unhealthy.
@@ -43,11 +43,14 @@ class Monitor:
             registry=registry,
         )
 
-    def note(self, summary: Summary, forecasts: Iterable[Forecast]) -> list[Verdict]:
+    def note(
+        self, summary: Summary, forecasts: Iterable[Forecast], enroute: Iterable[Enroute] = ()
+    ) -> list[Verdict]:
         """Count a committed batch, and return the verdicts on the moves that it reveals."""
         self.summary.add(summary)
         if self.alive_at:
             self.alive_at = time.monotonic()
+        self.scores.enroute.note(enroute)
         return self.scores.update(forecasts)
 
     def heartbeat(self) -> None:
@@ -80,6 +83,13 @@ class _Totals(prometheus.registry.Collector):
         yield Count("roamcast_events", "Events received", summary.events)
         yield Count("roamcast_visits", "Visits found", summary.visits)
         yield Count("roamcast_forecasts", "Forecasts made", summary.forecasts)
+        yield Count("roamcast_enroute_forecasts", "Forecasts made on the way", summary.enroute)
+        if (trips := self._monitor.scores.enroute).trips:
+            about = "Accuracy of the first place half way, over the latest trips"
+            yield Level("roamcast_enroute_accuracy", about, trips.place.get())
+        if (miss_s := trips.miss_s.get()) is not None:
+            about = "Median miss of the time of arrival half way, over the latest trips"
+            yield Level("roamcast_enroute_eta_miss_seconds", about, miss_s)
         rejections = Count("roamcast_rejections", "Events rejected", labels=["reason"])
         for reason, n in list(summary.rejections.items()):
             rejections.add_metric([reason], n)

@@ -11,6 +11,7 @@ from roamcast.state.tracker_cache import idle_users
 from roamcast.stream.admin import erasure
 from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.warmup import warm_up
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.markers import markers_in
@@ -29,7 +30,7 @@ class LocationsJob(Job):
     """Runs an engine for each claimed partition of the locations topic, with one shared crowd."""
 
     topic = "locations"
-    writes = "locations", "predictions", "visits", "corrections", "rejected"
+    writes = "locations", "predictions", "enroute", "visits", "corrections", "rejected"
 
     def __init__(
         self,
@@ -65,7 +66,7 @@ class LocationsJob(Job):
         self._partitions.clear()
         replica = self.replica = CrowdReplica(self.store)
         for n in numbers:
-            engine = Engine(self.settings, replica.crowd)
+            engine = Engine(self.settings, replica.crowd, enroute=enroute_host(self.settings))
             self._partitions[n] = Partition(
                 n, self.store, engine, len(numbers), self._cached_users, self.clock
             )
@@ -81,7 +82,7 @@ class LocationsJob(Job):
             erasure.apply_markers(self.store, markers_in(fetched))
             with self.lock:
                 output = self._partitions[number].apply(fetched)
-            monitor.note(output.summary, output.forecasts)
+            monitor.note(output.summary, output.forecasts, output.enroute)
             self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
     def run_periodic_tasks(self) -> None:

@@ -17,10 +17,11 @@ from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.markers import marker
-from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord
+from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord, Topic
 from roamcast.stream.kafka.ticks import decode_with_ticks, tick_record
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import encode
+from roamcast.stream.messages.schema import Correction, Enroute, Forecast
 from roamcast.stream.worker.claim import Claim
 
 # A rejected record's key is cut to this length. A key can be as large as a record, and the broker
@@ -155,19 +156,21 @@ class Partition(Claim):
         self, output: Output, decoded: Decoded, records: Sequence[KafkaRecord]
     ) -> list[OutgoingRecord]:
         """Return the records to publish for a batch: all that it found, and its rejections."""
+        found: dict[Topic, Sequence[Forecast | Enroute | Correction]] = {
+            "predictions": output.forecasts,
+            "enroute": output.enroute,
+            "corrections": output.corrections,
+        }
         outgoing = [
-            OutgoingRecord("predictions", forecast.user.encode(), encode(forecast))
-            for forecast in output.forecasts
+            OutgoingRecord(topic, record.user.encode(), encode(record))
+            for topic, published in found.items()
+            for record in published
         ]
         # Visits are dated by their commit, so that HGARN can tell whether a `forget` came later.
         now_ms = self._clock.now_ms()
         outgoing += [
             OutgoingRecord("visits", visit.user.encode(), encode(visit), None, now_ms)
             for visit in output.visits
-        ]
-        outgoing += [
-            OutgoingRecord("corrections", correction.user.encode(), encode(correction))
-            for correction in output.corrections
         ]
         for event, reason in output.rejected:
             user, record = decoded.events.users[event], records[decoded.records[event]]

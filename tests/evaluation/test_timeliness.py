@@ -178,7 +178,7 @@ def test_the_charts_give_no_credit_either(delayed, monkeypatch):
     drawn, means = {}, report._means
     monkeypatch.setattr(report, "_means", lambda *arguments: means(*arguments[:4], at_least=1))
     monkeypatch.setattr(
-        report, "_section", lambda title, _, x, y, lines, *a, **k: drawn.update({title: lines})
+        report, "section", lambda title, _, x, y, lines, *a, **k: drawn.update({title: lines})
     )
     report.page(delayed, "route")
     assert {hits for _, hits in drawn["Zone hits against area"]["Seer"]} == {0.5}

@@ -8,10 +8,11 @@ import polars as pl
 import pytest
 
 from roamcast.simulation import simulate
-from roamcast.simulation.city import DAY_S, Spot, Stay
+from roamcast.simulation.city import Spot, Stay
 from roamcast.simulation.delivery import delivered
 from roamcast.simulation.devices import DEVICES, reports_of, thinned
 from roamcast.simulation.names import Device
+from roamcast.simulation.roads import DAY_S
 from roamcast.traces import table
 from tests.support.helpers import event, metres, roamcast
 

@@ -7,13 +7,11 @@ import pytest
 
 from roamcast.models.crowd.counts import CrowdCounts, of_history
 from roamcast.models.crowd.crowd import Crowd, CrowdTables
-from roamcast.models.history import late
-from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import Settings
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
-from tests.support.helpers import calls, event, run
+from tests.support.helpers import calls, event, fill_up, run
 
 DAY, YEAR = 60, 365 * 60  # These count a courier's visits.
 
@@ -32,9 +30,7 @@ def test_new_places_stay_new_for_years_and_those_of_the_last_year_are_known(kind
         visits = run(list(calls(range(first, first + YEAR // 6), kind, first)), engine).visits
         assert share_of("return", visits) < 0.02
         history = engine.users.histories["u"].copy()
-        history.model_states["own"] = 1, rng.bytes(MAX_USER_STATE_BYTES)
-        gaps = np.frombuffer(rng.bytes(late.MAX_GAPS * late.GAP.itemsize), late.GAP)
-        history.late.set_gaps(gaps.copy())
+        fill_up(history, rng)
         assert len(data := codec.encode_history(history)) < 64_000 - TRACKER.itemsize
         assert codec.encode_history(codec.decode_history(data)) == data
     a_year_ago = range(n - YEAR, n - YEAR + 5 * DAY)

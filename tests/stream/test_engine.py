@@ -10,14 +10,12 @@ from hypothesis import strategies as st
 from roamcast.models.base import Query
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history import history as limits
-from roamcast.models.history import late
 from roamcast.models.history.arrival import place_key
-from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import ModelName, Settings
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.state import codec
 from roamcast.stream.engine.core import Engine
-from tests.support.helpers import NOW_MS, START_S, batch, event, run, stay
+from tests.support.helpers import NOW_MS, START_S, batch, event, fill_up, run, stay
 from tests.support.strategies import STREAMS, cut
 
 MODELS = pytest.mark.parametrize("model", get_args(ModelName))
@@ -119,11 +117,7 @@ def test_history_is_bounded_and_a_dropped_place_is_still_a_return(name):
     run(wandering, engine)
     history = engine.users.histories["u"]
     assert name.format(5) not in history.rows
-    rng = np.random.default_rng(0)
-    history.model_states["own"] = 1, rng.bytes(MAX_USER_STATE_BYTES)
-    history.late.set_gaps(
-        np.frombuffer(rng.bytes(late.MAX_GAPS * late.GAP.itemsize), late.GAP).copy()
-    )
+    fill_up(history, np.random.default_rng(0))
     assert len(data := codec.encode_history(history)) < 64_000 - TRACKER.itemsize
     assert codec.encode_history(codec.decode_history(data)) == data
     keys = [place_key(e["place"], round(e["lat"], 6), round(e["lon"], 6)) for e in wandering]

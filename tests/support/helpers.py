@@ -9,6 +9,8 @@ import orjson
 import polars as pl
 from msgspec.structs import asdict
 
+from roamcast.models.history import late
+from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import Settings
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.messages.decoding import decode
@@ -46,6 +48,16 @@ def stay(start, end, east_m=0.0, north_m=0.0, *, every=1.0, **more):
 def drive(start, end, from_m, to_m, *, every=1.0, **more):
     minutes = np.arange(start, end, every)
     return [event(m, np.interp(m, [start, end], [from_m, to_m]), **more) for m in minutes]
+
+
+def errand(start, to_m, every=1.0, **more):
+    """Half an hour at home, twenty minutes there, half an hour at the place, and twenty back."""
+    return [
+        *stay(start, start + 30, every=every, **more),
+        *drive(start + 30, start + 50, 0, to_m, every=every, **more),
+        *stay(start + 50, start + 80, to_m, every=every, **more),
+        *drive(start + 80, start + 100, to_m, 0, every=every, **more),
+    ]
 
 
 def metres(a, b):
@@ -122,6 +134,16 @@ def calls(addresses, kind, first=0):
             yield event(24 * n, *spot, place=f"address {address}")
         else:
             yield event(24 * n, *rng.normal(spot, 15), until=START_S + 1440 * n + 600)
+
+
+def fill_up(history, rng):
+    """Give a history as much as it can hold of a model's state, of gaps and of waypoints."""
+    history.model_states["own"] = 1, rng.bytes(MAX_USER_STATE_BYTES)
+    gaps = np.frombuffer(rng.bytes(late.MAX_GAPS * late.GAP.itemsize), late.GAP)
+    history.late.set_gaps(gaps.copy())
+    times_ms = history.since_ms + rng.integers(60_000, 10_000_000, 1024).cumsum()
+    for time_ms in times_ms.tolist():
+        history.add_waypoint(time_ms, *rng.normal(LYON, 2))
 
 
 def stays_in(engine, user="u"):

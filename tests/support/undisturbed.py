@@ -14,6 +14,7 @@ from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.stream import clock
 from roamcast.stream.engine import timers
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.hgarn.engine import HgarnEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.ticks import decode_with_ticks
@@ -33,15 +34,17 @@ class Comparison:
         """Returns what was compared."""
         settings, added = Settings(self._model), CrowdCounts()
         hgarn = HgarnEngine(folder.load(self._hgarn), settings)
-        engine = Engine(settings, Crowd(), batch_model=hgarn)
-        expected = {"predictions": [], "visits": [], "corrections": []}
+        engine = Engine(settings, Crowd(), enroute=enroute_host(settings), batch_model=hgarn)
+        expected = {"predictions": [], "enroute": [], "visits": [], "corrections": []}
         for output in self._replay_of_the_topic(engine):
             added.add(output.crowd_counts)
             expected["predictions"] += map(encode, output.forecasts)
+            expected["enroute"] += map(encode, output.enroute)
             expected["visits"] += map(encode, output.visits)
             expected["corrections"] += map(encode, output.corrections)
         kinds = Counter(orjson.loads(correction)["kind"] for correction in expected["corrections"])
         assert kinds["retracted"] and kinds["found"], "the load lacked timers or late events"
+        assert expected["enroute"], "the load lacked trips"
         visits = Counter(r.partition for r in records_on(self._cluster, "visits"))
         ends = [visits[partition] for partition in range(self._cluster.partitions)]
         servers.wait_until(lambda: self._offsets(":hgarn") == ends, "the last visits")
@@ -57,10 +60,10 @@ class Comparison:
                 self._assert_equal(sent[name], message)
             resends += len(values) - len(sent)
         assert_same_state(RedisNamespace(self._state, self._cluster.namespace), engine.users, added)
-        forecasts = len(expected["predictions"])
+        forecasts, on_the_way = len(expected["predictions"]), len(expected["enroute"])
         return (
-            f"{self._sent:,} events, {forecasts:,} forecasts, {kinds.total():,} corrections "
-            f"and {resends:,} resends"
+            f"{self._sent:,} events, {forecasts:,} forecasts, {on_the_way:,} on the way, "
+            f"{kinds.total():,} corrections and {resends:,} resends"
         )
 
     def _replay_of_the_topic(self, engine):
@@ -88,6 +91,9 @@ class Comparison:
 
     def _assert_equal(self, sent, expected):
         ours, theirs = orjson.loads(sent), orjson.loads(expected)
+        if ours.get("trigger") == "enroute":  # each partition has learned its own weights
+            assert all(ours[field] == theirs[field] for field in ("time", "lat", "lon", "from"))
+            return
         if "model" in ours:
             assert ours["at"]["since"] <= ours["time"]
         # An HGARN worker that is behind reads a history that late events have amended since.

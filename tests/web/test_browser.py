@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.browser import chromium
-from tests.support.helpers import event, roamcast
+from tests.support.helpers import errand, event, roamcast
 from tests.support.servers import serving
 
 MARKUP = '<img src=x onerror="console.error(1)">/é'
@@ -53,6 +53,22 @@ def test_from_no_data_to_a_picked_user_whose_forecast_changes(page, tmp_path):
         page.fill("#token", "secret")
         page.press("#token", "Enter")
         expect(page.locator("#status")).to_contain_text("latest fix")
+
+
+def test_a_moving_users_distances_and_arrival_times_change_as_they_go(page, tmp_path):
+    trips = [*errand(0, 8000), *errand(100, 8000)]
+    with serving(tmp_path) as http:
+        http.post(trips[:136])
+        page.goto(http.url)
+        expect(page.locator("#users")).to_have_text("1")
+        page.click("#anyone")
+        expect(page.locator("#now")).to_contain_text("on the way from")
+        expect(page.locator("#places li").first).to_contain_text("6.0 km E · 10:")
+        http.post(trips[136:146])
+        expect(page.locator("#places li").first).to_contain_text("2.0 km E · 10:")
+        http.post(trips[146:170])
+        expect(page.locator("#leave-range")).to_contain_text("expected to leave")
+        assert not page.errors
 
 
 def test_the_demo_goes_on_live(page, tmp_path):

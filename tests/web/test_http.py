@@ -30,7 +30,7 @@ from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.web.embedded_service import EmbeddedService
 from roamcast.web.service import Unavailable
 from tests.support import brokers, servers, writers
-from tests.support.helpers import START_S, event, roamcast, run, stay
+from tests.support.helpers import START_S, errand, event, roamcast, run, stay
 from tests.support.samples import FEEDS, FIXES
 from tests.support.servers import serving, wait_until
 
@@ -253,7 +253,7 @@ def test_the_specifications_describe_the_real_messages(server):
     assert len(AsyncAPI3.model_validate(asyncapi).operations.root) == len(TOPICS)
     for path, operations in openapi["paths"].items():
         for method in (method for method in operations if method != "parameters"):
-            server.post(event(0, user="spec", place="a"))
+            server.post(errand(0, 8000, user="spec"))
             body = [event(0, user="spec"), 5] if method == "post" else None
             with server.open(method.upper(), path.format(user="spec"), body) as reply:
                 kind = reply.headers.get_content_type()

@@ -100,9 +100,11 @@ async function refreshUser() {
   const id = crowd.picked;
   if (id === null) return;
   const user = await ask(`map/user?${new URLSearchParams({ id })}`);
-  if (id !== crowd.picked || shown === (shown = JSON.stringify(user))) return;
-  const bounds = showUser(user, layer) ?? L.latLngBounds([]);
   const now = crowd.users.get(id);
+  // On the way, distances are from the latest position, so they change with it.
+  const latest = user?.enroute && now ? { lat: now.lat, lon: now.lon } : null;
+  if (id !== crowd.picked || shown === (shown = JSON.stringify([user, latest]))) return;
+  const bounds = showUser(user, latest, layer) ?? L.latLngBounds([]);
   if (now) bounds.extend([now.lat, bounds.isValid() ? bounds.getWest() + east(bounds.getWest(), now.lon) : now.lon]);
   else if (!user) say("now", "There is no such user.");
   if (!framed && bounds.isValid()) frame(bounds);

@@ -7,26 +7,31 @@ const M_PER_DEGREE = 111_195;
 const LISTED = 5; // How many of the forecast's places the side panel lists.
 const COMPASS = ["N", "NE", "E", "SE", "S", "SW", "W", "NW"];
 
-// Show a user, and return bounds around their current place, likeliest next places and zone.
-// Returns nothing if `user` is null, which means that they have made no visit.
-export function showUser(user, layer) {
+// Show a user, and return bounds around where they are, their likeliest next places and their zone.
+// Returns nothing if `user` is null, which means that they have made no visit. `latest` is their
+// latest position, if that is known.
+export function showUser(user, latest, layer) {
   layer.clearLayers();
   $("forecast").hidden = !user;
   say("profile", user?.profile ?? "");
   if (!user) return say("now", "No visit yet. The first forecast comes once they have stayed somewhere.");
-  $("forecast").dataset.id = user.forecast.id;
+  // On the way, the newer forecast replaces the one from the departure.
+  const next = user.enroute ?? user.forecast;
+  const from = user.enroute ? (latest ?? user.enroute) : user.forecast.at;
+  $("forecast").dataset.id = next.id;
   // A cell's id means nothing to a reader, so cells are numbered by how often they are visited.
   const usual = user.places.toSorted((a, b) => b[3] - a[3]).map(([name]) => name);
   const label = (name) => {
     if (!/^cell-\d+-\d+$/.test(name)) return name;
     return usual.includes(name) ? `Place ${usual.indexOf(name) + 1}` : "A new place";
   };
-  describe(user, label);
-  return draw(user, label, layer);
+  describe(user, next, from, label);
+  return draw(user, next, from, label, layer);
 }
 
-function describe({ forecast, visits, explorations, verdicts, utc_offset_min }, label) {
-  const { at, leave, zone, trigger } = forecast;
+function describe({ forecast, enroute, visits, explorations, verdicts, utc_offset_min }, next, from, label) {
+  const { at, leave, trigger } = forecast;
+  const { zone, p_explore } = next;
   const local = (time) => new Date(Date.parse(time) + utc_offset_min * 60_000);
   const clock = (time) => {
     const days = (local(time) - local(forecast.time)) / 864e5;
@@ -34,20 +39,29 @@ function describe({ forecast, visits, explorations, verdicts, utc_offset_min }, 
     return local(time).toLocaleString("en-GB", { timeZone: "UTC", hour: "2-digit", minute: "2-digit", ...day });
   };
 
-  const date = local(forecast.time).toLocaleDateString("en-GB", { timeZone: "UTC", dateStyle: "medium" });
-  const where = trigger === "departed" ? `has left ${label(at.place)}` : `${at.presumed ? "probably " : ""}at ${label(at.place)} since ${clock(at.since)}`;
+  const hour = (time) => local(time).toLocaleTimeString("en-GB", { timeZone: "UTC", hour: "2-digit", minute: "2-digit" });
+
+  const date = local(next.time).toLocaleDateString("en-GB", { timeZone: "UTC", dateStyle: "medium" });
+  const where = trigger === "departed" ? `${enroute ? "on the way from" : "has left"} ${label(at.place)}` : `${at.presumed ? "probably " : ""}at ${label(at.place)} since ${clock(at.since)}`;
   const here = `${date}, in their local time: ${where}`;
   say("now", `${here}. ${count(explorations)} of ${count(visits)} visits were explorations.`);
-  say("chance", forecast.p_explore === null ? (forecast.decision === "explore" ? "likely" : "unlikely") : percent(forecast.p_explore));
-  say("leave", leave ? clock(leave.p50) : "–");
-  const range = leave && `expected to leave; likely from ${clock(leave.p10)} to ${clock(leave.p90)}`;
-  say("leave-range", !leave ? "no time is estimated" : trigger === "departed" ? "when they left" : range);
+  say("chance", p_explore === null ? (forecast.decision === "explore" ? "likely" : "unlikely") : percent(p_explore));
+  if (enroute) {
+    const [{ place, eta }] = enroute.places;
+    say("leave", hour(eta.p50));
+    say("leave-range", `at ${label(place)}, if they go there; likely from ${hour(eta.p10)} to ${hour(eta.p90)}`);
+  } else {
+    say("leave", leave ? clock(leave.p50) : "–");
+    const range = leave && `expected to leave; likely from ${clock(leave.p10)} to ${clock(leave.p90)}`;
+    say("leave-range", !leave ? "no time is estimated" : trigger === "departed" ? "when they left" : range);
+  }
 
   $("places").replaceChildren(
-    ...forecast.places.slice(0, LISTED).map((place) => {
+    ...next.places.slice(0, LISTED).map((place) => {
       const bar = element("i", "");
       bar.style.width = `${100 * place.p}%`;
-      const parts = [element("span", "", label(place.place)), element("span", "quiet", way(at, place))];
+      const journey = `${way(from, place)}${place.eta ? ` · ${hour(place.eta.p50)}` : ""}`;
+      const parts = [element("span", "", label(place.place)), element("span", "quiet", journey)];
       const item = element("li", place.new ? "explore" : "return", ...parts, element("b", "", percent(place.p)), bar);
       return Object.assign(item, { title: place.place });
     }),
@@ -67,7 +81,7 @@ function describe({ forecast, visits, explorations, verdicts, utc_offset_min }, 
   $("verdicts").replaceChildren(...(own.length ? rows : [element("p", "quiet", "No forecast has been scored yet.")]));
 }
 
-function draw({ forecast: { at, zone, places: next }, places }, label, layer) {
+function draw({ places }, { zone, places: next }, at, label, layer) {
   const spot = (lat, lon) => L.latLng(lat, at.lon + east(at.lon, lon));
   const bounds = L.latLngBounds([spot(at.lat, at.lon)]);
   const add = (shape) => L.setOptions(shape, { interactive: false }) && shape.addTo(layer);

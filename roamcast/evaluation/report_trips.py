@@ -1,0 +1,72 @@
+"""This module presents the forecasts on the way, as a part of the report's page."""
+
+from collections.abc import Iterator
+from functools import reduce
+from operator import getitem
+from xml.etree.ElementTree import Element
+
+from roamcast.evaluation.charts import Axis, section, tag
+from roamcast.evaluation.metrics import Figure, Figures
+from roamcast.evaluation.text import RULES, STAGES
+from roamcast.evaluation.trips import HOME_P, PROGRESS, SURE_P
+
+# The rows of the table, by title. Each has the path to its figure, and its number format.
+_ROWS = {
+    **{
+        f"First guess right: {name}": (("places", rule, "top1"), ".1%")
+        for rule, name in RULES.items()
+    },
+    **{
+        f"Median error in km: {name}": (("places", rule, "median_km"), ".2f")
+        for rule, name in RULES.items()
+    },
+    f"Trips with a probability over {SURE_P:.0%}": (("sure",), ".1%"),
+    "Of those, right": (("right_if_sure",), ".1%"),
+    "Calibration error of the first guess": (("top_place_ece",), ".3f"),
+    "Explorations in the zone": (("zone_hits",), ".1%"),
+    "Median miss of the arrival in minutes: on the way": (("eta_miss_min", "enroute"), ".1f"),
+    "The same by distance over speed": (("eta_miss_min", "distance_over_speed"), ".1f"),
+    "Arrived between p10 and p90": (("eta_coverage",), ".1%"),
+}
+
+
+def on_the_way(figures: Figures) -> Iterator[Element]:
+    """Yield the heading, table and chart for what `Trips.figures` returns."""
+    yield tag("h2", "On the way")
+    yield tag(
+        "p",
+        f"These are {figures['trips']:,} trips that were recorded from end to end. At each share "
+        "of a trip's time, the latest forecast counts. Its time of arrival is scored if its first "
+        "guess was right.",
+    )
+    table = tag("table", tag("tr", tag("th"), *(tag("th", title) for title in STAGES.values())))
+    for title, (path, style) in _ROWS.items():
+        cells = (_shown(reduce(getitem, path, figures[stage]), style) for stage in STAGES)
+        table.append(tag("tr", tag("td", title), *(tag("td", cell) for cell in cells)))
+    yield tag("div", table, class_="wide")
+    if (home := figures["heading_home"])["median_warning_min"]:
+        yield tag(
+            "p",
+            f"Of {home['homecomings']:,} trips home, {_shown(home['foreseen'], '.0%')} were "
+            f"foreseen with a probability of {HOME_P:.0%} or more, a median of "
+            f"{_shown(home['median_warning_min'], '.0f')} minutes ahead. Of all such warnings, "
+            f"{_shown(home['false_alarms'], '.0%')} were false.",
+        )
+    lines = {
+        name: [
+            (x, figures[stage]["places"][rule]["top1"]["value"]) for stage, x in PROGRESS.items()
+        ]
+        for rule, name in RULES.items()
+    }
+    chart = section(
+        "Accuracy against the trip's progress",
+        "The forecast on the way improves as the trip unfolds. The one on departure does not.",
+        Axis("Share of the trip's time", (0, *PROGRESS.values(), 1)),
+        "First guess right",
+        lines,
+    )
+    yield tag("div", chart, class_="charts")
+
+
+def _shown(figure: Figure | None, style: str) -> str:
+    return format(figure["value"], style) if figure else "–"

@@ -1,0 +1,46 @@
+"""Making the record of a forecast on the way."""
+
+from typing import cast
+
+from roamcast.models.adaptive.model import Adaptive
+from roamcast.models.enroute.model import EnrouteModel
+from roamcast.models.history.history import History
+from roamcast.models.host import ModelHost
+from roamcast.models.settings import Settings
+from roamcast.stream.engine.records import visit_id
+from roamcast.stream.messages.encoding import to_datetime
+from roamcast.stream.messages.schema import Destination, Enroute, Eta, Origin
+
+
+def enroute_host(settings: Settings) -> ModelHost:
+    """Return the model that forecasts on the way, with its starting weights."""
+    return ModelHost(EnrouteModel(), settings)
+
+
+def enroute_record(
+    host: ModelHost, settings: Settings, user: str, history: History
+) -> Enroute | None:
+    """Return the forecast at a user's latest waypoint, or None if they are not on the way."""
+    if history.presumed or not history.is_on_the_way:
+        return None
+    p_explore, ranked, zone = cast(EnrouteModel, host.model).heading(history, settings.zone_m)
+    origin, (time_ms, lat, lon) = history.names[history.here], history.route.latest()
+    places = []
+    for row, p, left_ms in ranked:
+        name, place_lat, place_lon = history.spots[row]
+        eta = Eta(*[to_datetime(time_ms + each_ms) for each_ms in left_ms])
+        label = settings.label_of(name)
+        places.append(Destination(name, label, place_lat, place_lon, p, False, eta))
+    return Enroute(
+        f"{visit_id(user, history.since_ms, origin)}/enroute/{time_ms}/{Adaptive.name}",
+        user,
+        "enroute",
+        to_datetime(time_ms),
+        Adaptive.name,
+        lat,
+        lon,
+        Origin(origin, to_datetime(history.left_ms)),
+        p_explore,
+        places,
+        zone,
+    )
