@@ -25,6 +25,7 @@ bench: .venv/.dev .venv/.bench redis kafka chromium
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.devices $(addprefix --geolife ,$(ROAMCAST_GEOLIFE)) \
 		$(addprefix --studentlife ,$(wildcard $(ROAMCAST_DATA)/studentlife.parquet))
+	$(BIN)/python -m benchmarks.trips $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
 	$(BIN)/python -m benchmarks.files $(ROAMCAST_GEOLIFE)
 	$(BIN)/python -m benchmarks.worker

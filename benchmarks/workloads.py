@@ -19,6 +19,7 @@ from roamcast.state import codec
 from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.store import Commit
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of, sender
 from roamcast.traces import table
@@ -73,7 +74,8 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 
 
 def _learned(rows: pl.DataFrame) -> Commit:
-    engine, commit = Engine(Settings(), Crowd(), plan=lambda *_: ()), Commit(next_offset=0)
+    engine = Engine(Settings(), Crowd(), enroute=enroute_host(Settings()), plan=lambda *_: ())
+    commit = Commit(next_offset=0)
     for output in run_engine(engine, rows):
         commit.crowd_counts.add(output.crowd_counts)
     users, commit.model_states = engine.users, engine.models[0].dump()

@@ -23,7 +23,7 @@ from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.encoding import decode_forecast, encode_lines
+from roamcast.stream.messages.encoding import decode_enroute, decode_forecast, encode_lines
 from roamcast.stream.messages.events import Events, parse_time
 from roamcast.stream.messages.schema import Enroute, Forecast
 from roamcast.traces import output_schemas, table
@@ -199,7 +199,8 @@ class Forecaster:
         >>> likeliest.lon, likeliest.eta.p50 > forecaster.enroute("van-7").time
         (4.8, True)
         """
-        return self._embedded.enroute(str(user))
+        json = self._embedded.enroute(str(user))
+        return decode_enroute(json) if json else None
 
     def stays(self, user: str | None = None) -> pl.DataFrame:
         """Return a Polars frame of one user's stays as they are now known, or of everyone's.

@@ -33,13 +33,30 @@ CITIES = [
 ]
 
 
+def with_drop_offs(life, rng):
+    """Return the life, with every visit to some of its places too short to be a stay.
+
+    Trips then take indirect ways, and some lead back to where they began.
+    """
+    name, stays, noise = life
+    share, is_brief = rng.uniform(0, 0.4), {}
+    for i in range(1, len(stays) - 1):
+        (spot, since_s, until_s), following = stays[i], stays[i + 1]
+        if is_brief.setdefault(
+            spot, spot.category not in ("home", "office") and rng.random() < share
+        ):
+            stays[i] = stays[i]._replace(until_s=since_s + rng.uniform(30, 300))
+            way_s = following.since_s - until_s
+            stays[i + 1] = following._replace(since_s=stays[i].until_s + way_s)
+    return name, stays, noise
+
+
 def cities():
     """Yield an event table for each city, with ids apart from the others'."""
     for city, (device, users, scale) in enumerate(CITIES):
         rng = np.random.default_rng([SEED, city])
-        lives = (
-            unsettled(scaled(life, scale), rng) for life in simulate.lives(users, DAYS, SEED + city)
-        )
+        lives = simulate.lives(users, DAYS, SEED + city)
+        lives = (with_drop_offs(unsettled(scaled(life, scale), rng), rng) for life in lives)
         rows = pl.concat(
             patchy(reports_of(life, device), rng, 2 * DAY_MS, rng.uniform(0.1, 0.9))
             for life in lives
@@ -54,7 +71,8 @@ def main():
     hosts = [ModelHost(EnrouteModel(networks), Settings(zone_m=side_m)) for side_m in SIDES_M]
     engine, visits = Engine(Settings(), models=[], enroute=hosts[0]), 0
     events = table.in_time_order(pl.concat(cities(), how="diagonal"))
-    for part, engine.enroute in zip(events.iter_slices(len(events) // 400), cycle(hosts)):
+    for part, host in zip(events.iter_slices(len(events) // 400), cycle(hosts)):
+        engine.enroute = host
         visits += sum(len(output.visits) for output in run_engine(engine, part))
     save(networks, files("roamcast.models.enroute") / STARTING_WEIGHTS, visits)
 

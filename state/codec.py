@@ -58,6 +58,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     late: tuple[bytearray, int, list[HeldEvent], Device, int, Point, list[HeldEvent]]
     revision: int
     route: bytearray
+    enroute: bytes
     model_states: dict[str, ModelState]
 
 
@@ -101,6 +102,7 @@ def encode_history(history: History) -> bytes:
             ),
             history.revision,
             _packed(history.route.rows),
+            history.enroute,
             history.model_states,
         )
     )
@@ -134,6 +136,7 @@ def decode_history(data: bytes) -> History:
         late,
         stored.revision,
         Route(np.frombuffer(stored.route, ROUTE_POINT)),
+        stored.enroute,
         stored.model_states,
     )
 

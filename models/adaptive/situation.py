@@ -14,7 +14,7 @@ The features of all five networks are built from this. Their definitions use the
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -102,8 +102,8 @@ class Situation(NamedTuple):
 
 
 @jit_inline
-def offset_m(now: Situation, lat: float, lon: float) -> tuple[float, float]:
-    """Return how many metres east and north of the current place a point is."""
+def offset_m(now: Any, lat: float, lon: float) -> tuple[float, float]:
+    """Return how many metres east and north a point is of `now.lat` and `now.lon`."""
     east = grid.wrap(lon - now.lon) * now.shrink
     return east * grid.M_PER_DEGREE, (lat - now.lat) * grid.M_PER_DEGREE
 

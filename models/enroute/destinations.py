@@ -4,6 +4,8 @@ Two more options come last: any of their places that is not listed, and a new pl
 explains the words that the definitions of the features use.
 """
 
+import math
+
 import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
@@ -17,7 +19,13 @@ from roamcast.models.adaptive.situation import (
     length_m,
     share,
 )
-from roamcast.models.enroute.trip import TRIP_FEATURES, Trip, nearest_on, set_trip_features
+from roamcast.models.enroute.trip import (
+    TRIP_FEATURES,
+    Trip,
+    nearest_on,
+    off_course,
+    set_trip_features,
+)
 from roamcast.models.geo.localtime import SATURDAY, day_and_minute
 from roamcast.models.jit import f32, i64, jit_inline, jit_inner
 from roamcast.models.tables import Array, Row, top
@@ -44,15 +52,15 @@ DESTINATION_FEATURES = feature_dtype(
     new="255 for the option of a new place.",
     visits="All of the user's visits to the place, unweighted.",
     visits_ago="Number of visits since the latest one to the place.",
-    hours_ago="Hours since the latest remembered visit to the place began.",
+    hours_ago="Hours since the latest trip to the place ended, or else since the oldest one did.",
     is_origin="15 if the place is the origin.",
     is_previous="15 if the place is that of the visit before the origin.",
     distance="Distance from here, in units of 50 m.",
-    length="Distance from the origin, in units of 200 m.",
+    from_origin="Distance from the origin, in units of 200 m.",
     detour="By how much the way from the origin is longer via here, in units of 50 m.",
     detour_share="That detour, in fiftieths of the distance from the origin.",
-    aside="One minus the cosine of the angle between the heading and the place, times 16.",
-    askew="The same as `aside`, for the direction from the origin to here.",
+    off_heading="One minus the cosine of the angle between the heading and the place, times 16.",
+    off_bearing="The same as `off_heading`, for the direction from the origin to here.",
     passed="How much nearer to the place the path has already come, in units of 50 m.",
     closing="The share of the last step by which the place came nearer, from 0 to 16.",
     reach="Time to the place at the speed since the last waypoint, in units of 30 s.",
@@ -64,24 +72,27 @@ DESTINATION_FEATURES = feature_dtype(
     from_new="7 if the visit at the origin was an exploration.",
     **TRIP_FEATURES,
 )
-SHARES = 13  # The features from `slowly` to `area_lately` are all percentages of trips.
+# This many features, from `slowly` on, are percentages of trips.
+SHARES = (DESTINATION_FEATURES.names or ()).index("area_lately")
 
 
 @jit_inner
 def options(places: Array, visits: Array, trip: Trip) -> tuple[Array, Array]:
     """Return the rows of the likeliest places, and `DESTINATION_FEATURES` for every option.
 
-    A rough score, `promise`, chooses up to `OPTIONS` places.
+    A rough score, `promise`, chooses up to `OPTIONS` places. It favours those that the user often
+    goes to, above all this way, and those that are near and no detour. The origin is always one.
     """
     n, origin = len(visits), visits[-1].place
     promise = np.zeros(len(places) + 1)  # Index -1 stands for the places that have been dropped.
-    for i in range(n):
-        like, habit = trip.past[i], STEADILY[n - 1 - i] + f32(0.3) * SLOWLY[n - 1 - i]
-        promise[visits[i].place] += habit * (1 + 8 * like.area)
+    for earlier in trip.past:
+        habit = STEADILY[earlier.age] + f32(0.3) * SLOWLY[earlier.age]
+        promise[earlier.place] += habit * (1 + 8 * earlier.area)
     for row in range(len(places)):
-        distance_m, length, detour_m = _distances_m(trip, row)
-        promise[row] = (promise[row] + 0.2) ** 0.5 / (distance_m + 200) ** 0.5
-        promise[row] /= 1 + 8 * detour_m / (length + 500)
+        distance_m, from_origin_m, detour_m = _distances_m(trip, row)
+        promise[row] = math.sqrt((promise[row] + 0.2) / (distance_m + 200))
+        promise[row] /= 1 + 8 * detour_m / (from_origin_m + 500)
+    promise[origin] = np.inf
     rows = top(promise[:-1], i64(OPTIONS))
 
     described = np.zeros(len(rows) + 2, DESTINATION_FEATURES)
@@ -114,30 +125,33 @@ def _count_trips(places: Array, visits: Array, trip: Trip, rows: Array, describe
     for i, row in enumerate(rows):
         option_of[row] = i
     scratch = np.zeros(2, DESTINATION_FEATURES)
-    one, n, origin = scratch[0], len(visits), visits[-1].place
+    one, origin = scratch[0], visits[-1].place
     # Viewed as plain numbers, all the percentages are summed by one loop.
     width = len(scratch.view(np.float32)) // 2
     sums, weights = described.view(np.float32), scratch.view(np.float32)
     day, minute = day_and_minute(trip.time_ms, visits[-1].utc_offset_min)
-    for i in range(n):
-        visit, like, before = visits[i], trip.past[i], visits[i - 1].place if i else -1
-        then_day, then_minute = day_and_minute(visit.since_ms, visit.utc_offset_min)
-        weight, apart_min = SLOWLY[n - 1 - i], abs(then_minute - minute)
+    for option in described:
+        option.hours_ago = max(trip.time_ms - visits[0].since_ms, 0) / HOUR_MS
+    for earlier in trip.past:
+        age, before, apart_min = earlier.age, earlier.origin, abs(earlier.minute - minute)
         east, north = trip.places[before, 0], trip.places[before, 1]
         near = closeness(east - trip.path[0, 0], north - trip.path[0, 1], 700.0) * f32(before >= 0)
-        is_alike = (then_day % 7 >= SATURDAY) == (day % 7 >= SATURDAY)
-        one.slowly, one.steadily, one.quickly = weight, STEADILY[n - 1 - i], QUICKLY[n - 1 - i]
+        is_alike = (earlier.day % 7 >= SATURDAY) == (day % 7 >= SATURDAY)
+        weight = SLOWLY[age]
+        one.slowly, one.steadily, one.quickly = weight, STEADILY[age], QUICKLY[age]
         one.origin, one.near = weight * f32(before == origin), weight * near
         one.hour = weight * SAME_HOUR[apart_min]
         one.part = weight * SAME_PART[apart_min] * f32(1.0 if is_alike else 0.25)
-        one.origin_part, one.area_part = one.part * near, one.part * like.area
-        one.street, one.area = weight * like.street, weight * like.area
-        one.route, one.area_lately = one.street * like.behind, one.steadily * like.area
-        at = option_of[visit.place]
-        described[at].hours_ago = max(trip.time_ms - visit.since_ms, 0) / HOUR_MS
+        one.origin_part, one.area_part = one.part * near, one.part * earlier.area
+        one.street, one.area = weight * earlier.street, weight * earlier.area
+        one.route, one.area_lately = one.street * earlier.behind, one.steadily * earlier.area
+        at, hours_ago = option_of[earlier.place], max(trip.time_ms - earlier.end_ms, 0) / HOUR_MS
+        described[at].hours_ago = min(described[at].hours_ago, hours_ago)
+        if earlier.explored:
+            described[NEW].hours_ago = min(described[NEW].hours_ago, hours_ago)
         for j in range(1, SHARES + 1):
             sums[at * width + j] += weights[j]
-            sums[len(sums) - width + j] += weights[j] * f32(visit.explored)
+            sums[len(sums) - width + j] += weights[j] * f32(earlier.explored)
             weights[width + j] += weights[j]
     for at in range(len(described)):
         for j in range(1, SHARES + 1):
@@ -150,11 +164,11 @@ def _distances_m(trip: Trip, row: int) -> tuple[float, float, float]:
     """Return a place's distances from here and from the origin, and the detour that here is."""
     east, north = trip.places[row, 0], trip.places[row, 1]
     distance_m = length_m(east, north)
-    length = length_m(east - trip.path[0, 0], north - trip.path[0, 1])
+    from_origin_m = length_m(east - trip.path[0, 0], north - trip.path[0, 1])
     return (
         distance_m,
-        length,
-        max(length_m(trip.path[0, 0], trip.path[0, 1]) + distance_m - length, 0),
+        from_origin_m,
+        max(length_m(trip.path[0, 0], trip.path[0, 1]) + distance_m - from_origin_m, 0),
     )
 
 
@@ -162,13 +176,12 @@ def _distances_m(trip: Trip, row: int) -> tuple[float, float, float]:
 def _place_on_path(option: Row, trip: Trip, row: int) -> float:
     """Fill in how a place lies to the path so far, and return its distance from here."""
     path, east, north = trip.path, trip.places[row, 0], trip.places[row, 1]
-    distance_m, length, detour_m = _distances_m(trip, row)
-    option.distance, option.length = distance_m / 50, length / 200
-    option.detour, option.detour_share = detour_m / 50, 50 * detour_m / (length + 200)
-    ahead_m = east * trip.heading_east + north * trip.heading_north
-    onward_m = -(east * path[0, 0] + north * path[0, 1]) / (length_m(path[0, 0], path[0, 1]) + 1)
-    option.aside = 16 * max(distance_m - ahead_m, 0) / (distance_m + 100)
-    option.askew = 16 * max(distance_m - onward_m, 0) / (distance_m + 100)
+    distance_m, from_origin_m, detour_m = _distances_m(trip, row)
+    option.distance, option.from_origin = distance_m / 50, from_origin_m / 200
+    option.detour, option.detour_share = detour_m / 50, 50 * detour_m / (from_origin_m + 200)
+    gone_m = length_m(path[0, 0], path[0, 1]) + 1
+    option.off_heading = off_course(trip, row, trip.heading_east, trip.heading_north)
+    option.off_bearing = off_course(trip, row, -path[0, 0] / gone_m, -path[0, 1] / gone_m)
     closest_m = distance_m
     for i in range(len(path) - 1):
         leg = path[i + 1, 0] - path[i, 0], path[i + 1, 1] - path[i, 1]

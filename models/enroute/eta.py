@@ -11,16 +11,19 @@ import numpy as np
 
 from roamcast.models.adaptive.network import feature_dtype
 from roamcast.models.adaptive.situation import SAME_PART, SLOWLY, closeness, length_m
-from roamcast.models.enroute.trip import TRIP_FEATURES, Trip, left_ms, set_trip_features
+from roamcast.models.enroute.trip import TRIP_FEATURES, Trip, off_course, set_trip_features
 from roamcast.models.geo.localtime import day_and_minute
 from roamcast.models.jit import f32, jit_inline, jit_inner
-from roamcast.models.tables import Array
+from roamcast.models.tables import Array, Row
 from roamcast.models.units import SECOND_MS
 
 QUANTILES = (0.1, 0.5, 0.9)
 PAD_S = 60.0  # This is added to a time before its logarithm is taken, so that 0 is no special case.
 LONGEST_S = 48 * 3600
 MAX_SCORE = 8.0
+# A trip that takes this many times the first guess is not learned. One user who circles for hours
+# would otherwise put off everyone's arrival.
+MAX_OVERRUN = 8.0
 # A ratio is given as 16 if it is 1, and is a ratio to the first guess unless it says otherwise.
 ETA_FEATURES = feature_dtype(
     low="15 for the lowest quantile.",
@@ -34,16 +37,17 @@ ETA_FEATURES = feature_dtype(
     recalled_spread="The standard deviation of the logarithms of their times, times 16.",
     usual="The ratio of the usual time from the origin to the place, less the time so far.",
     usual_known="Trips from the origin to the place, times 4.",
-    aside="One minus the cosine of the angle between the heading and the place, times 16.",
+    off_heading="One minus the cosine of the angle between the heading and the place, times 16.",
     **TRIP_FEATURES,
 )
 
 
 @jit_inner
-def options(visits: Array, trip: Trip, rows: Array) -> tuple[Array, Array]:
+def options(origin: Row, trip: Trip, rows: Array) -> tuple[Array, Array]:
     """Return the padded first guess for each option in seconds, and its `ETA_FEATURES`.
 
-    Each of the places in `rows` has an option for each of the `QUANTILES`.
+    Each of the places in `rows` has an option for each of the `QUANTILES`. `origin` is the
+    visit that the trip began with.
     """
     described = np.zeros(len(QUANTILES) * len(rows), ETA_FEATURES)
     guesses_s = np.zeros(len(described))
@@ -53,10 +57,9 @@ def options(visits: Array, trip: Trip, rows: Array) -> tuple[Array, Array]:
         at_speed_s = PAD_S + distance_m / (trip.speed_m_s + 0.7)
         at_mean_speed_s = PAD_S + distance_m / (trip.way_m / (trip.elapsed_s + 30) + 0.3)
         by_speed = 0.5 * math.log(at_speed_s * at_mean_speed_s)
-        known, recalled, spread, usual_known, usual = _recall(visits, trip, row, by_speed)
+        known, recalled, spread, usual_known, usual = _recall(origin, trip, row, by_speed)
         guess_s = math.exp(by_speed + (recalled - by_speed) * known / (known + 0.5))
-        usual_s = PAD_S + max(math.exp(usual) - trip.elapsed_s, 0) if usual_known else guess_s
-        ahead_m = east * trip.heading_east + north * trip.heading_north
+        usual_s = max(math.exp(usual) - trip.elapsed_s, PAD_S) if usual_known else guess_s
         for j in range(len(QUANTILES)):
             at = i * len(QUANTILES) + j
             option, guesses_s[at] = described[at], guess_s
@@ -67,14 +70,14 @@ def options(visits: Array, trip: Trip, rows: Array) -> tuple[Array, Array]:
             option.recalled = 16 * math.exp(recalled) / guess_s
             option.recalled_known, option.recalled_spread = 8 * known, 16 * spread
             option.usual, option.usual_known = 16 * usual_s / guess_s, 4 * usual_known
-            option.aside = 16 * max(distance_m - ahead_m, 0) / (distance_m + 100)
+            option.off_heading = off_course(trip, row, trip.heading_east, trip.heading_north)
             set_trip_features(option, trip)
     return guesses_s, described
 
 
 @jit_inline
 def _recall(
-    visits: Array, trip: Trip, row: int, by_speed: float
+    origin: Row, trip: Trip, row: int, by_speed: float
 ) -> tuple[float, float, float, float, float]:
     """Sum up the user's earlier trips to a place, with times as the logarithms of padded seconds.
 
@@ -83,21 +86,19 @@ def _recall(
     """
     known, total, squares = 0.02, 0.02 * by_speed, 0.02 * (by_speed**2 + 0.25)
     usual_known = usual = 0.0
-    _, minute = day_and_minute(trip.time_ms, visits[-1].utc_offset_min)
-    for i in range(1, len(visits)):
-        visit, before, like = visits[i], visits[i - 1], trip.past[i]
-        if visit.place != row:
+    _, minute = day_and_minute(trip.time_ms, origin.utc_offset_min)
+    for earlier in trip.past:
+        if earlier.place != row:
             continue
-        _, then_minute = day_and_minute(visit.since_ms, visit.utc_offset_min)
-        weight = SLOWLY[len(visits) - 1 - i] * (0.5 + SAME_PART[abs(then_minute - minute)])
-        left = math.log(PAD_S + like.left_s)
+        weight = SLOWLY[earlier.age] * (0.5 + SAME_PART[abs(earlier.minute - minute)])
+        left = math.log(PAD_S + earlier.left_s)
         # A trip that took far longer than this one could is likely to hide a stop.
         is_plausible = closeness(f32(left - by_speed), f32(0), 1.5)
-        same_route = 0.02 + like.street * (0.2 + like.behind)
-        alike = 4 * weight * like.area * same_route * is_plausible
+        same_route = 0.02 + earlier.street * (0.2 + earlier.behind)
+        alike = 4 * weight * earlier.area * same_route * is_plausible
         known, total, squares = known + alike, total + alike * left, squares + alike * left**2
-        if before.place == visits[-1].place:
-            duration_s = max(visit.since_ms - left_ms(before), 0) / SECOND_MS
+        if earlier.origin == origin.place:
+            duration_s = max(earlier.end_ms - earlier.start_ms, 0) / SECOND_MS
             usual_known, usual = usual_known + weight, usual + weight * math.log(PAD_S + duration_s)
     spread = math.sqrt(max(squares / known - (total / known) ** 2, 0.0))
     return known, total / known, spread, usual_known, usual / max(usual_known, 1e-9)
@@ -118,6 +119,7 @@ def quantiles_ms(guesses_s: Array, scores: Array) -> Array:
 def errors(guesses_s: Array, scores: Array, left_s: float) -> Array:
     """Return the gradient of the pinball loss for the options of the place that was reached."""
     gradient = np.zeros(len(scores), np.float32)
+    truth = math.log((PAD_S + left_s) / guesses_s[0])
     for i, quantile in enumerate(QUANTILES):
-        gradient[i] = (scores[i] > math.log((PAD_S + left_s) / guesses_s[i])) - quantile
+        gradient[i] = ((scores[i] > truth) - quantile) * (truth < math.log(MAX_OVERRUN))
     return gradient

@@ -17,13 +17,13 @@ from roamcast.models.history.history import History
 
 STARTING_WEIGHTS = "start.npz"
 # A trip is learned at this many of its waypoints, so that a long one counts for no more.
-LESSONS = 4
+LEARNED_WAYPOINTS = 4
 # The waypoints of the dwell at a trip's end are many and easy, and would crowd the others out. So
 # only this share of trips are learned at one of them.
 DWELL_SHARE = 1 / 4
 
 
-class Heading(NamedTuple):
+class TripEnd(NamedTuple):
     """Says where a trip will end, and when."""
 
     p_explore: float
@@ -52,7 +52,7 @@ class EnrouteModel(Model):
             *(np.eye(kind.itemsize // 4, dtype=np.float32) for kind in inference.OPTIONS)
         )
 
-    def heading(self, history: History, side_m: int) -> Heading:
+    def predict_end(self, history: History, side_m: int) -> TripEnd:
         """Forecast at the latest waypoint of a history that `is_on_the_way`."""
         tables = history.places.rows, history.visits.rows, history.route.rows
         p_explore, rows, chances, left_ms, (lat, lon, p_zone) = inference.forecast(
@@ -60,22 +60,22 @@ class EnrouteModel(Model):
         )
         times_ms = batched(left_ms.tolist(), len(QUANTILES), strict=True)
         places = list(zip(rows.tolist(), chances.tolist(), times_ms, strict=True))
-        return Heading(p_explore, places, Zone(lat, lon, side_m, p_zone))
+        return TripEnd(p_explore, places, Zone(lat, lon, side_m, p_zone))
 
     def learn_one(self, context: Context, arrival: Arrival) -> None:
-        """Learn from the trip that ends with this arrival, if it had waypoints."""
+        """Learn from the trip that ends with this arrival. The history must show one."""
         history, _ = packed_tables(context)
-        if not history.is_on_the_way:
-            return
         route = history.route.rows
-        first, arrived = route["time_ms"].searchsorted([history.left_ms, arrival.since_ms]).tolist()
+        first, arrived = (
+            route["time_ms"].searchsorted([history.trip_start_ms, arrival.since_ms]).tolist()
+        )
         phase = history.n_visits * GOLDEN_RATIO % 1
-        lessons = _spread(range(first, arrived), LESSONS, phase)
+        chosen = _spread(range(first, arrived), LEARNED_WAYPOINTS, phase)
         if phase < DWELL_SHARE:
-            lessons += _spread(range(max(first, arrived), len(route)), 1, phase / DWELL_SHARE)
+            chosen += _spread(range(max(first, arrived), len(route)), 1, phase / DWELL_SHARE)
         row = history.rows.get(arrival.place, -1)
         end = row, arrival.explored, arrival.lat, arrival.lon, arrival.since_ms
-        for at in lessons:
+        for at in chosen:
             tables = history.places.rows, history.visits.rows, route[: at + 1]
             inference.learn(self._weights, self._whitening, *tables, context.zone_m, end)
 

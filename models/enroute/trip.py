@@ -8,15 +8,17 @@ The features of the three networks are built from this. Their definitions use th
 - Earlier trips and visits are weighted by their age, with a half-life of 120 visits.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.adaptive.situation import closeness, length_m
+from roamcast.models.adaptive.situation import closeness, length_m, offset_m
 from roamcast.models.geo import grid
+from roamcast.models.geo.localtime import day_and_minute
 from roamcast.models.history.route import MICRO
-from roamcast.models.jit import f32, i64, jit_inline, jit_inner
+from roamcast.models.jit import f32, jit_inline, jit_inner
 from roamcast.models.tables import Array, Row
+from roamcast.models.tracking.stays import LEAVE_MS
 from roamcast.models.units import SECOND_MS
 
 STILL_M = 120.0  # A user who keeps this near to a waypoint is standing still.
@@ -24,9 +26,17 @@ BEHIND_M = 900.0  # The path is compared with earlier trips this far back too.
 # The scales at which `closeness` says that a route came by the same street, or the same area.
 STREET_M, AREA_M = 200.0, 900.0
 
-# How the trip that led to one visit resembles the one under way. Likenesses run from 0 to 1.
-LIKENESS = np.dtype(
+# One earlier trip, and how much it resembles the one under way. Likenesses run from 0 to 1.
+EARLIER_TRIP = np.dtype(
     [
+        ("origin", "i4"),  # The row of the place where it began, or -1 if that is not known.
+        ("place", "i4"),  # The row of the place where it ended, or -1 if that was dropped.
+        ("explored", "i4"),  # 1 if that place was new to the user.
+        ("age", "i4"),  # How many visits have begun since.
+        ("start_ms", "i8"),
+        ("end_ms", "i8"),
+        ("day", "i4"),  # The local day on which it ended.
+        ("minute", "i4"),  # The minute of that day.
         ("street", "f4"),  # It passed here, by the same street.
         ("area", "f4"),  # It passed here, through the same area.
         ("behind", "f4"),  # It came close to where the user was `BEHIND_M` ago.
@@ -61,20 +71,23 @@ class Trip(NamedTuple):
     heading_north: float
     path: Array  # The offsets of the origin and of each waypoint so far, in order.
     places: Array  # The offsets of the user's places.
-    past: Array  # A `LIKENESS` row for each visit.
+    past: Array  # An `EARLIER_TRIP` row for each trip that is remembered, latest first.
+
+
+class _Here(NamedTuple):
+    """The position of a `Trip`, which `offset_m` needs while the rest is worked out."""
+
+    lat: float
+    lon: float
+    shrink: float
 
 
 @jit_inline
-def left_ms(visit: Row) -> int:
-    """Return when a visit ended, or when it began if no end was seen."""
-    return int(visit.since_ms + max(visit.stay_s, 0) * SECOND_MS)
-
-
-@jit_inline
-def offset_m(here: Trip | Row, lat: float, lon: float) -> tuple[float, float]:
-    """Return how many metres east and north of here a point is."""
-    east = grid.wrap(lon - here.lon) * here.shrink
-    return f32(east * grid.M_PER_DEGREE), f32((lat - here.lat) * grid.M_PER_DEGREE)
+def off_course(trip: Trip, row: int, east: float, north: float) -> float:
+    """Return 16 times one minus the cosine of the angle between a unit vector and a place."""
+    east_m, north_m = trip.places[row, 0], trip.places[row, 1]
+    distance_m = length_m(east_m, north_m)
+    return 16 * max(distance_m - east_m * east - north_m * north, 0) / (distance_m + 100)
 
 
 @jit_inline
@@ -87,21 +100,15 @@ def set_trip_features(option: Row, trip: Trip) -> None:
     option.still, option.step = trip.still_s / 20, trip.step_s / 30
 
 
-class _Here(NamedTuple):
-    lat: float
-    lon: float
-    shrink: float
-
-
 @jit_inner
-def trace(places: Array, visits: Array, route: Array) -> Trip:
+def trip_at(places: Array, visits: Array, route: Array) -> Trip:
     """Work out the `Trip` from a user's latest visit to the last waypoint of `route`."""
     now_ms, lat = route[-1].time_ms, route[-1].lat / MICRO
     here = _Here(lat, route[-1].lon / MICRO, grid.shrink_at(lat))
     offsets = np.zeros((len(places), 2), np.float32)
     for i in range(len(places)):
         offsets[i, 0], offsets[i, 1] = offset_m(here, places[i].lat, places[i].lon)
-    start_ms, first = left_ms(visits[-1]), len(route) - 1
+    start_ms, first = _start_ms(visits[-1]), len(route) - 1
     while first and route[first - 1].time_ms >= start_ms:
         first -= 1
     n = len(route) - first
@@ -109,13 +116,13 @@ def trace(places: Array, visits: Array, route: Array) -> Trip:
     path[0, 0], path[0, 1] = offsets[visits[-1].place, 0], offsets[visits[-1].place, 1]
     way_m = 0.0
     for i in range(n):
-        point = route[first + i]
-        path[i + 1, 0], path[i + 1, 1] = offset_m(here, point.lat / MICRO, point.lon / MICRO)
+        path[i + 1, 0], path[i + 1, 1] = _offset_m(here, route[first + i])
         way_m += length_m(path[i + 1, 0] - path[i, 0], path[i + 1, 1] - path[i, 1])
 
     step_s = (now_ms - (route[-2].time_ms if n > 1 else start_ms)) / SECOND_MS
     moved = _last_beyond(path, STILL_M)
     from_m = max(length_m(path[moved, 0], path[moved, 1]), 1.0)
+    past, waypoints = _earlier_trips(visits, route[:first])
     trip = Trip(
         now_ms,
         here.lat,
@@ -130,10 +137,59 @@ def trace(places: Array, visits: Array, route: Array) -> Trip:
         -path[moved, 1] / from_m,
         path,
         offsets,
-        np.zeros(len(visits), LIKENESS),
+        past,
     )
-    _compare(trip, visits, route[:first])
+    for i in range(len(past)):
+        if min(past[i].origin, past[i].place) >= 0:
+            _compare(trip, past[i], route[waypoints[i, 0] : waypoints[i, 1]])
     return trip
+
+
+@jit_inner
+def _earlier_trips(visits: Array, route: Array) -> tuple[Array, Array]:
+    """Return the trip to each visit and the round trips during it, with their ranges of `route`.
+
+    The likenesses are left at 0.
+    """
+    most = len(visits)
+    for i in range(len(route)):
+        most += route[i].ends_round_trip
+    past, waypoints = np.zeros(most, EARLIER_TRIP), np.zeros((most, 2), np.int64)
+    n, end = 0, len(route)
+    for i in range(len(visits) - 1, -1, -1):
+        visit, is_round = visits[i], True
+        while is_round:
+            while end and route[end - 1].time_ms >= visit.since_ms:
+                if route[end - 1].ends_round_trip:
+                    break
+                end -= 1
+            is_round = end > 0 and route[end - 1].time_ms >= visit.since_ms
+            earlier, before = past[n], visits[max(i - 1, 0)]
+            earlier.place, earlier.age = visit.place, len(visits) - 1 - i
+            if is_round:
+                end -= 1
+                earlier.origin, earlier.start_ms = visit.place, visit.since_ms
+                earlier.end_ms = route[end].time_ms
+            else:
+                earlier.origin, earlier.start_ms = before.place if i else -1, _start_ms(before)
+                earlier.end_ms, earlier.explored = visit.since_ms, visit.explored
+            earlier.day, earlier.minute = day_and_minute(earlier.end_ms, visit.utc_offset_min)
+            waypoints[n, 1] = end
+            while end and route[end - 1].time_ms > earlier.start_ms:
+                if route[end - 1].ends_round_trip:
+                    break
+                end -= 1
+            waypoints[n, 0] = end
+            if is_round:  # Its departure was taken back, so only its first waypoint tells the time.
+                earlier.start_ms = max(route[end].time_ms - LEAVE_MS, earlier.start_ms)
+            n += 1
+    return past[:n], waypoints
+
+
+@jit_inline
+def _start_ms(visit: Row) -> int:
+    """Return when the trip from a visit began, which for a check-in is the visit's own time."""
+    return int(visit.since_ms + max(visit.stay_s, 0) * SECOND_MS)
 
 
 @jit_inline
@@ -146,40 +202,40 @@ def _last_beyond(path: Array, distance_m: float) -> int:
 
 
 @jit_inline
-def _compare(trip: Trip, visits: Array, route: Array) -> None:
-    """Fill in `trip.past`, by following each earlier trip from its end back to its origin."""
-    behind, at = _last_beyond(trip.path, BEHIND_M), len(route) - 1
+def _compare(trip: Trip, earlier: Row, waypoints: Array) -> None:
+    """Fill in an earlier trip's likenesses. It is taken to go straight between waypoints."""
+    behind = _last_beyond(trip.path, BEHIND_M)
     behind_east, behind_north = trip.path[behind, 0], trip.path[behind, 1]
-    for i in range(len(visits) - 1, 0, -1):
-        visit, before, like = visits[i], visits[i - 1], trip.past[i]
-        while at >= 0 and route[at].time_ms >= visit.since_ms:
-            at -= 1
-        if min(visit.place, before.place) < 0:
-            continue
-        to_east, to_north = trip.places[visit.place, 0], trip.places[visit.place, 1]
-        to_ms, start_ms = i64(visit.since_ms), left_ms(before)
-        while to_ms > start_ms:
-            # A trip whose waypoints are gone, or that had none, is taken to have gone straight.
-            if at >= 0 and route[at].time_ms > start_ms:
-                from_ms = i64(route[at].time_ms)
-                east, north = offset_m(trip, route[at].lat / MICRO, route[at].lon / MICRO)
-                at -= 1
-            else:
-                from_ms = start_ms
-                east, north = trip.places[before.place, 0], trip.places[before.place, 1]
-            leg_east, leg_north = to_east - east, to_north - north
-            along, off_east, off_north = nearest_on(east, north, leg_east, leg_north)
-            onward_m = leg_east * trip.heading_east + leg_north * trip.heading_north
-            agrees = f32(0.25 * (1 + onward_m / (length_m(leg_east, leg_north) + 1)) ** 2)
-            like.street = max(like.street, agrees * closeness(off_east, off_north, STREET_M))
-            area = agrees * closeness(off_east, off_north, AREA_M)
-            if area > like.area:
-                like.area = area
-                like.left_s = (visit.since_ms - from_ms - along * (to_ms - from_ms)) / SECOND_MS
-            from_behind = east - behind_east, north - behind_north
-            _, off_east, off_north = nearest_on(*from_behind, leg_east, leg_north)
-            like.behind = max(like.behind, closeness(off_east, off_north, 2 * STREET_M))
-            to_east, to_north, to_ms = east, north, from_ms
+    east, north = trip.places[earlier.origin, 0], trip.places[earlier.origin, 1]
+    from_ms = earlier.start_ms
+    for i in range(len(waypoints) + 1):
+        to_east, to_north = trip.places[earlier.place, 0], trip.places[earlier.place, 1]
+        to_ms = earlier.end_ms
+        if i < len(waypoints):
+            to_east, to_north = _offset_m(trip, waypoints[i])
+            to_ms = waypoints[i].time_ms
+        leg_east, leg_north = to_east - east, to_north - north
+        along, off_east, off_north = nearest_on(east, north, leg_east, leg_north)
+        onward_m = leg_east * trip.heading_east + leg_north * trip.heading_north
+        agrees = f32(0.25 * (1 + onward_m / (length_m(leg_east, leg_north) + 1)) ** 2)
+        earlier.street = max(earlier.street, agrees * closeness(off_east, off_north, STREET_M))
+        area = agrees * closeness(off_east, off_north, AREA_M)
+        if area > earlier.area:
+            earlier.area = area
+            earlier.left_s = (
+                max(earlier.end_ms - from_ms - along * (to_ms - from_ms), 0) / SECOND_MS
+            )
+        _, off_east, off_north = nearest_on(
+            east - behind_east, north - behind_north, leg_east, leg_north
+        )
+        earlier.behind = max(earlier.behind, closeness(off_east, off_north, 2 * STREET_M))
+        east, north, from_ms = to_east, to_north, to_ms
+
+
+@jit_inline
+def _offset_m(here: Any, waypoint: Row) -> tuple[float, float]:
+    east_m, north_m = offset_m(here, waypoint.lat / MICRO, waypoint.lon / MICRO)
+    return f32(east_m), f32(north_m)
 
 
 @jit_inline

@@ -83,6 +83,7 @@ class History:
     late: LateEvents = field(default_factory=LateEvents)
     revision: int = 0  # How many times late events have changed the visits.
     route: Route = field(default_factory=lambda: Route(np.empty(0, ROUTE_POINT)))
+    enroute: bytes = b""  # The JSON of the forecast at the latest waypoint, while its trip lasts.
     # The state that each model keeps for this user, by the model's name.
     model_states: dict[str, ModelState] = field(default_factory=dict)
 
@@ -109,10 +110,21 @@ class History:
         return not self.left_ms and self.known_ms > self.since_ms
 
     @property
+    def trip_start_ms(self) -> int:
+        """When the user was seen to leave their latest visit, or checked in there, or else 0."""
+        if self.left_ms:
+            return self.left_ms if self.departed_ms else 0
+        return 0 if self.is_staying else self.since_ms
+
+    @property
     def is_on_the_way(self) -> bool:
-        """Whether the user was seen to leave their latest visit, and has a waypoint since."""
-        has_left = self.left_ms and self.departed_ms
-        return bool(has_left and self.route.latest()[0] >= self.left_ms)
+        """Whether a trip from the latest visit has had a waypoint."""
+        return 0 < self.trip_start_ms <= self.route.latest()[0]
+
+    @property
+    def latest_enroute(self) -> bytes | None:
+        """The JSON of the latest forecast on the way, or None if no trip is under way."""
+        return None if self.presumed else self.enroute or None
 
     @property
     def exploration_ratio(self) -> float:
@@ -231,10 +243,18 @@ class History:
         stay_s = self.visits.rows["stay_s"][-1] = _seconds(left_ms - self.since_ms)
         self.left_ms = self.since_ms + stay_s * SECOND_MS
 
-    def add_waypoint(self, time_ms: int, lat: float, lon: float) -> None:
-        """Record a waypoint of the trip under way."""
+    def add_waypoint(
+        self, time_ms: int, lat: float, lon: float, ends_round_trip: bool = False
+    ) -> None:
+        """Record a waypoint of the trip under way, which outdates the forecast at the last one."""
         self.route.trim(self._room)
-        self.route.add(time_ms, lat, lon)
+        self.route.add(time_ms, lat, lon, ends_round_trip)
+        self.enroute = b""
+
+    def end_trip(self, time_ms: int) -> None:
+        """Drop the trip's forecast, and its waypoints from a time on."""
+        self.route.forget_from(time_ms)
+        self.enroute = b""
 
     def resume(self) -> None:
         """Take back the end of the current visit."""

@@ -11,7 +11,7 @@ import numpy as np
 from roamcast.models.jit import jit, jit_inline
 from roamcast.models.tables import Array, Row
 from roamcast.models.tracking import clock, device, jumps, stays, waypoints
-from roamcast.models.tracking.tracker import AMEND, CHANGE, GAP, LATE, TIMED, Fix, Rules
+from roamcast.models.tracking.tracker import AMEND, CHANGE, GAP, LATE, REWOUND, TIMED, Fix, Rules
 from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 
 # The kinds of event. A tick has no position: it says that the user sent nothing before its time.
@@ -140,7 +140,7 @@ def _track(
         if reason != Reason.NONE:
             reasons[i] = reason.value
         elif not change.flags & LATE:
-            was_at_a_stay = stays.is_at_a_stay(tracker)
+            may_set_off = stays.is_at_a_stay(tracker) or change.flags & REWOUND > 0
             if not rules.cells:
                 _bridge_gap(tracker, fix, rules, change)
             if change.flags:
@@ -149,7 +149,7 @@ def _track(
                 change = changes[n]
             _follow(tracker, fix, step_m, is_visit, untils_ms[i], rules, change)
             if rules.waypoints:
-                waypoints.follow_trip(tracker, fix, was_at_a_stay, is_visit, change)
+                waypoints.follow_trip(tracker, fix, may_set_off, is_visit, change)
             new_users += not tracker.events
             clock.advance(tracker, fix, is_visit, received_ms)
             tracker.has_offset = not np.isnan(offsets_min[i])

@@ -48,7 +48,8 @@ TRACKER = np.dtype(
         ("leap_ms", "i8"),  # The clock before it last leapt, or 0.
         ("late_ms", "i8"),  # The time of the last late event.
         ("in_order", "u1"),  # The number of events that have moved the clock since, up to 255.
-        # The latest waypoint of the trip under way, to about a metre. Its time is 0 if none.
+        ("is_on_trip", "?"),  # Whether a trip is under way, and has had a waypoint.
+        # That waypoint or a check-in that a trip may begin at, to about a metre, or else zeros.
         ("waypoint", [("time_ms", "i8"), ("lat", "f4"), ("lon", "f4")]),
     ]
 )

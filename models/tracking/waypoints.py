@@ -18,16 +18,24 @@ REFRESH_MS = 150 * SECOND_MS
 
 
 @jit_inline
-def follow_trip(tracker: Row, fix: Fix, was_at_a_stay: bool, is_visit: bool, change: Row) -> None:
-    """Note in `change` if a fix, which the stay finder has just taken, is a waypoint."""
+def follow_trip(tracker: Row, fix: Fix, may_set_off: bool, is_visit: bool, change: Row) -> None:
+    """Note in `change` if an event, which the stay finder has just taken, is a waypoint.
+
+    `may_set_off` says that the user was at a stay before it, or that their clock was rewound.
+    """
     last = tracker.waypoint
-    gap_ms = fix.time_ms - last.time_ms
-    if is_visit or stays.is_at_a_stay(tracker) or (gap_ms < 0 and not was_at_a_stay):
-        last.time_ms = 0
-    elif was_at_a_stay or (
-        last.time_ms
-        and gap_ms >= LEAST_GAP_MS
-        and (gap_ms >= REFRESH_MS or stays.metres_between(last, fix) >= PROGRESS_M)
-    ):
+    if stays.is_at_a_stay(tracker):
+        tracker.is_on_trip, last.time_ms = False, 0
+    elif is_visit or may_set_off or _is_due(tracker, fix):
         last.time_ms, last.lat, last.lon = fix.time_ms, fix.lat, fix.lon
-        change.flags |= WAYPOINT
+        tracker.is_on_trip = not is_visit
+        change.flags |= 0 if is_visit else WAYPOINT
+
+
+@jit_inline
+def _is_due(tracker: Row, fix: Fix) -> bool:
+    gap_ms = fix.time_ms - tracker.waypoint.time_ms
+    if not tracker.waypoint.time_ms or gap_ms < LEAST_GAP_MS:
+        return False
+    is_stale = tracker.is_on_trip and gap_ms >= REFRESH_MS
+    return bool(is_stale or stays.metres_between(tracker.waypoint, fix) >= PROGRESS_M)

@@ -35,8 +35,10 @@ def on_the_way(figures: Figures) -> Iterator[Element]:
     yield tag("h2", "On the way")
     yield tag(
         "p",
-        f"These are {figures['trips']:,} trips that were recorded from end to end. At each share "
-        "of a trip's time, the latest forecast counts. Its time of arrival is scored if its first "
+        f"These are {figures['trips']:,} of the scored moves: those that took five minutes to "
+        "three hours, with no long gap in their fixes. At each share of a trip's time the latest "
+        "forecast counts, which until the first on the way is that of the arrival before. The "
+        "nearest place ahead falls back on that one too. A time of arrival is scored if the first "
         "guess was right.",
     )
     table = tag("table", tag("tr", tag("th"), *(tag("th", title) for title in STAGES.values())))
@@ -60,12 +62,12 @@ def on_the_way(figures: Figures) -> Iterator[Element]:
     }
     chart = section(
         "Accuracy against the trip's progress",
-        "The forecast on the way improves as the trip unfolds. The one on departure does not.",
+        "This is how often the first guess is right, by how much of the trip's time has passed.",
         Axis("Share of the trip's time", (0, *PROGRESS.values(), 1)),
         "First guess right",
         lines,
     )
-    yield tag("div", chart, class_="charts")
+    yield tag("div", chart, class_="charts single")
 
 
 def _shown(figure: Figure | None, style: str) -> str:

@@ -64,7 +64,7 @@ class Api:
     async def enroute(self, request: web.Request) -> web.Response:
         """Reply with where and when the user's trip will end, or with 404 if none is under way."""
         if forecast := await self._service.enroute(request.match_info["user"]):
-            return json_reply(encode(forecast))
+            return json_reply(forecast)
         raise Refusal(404, "this user is not known to be on the way")
 
     async def stays(self, request: web.Request) -> web.Response:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import NamedTuple
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
@@ -14,24 +13,14 @@ from roamcast.models.registry import host_for
 from roamcast.state import codec
 from roamcast.state.redis.partition import ResumeRequired
 from roamcast.stream.engine.core import Engine
-from roamcast.stream.engine.enroute import enroute_host, enroute_record
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.stream.messages.encoding import encode
-from roamcast.stream.messages.schema import Enroute
 from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.web.service import Unavailable
 
 LOCK_S = 10.0  # How long a request waits for the worker's lock.
 STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
-
-
-class _Models(NamedTuple):
-    """A partition's models, with the checksum of the stored states that they have loaded."""
-
-    checksum: bytes | None
-    next_move: ModelHost
-    enroute: ModelHost
 
 
 class ClusterReader:
@@ -44,7 +33,8 @@ class ClusterReader:
         self._job, self._n_partitions = job, n_partitions
         self._partition = cache(job.store.partition)
         self._spare_replica: CrowdReplica | None = None
-        self._models: dict[int, _Models] = {}
+        # Each partition's model, with the checksum of the stored state that it has loaded.
+        self._models: dict[int, tuple[bytes, ModelHost]] = {}
         self._using_models = threading.Lock()
 
     def history(self, user: str) -> History | None:
@@ -60,19 +50,10 @@ class ClusterReader:
         if not (found := self._find(user)):
             return None
         number, history, checksum = found
-        model = self._models_of(number, checksum).next_move
+        model = self._model(number, checksum)
         with self._using_models, self._crowd() as crowd:
             forecast = Engine(self._job.settings, crowd, [model]).answer(user, history, at_ms)
         return encode(forecast) if forecast else None
-
-    def enroute(self, user: str) -> Enroute | None:
-        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
-        if not (found := self._find(user)):
-            return None
-        number, history, checksum = found
-        model = self._models_of(number, checksum).enroute
-        with self._using_models:
-            return enroute_record(model, self._job.settings, user, history)
 
     def _find(self, user: str) -> tuple[int, History, bytes] | None:
         """Return the user's partition, their history and the checksum of their model's state."""
@@ -87,20 +68,16 @@ class ClusterReader:
         yield (hashed := partition_of(user.encode(), self._n_partitions))
         yield from self._job.store.owned([user]).keys() - {hashed}
 
-    def _models_of(self, number: int, checksum: bytes) -> _Models:
-        """Return a partition's models, having loaded their states again if those have changed."""
-        settings = self._job.settings
-        models = self._models.get(number) or _Models(
-            None, host_for(settings), enroute_host(settings)
-        )
-        if models.checksum != checksum:
+    def _model(self, number: int, checksum: bytes) -> ModelHost:
+        """Return a partition's model, having loaded its state again if that has changed."""
+        loaded, model = self._models.get(number) or (None, host_for(self._job.settings))
+        if loaded != checksum:
             states = self._partition(number).model_states()  # A slow read must not hold the lock.
             with self._using_models:
-                self._models.pop(number, None)  # A failed load may leave a model half changed.
-                models.next_move.load(states)
-                models.enroute.load(states)
-                self._models[number] = models._replace(checksum=checksum)
-        return models
+                self._models.pop(number, None)  # A failed load may leave the model half changed.
+                model.load(states)
+                self._models[number] = checksum, model
+        return model
 
     @contextmanager
     def _crowd(self) -> Iterator[Crowd]:

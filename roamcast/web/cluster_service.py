@@ -25,7 +25,7 @@ from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_correction, decode_enroute, decode_forecast
-from roamcast.stream.messages.schema import Enroute, Stay
+from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.job import log
@@ -91,9 +91,10 @@ class ClusterService(Service):
         """
         return await self._redis(lambda: self._reader.forecast(user, at_ms))
 
-    async def enroute(self, user: str) -> Enroute | None:
-        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
-        return await self._redis(lambda: self._reader.enroute(user))
+    async def enroute(self, user: str) -> bytes | None:
+        """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
+        history = await self._redis(lambda: self._reader.history(user))
+        return history.latest_enroute if history else None
 
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""

@@ -21,7 +21,7 @@ from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Enroute, Stay
+from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import LatestRejections, Rejection
@@ -109,8 +109,8 @@ class EmbeddedService(Service):
                 refusal = error  # Asking changes nothing, so other requests' events must stay.
         raise refusal
 
-    async def enroute(self, user: str) -> Enroute | None:
-        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+    async def enroute(self, user: str) -> bytes | None:
+        """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
         with self._state() as embedded:
             return embedded.enroute(user)
 

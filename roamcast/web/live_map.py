@@ -15,7 +15,6 @@ from aiohttp import web
 from roamcast.models.history.purpose import profile
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.models.units import SECOND_MS
-from roamcast.stream.messages.encoding import encode
 from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
 from roamcast.web.service import Service
@@ -77,7 +76,7 @@ class LiveMap:
                 "utc_offset_min": int(history.visits.rows["utc_offset_min"][-1]),
                 "places": [(*spot, visits) for spot, visits in places],
                 "forecast": orjson.Fragment(forecast),
-                "enroute": orjson.Fragment(encode(await service.enroute(user))),
+                "enroute": orjson.Fragment(await service.enroute(user) or b"null"),
                 "verdicts": [v._asdict() for v in service.broadcast.verdicts.get(user, ())],
             }
         )
@@ -97,7 +96,7 @@ class LiveMap:
             "latest_ms": int(trackers["time_ms"].max(initial=0)),
             "clock_ms": int(time.monotonic() * SECOND_MS),
             "events": summary.events,
-            "forecasts": summary.forecasts,
+            "forecasts": summary.forecasts + summary.enroute,
             "rejections": dict(summary.rejections),
             "models": {
                 name: {

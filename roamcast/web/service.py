@@ -6,7 +6,7 @@ from typing import IO, Any, Protocol
 from roamcast.models.history.history import History
 from roamcast.state.position_reader import UserPositions
 from roamcast.stream.messages.decoding import Decoded
-from roamcast.stream.messages.schema import Enroute, Stay
+from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.rejections import Rejection
@@ -48,8 +48,8 @@ class Service(Protocol):
         With `at_ms`, forecast where they would go if they moved at that time.
         """
 
-    async def enroute(self, user: str) -> Enroute | None:
-        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+    async def enroute(self, user: str) -> bytes | None:
+        """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
 
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""

@@ -98,9 +98,10 @@ def _history(history: History) -> dict[str, Any]:
         "visits": named(history.visits.rows, "place"),
         "transitions": named(history.chain.rows, "origin", "target"),
         "waypoints": [
-            {"time_ms": time_ms, "lat": lat / MICRO, "lon": lon / MICRO}
-            for time_ms, lat, lon in history.route.rows.tolist()
+            {"time_ms": time_ms, "lat": lat / MICRO, "lon": lon / MICRO, "ends_round_trip": ends}
+            for time_ms, lat, lon, ends in history.route.rows.tolist()
         ],
+        "enroute": orjson.loads(history.enroute or b"null"),
         "dropped_places_filter": history.dropped.entries.tobytes().hex(),
         "exploring": stmp.exploring,
         "run": stmp.run,

@@ -5,7 +5,9 @@ histories that are needed in between. `track` touches only trackers, and `foreca
 the histories of the users whom `track` found to have changed.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 from typing import Any, NamedTuple, final
 
 import numpy as np
@@ -28,8 +30,9 @@ from roamcast.stream.engine.enroute import enroute_record
 from roamcast.stream.engine.learner import Learner
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.recorder import Change, Recorder
+from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Enroute, Forecast, Stay, Trigger, Visit
+from roamcast.stream.messages.schema import Forecast, Stay, Trigger, Visit
 
 _REASONS = {reason.value: reason.name.lower() for reason in Reason}
 
@@ -68,7 +71,7 @@ class Engine:
             crowd: A crowd to share with other engines. By default it has one of its own.
             models: Replaces the model that the settings name. With none, only visits come out.
             enroute: Forecasts on the way, as `enroute_host` returns it. By default none does.
-            announces_enroute: If false, `enroute` only learns, and answers when it is asked.
+            announces_enroute: If false, a forecast on the way is only kept in its user's history.
             batch_model: Forecasts too, for many visits at once. Its forecasts follow the others.
             plan: Replaces the one query that each model gets at an arrival or a departure.
             counts_of: Says where to note a user's additions to the crowd, if not in the output.
@@ -84,7 +87,7 @@ class Engine:
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
         cells, dwell_ms = settings.visits == "cells", round(settings.dwell_s * SECOND_MS)
-        self._rules = Rules(cells, float(settings.radius_m), dwell_ms, enroute is not None)
+        self._rules = Rules(cells, float(settings.radius_m), dwell_ms, bool(enroute) and not cells)
 
     @property
     def learners(self) -> list[ModelHost]:
@@ -146,10 +149,6 @@ class Engine:
         announcer = Announcer(self.crowd, None, Output())
         return announcer.answer(self.models[0], user, known, bool(history.presumed), at_ms)
 
-    def on_the_way(self, user: str, history: History) -> Enroute | None:
-        """Forecast at a user's latest waypoint, or return None if no trip is under way."""
-        return enroute_record(self.enroute, self._settings, user, history) if self.enroute else None
-
     def stays(self, user: str, history: History) -> list[Stay]:
         """Return the visits that a user's history remembers, oldest first. Nothing changes."""
         return stays.remembered(user, self.as_known(history), self._settings)
@@ -165,22 +164,35 @@ class Engine:
     def _apply(self, tracked: Tracked, announcer: Announcer) -> None:
         """Apply a batch's changes to the histories."""
         output, histories = announcer.output, self.users.histories
-        learner = Learner(self.crowd, self._counts_crowd, self.learners, output)
+        learner = Learner(self.crowd, self._counts_crowd, self.models, output, self.enroute)
         recorder, scored = Recorder(self._settings, self._rules, learner, announcer), 0
+        waypoints = Counter(
+            compress(tracked.movers, (tracked.changes["flags"] & WAYPOINT).tolist())
+        )
         for user, change in zip(tracked.movers, _changes(tracked), strict=True):
             if self._counts_of:
                 learner.added = self._counts_of(user)
             history = histories.get(user) or histories.setdefault(user, History())
             if reason := recorder.apply(user, history, change):
                 tracked.reasons[change.event] = reason
-            is_due = change.flags & WAYPOINT and self._announces_enroute
-            if is_due and (forecast := self.on_the_way(user, history)):
-                output.enroute.append(forecast)
-                output.summary.enroute += 1
+            if change.flags & WAYPOINT:
+                waypoints[user] -= 1
+                # A forecast that is not announced is needed only if no other replaces it.
+                if self._announces_enroute or not waypoints[user]:
+                    self._forecast_on_the_way(user, history, output)
             # The batch model reads an amended history again, and must see it as it is now.
             if self.batch_model and history.revision and self._is_revised(output.news[-2:]):
                 scored = self._score(announcer, scored)
         self._score(announcer, scored)
+
+    def _forecast_on_the_way(self, user: str, history: History, output: Output) -> None:
+        """Forecast at the waypoint that a history was just given, if it is on the way."""
+        if self.enroute and history.is_on_the_way and not history.presumed:
+            forecast = enroute_record(self.enroute, self._settings, user, history)
+            history.enroute = encode(forecast)
+            if self._announces_enroute:
+                output.enroute.append(forecast)
+                output.summary.enroute += 1
 
     def _is_revised(self, news: Iterable[object]) -> bool:
         """Tell whether some news holds a visit of a revision that the batch model has not seen."""

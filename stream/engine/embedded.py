@@ -23,7 +23,7 @@ from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_forecast, encode
 from roamcast.stream.messages.events import Events
-from roamcast.stream.messages.schema import Enroute, Forecast, Stay
+from roamcast.stream.messages.schema import Forecast, Stay
 
 
 class EmbeddedEngine:
@@ -39,7 +39,7 @@ class EmbeddedEngine:
     ) -> None:
         """Open a store for one model, or for none if it is only to export or to forget users.
 
-        Without `announces_enroute`, a forecast on the way is made only when it is asked for.
+        Without `announces_enroute`, the forecasts on the way are left out of each batch's output.
         """
         store.check(settings.visit_rule)
         store.use_with(settings.options)
@@ -127,10 +127,10 @@ class EmbeddedEngine:
         forecast = self._stateful.engine.answer(user, history, at_ms) if history else None
         return encode(forecast) if forecast else None
 
-    def enroute(self, user: str) -> Enroute | None:
-        """Return the forecast at the user's latest waypoint, or None if no trip is under way."""
+    def enroute(self, user: str) -> bytes | None:
+        """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
         history = self._stored_history(user)
-        return self._stateful.engine.on_the_way(user, history) if history else None
+        return history.latest_enroute if history else None
 
     def export(self, user: str) -> dict[str, Any] | None:
         """Commit, and return all that is stored about a user, or None if nothing is."""

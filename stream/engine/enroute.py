@@ -17,13 +17,9 @@ def enroute_host(settings: Settings) -> ModelHost:
     return ModelHost(EnrouteModel(), settings)
 
 
-def enroute_record(
-    host: ModelHost, settings: Settings, user: str, history: History
-) -> Enroute | None:
-    """Return the forecast at a user's latest waypoint, or None if they are not on the way."""
-    if history.presumed or not history.is_on_the_way:
-        return None
-    p_explore, ranked, zone = cast(EnrouteModel, host.model).heading(history, settings.zone_m)
+def enroute_record(host: ModelHost, settings: Settings, user: str, history: History) -> Enroute:
+    """Return the forecast at the latest waypoint of a history that `is_on_the_way`."""
+    p_explore, ranked, zone = cast(EnrouteModel, host.model).predict_end(history, settings.zone_m)
     origin, (time_ms, lat, lon) = history.names[history.here], history.route.latest()
     places = []
     for row, p, left_ms in ranked:
@@ -39,7 +35,7 @@ def enroute_record(
         Adaptive.name,
         lat,
         lon,
-        Origin(origin, to_datetime(history.left_ms)),
+        Origin(origin, to_datetime(history.trip_start_ms)),
         p_explore,
         places,
         zone,

@@ -24,21 +24,35 @@ class Learner:
     """
 
     def __init__(
-        self, crowd: Crowd, counts_crowd: bool, models: Sequence[ModelHost], output: Output
+        self,
+        crowd: Crowd,
+        counts_crowd: bool,
+        models: Sequence[ModelHost],
+        output: Output,
+        enroute: ModelHost | None = None,
     ) -> None:
         """The crowd is left as it is unless `counts_crowd` is set."""
         self._crowd, self._counts_crowd = crowd, counts_crowd
         self._models, self._output = models, output
+        self._enroute = [enroute] if enroute else []
         self.added: CrowdCounts = output.crowd_counts
 
     def enter(self, history: History, arrival: Arrival, error_m: float) -> None:
         """Teach the models and the crowd a move, and add its visit to the history."""
-        for model in self._models if history.n_visits else ():
-            try:
-                model.learn(history, self._crowd, arrival)
-            except ModelError as error:
-                self._output.model_error = self._output.model_error or error
+        if history.n_visits:
+            self._teach(self._models, history, arrival)
+        if history.is_on_the_way:
+            self._teach(self._enroute, history, arrival)
+        history.end_trip(arrival.since_ms)  # The later waypoints were already at the place.
         self._add(history, arrival, error_m, category_key(arrival.category))
+
+    def resume(self, history: History, step: Step) -> None:
+        """Go on with the current visit, and learn the round trip that has led back to it."""
+        if history.is_on_the_way and (arrival := history.recognise(step)):
+            self._teach(self._enroute, history, arrival)
+            history.end_trip(step.since_ms)
+            history.add_waypoint(step.since_ms, arrival.lat, arrival.lon, ends_round_trip=True)
+        history.resume()
 
     def amend(self, history: History, amendment: Amendment) -> None:
         """Carry out an amendment. The models learn nothing from it, since it is of the past."""
@@ -46,7 +60,7 @@ class Learner:
         history.late.held = {}
         if not amendment.differences:
             return
-        current = history.key, history.since_ms
+        current, trip_start_ms = (history.key, history.since_ms), history.trip_start_ms
         announced = history.departed_ms, history.is_resumed
         with self._recounting(history):
             history.keep_visits(amendment.first)
@@ -70,11 +84,20 @@ class Learner:
             history.departed_ms = announced[0] or history.left_ms
         else:  # The visit that is now the latest may have had its departure announced.
             history.expected, history.departed_ms = None, history.left_ms
+        if history.trip_start_ms != trip_start_ms:
+            history.enroute = b""
         # A stay that had ended and now goes on must not use the id of its departure again.
         history.is_resumed |= any(
             was.since_ms == now.since_ms and was.until_ms < now.until_ms == ONGOING
             for _, was, now in amendment.differences
         )
+
+    def _teach(self, models: Iterable[ModelHost], history: History, arrival: Arrival) -> None:
+        for model in models:
+            try:
+                model.learn(history, self._crowd, arrival)
+            except ModelError as error:
+                self._output.model_error = self._output.model_error or error
 
     def _add(self, history: History, arrival: Arrival, error_m: float, category: int) -> None:
         # The history would make room by itself, but the crowd has to lose what it drops.

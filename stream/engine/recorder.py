@@ -99,7 +99,7 @@ class Recorder:
         # Waypoints change nothing else, so the visits are the same with them and without.
         flags = change.flags & ~WAYPOINT
         reason = self._apply(user, history, change, flags) if flags else Reason.NONE
-        if change.flags & WAYPOINT:
+        if change.flags & WAYPOINT and 0 < history.trip_start_ms <= change.time_ms:
             history.add_waypoint(change.time_ms, change.event_lat, change.event_lon)
         return reason
 
@@ -175,7 +175,6 @@ class Recorder:
             explore, place = history.expected
             self._output.summary.score(place == arrival.place, explore == arrival.explored)
         self._learner.enter(history, arrival, step.error_m)
-        history.route.forget_from(step.since_ms)  # These waypoints were already at the place.
         if is_news:
             self._announcer.arrival(user, history, step.time_ms, step.category, False)
         if better:
@@ -197,7 +196,7 @@ class Recorder:
 
     def _resume(self, user: str, history: History, step: Step) -> None:
         """Go on with the current visit, and announce it if only late events had shown it."""
-        history.resume()
+        self._learner.resume(history, step)
         self._correct("resumed", user, history, step.time_ms)
         if history.visits.rows["found_late"][-1]:
             history.note_announced(step.time_ms)
@@ -241,7 +240,7 @@ class Recorder:
         """Take back what a wrong clock has dated ahead, and use the late events that showed it."""
         if history.presumed:
             self._retract(user, history, change.time_ms)
-        history.route.forget_from(change.time_ms)
+        history.end_trip(change.time_ms)
         history.late.device, fix = change.device, change.held_event()
         amendment = amend.rewinding(history, change.from_ms, fix, self._settings, self._rules)
         ahead = [e for e in history.late.held.values() if e.is_visit and e.time_ms > fix.time_ms]

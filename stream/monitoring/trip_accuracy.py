@@ -14,10 +14,12 @@ from roamcast.stream.messages.schema import Enroute
 
 WINDOW_TRIPS = 1000
 MAX_USERS = 20_000  # The forecasts of this many users are remembered until their trips end.
-MAX_FORECASTS = 32  # If a user has more than this, every other one is dropped.
+MAX_FORECASTS = 256  # A user's oldest forecasts are dropped beyond this many.
+# A forecast is remembered only if its trip has lasted this many times as long as at the last one.
+SPACING = 1.05
 
 
-class _Said(NamedTuple):
+class _Guess(NamedTuple):
     """What a forecast said of its first place. Times are in epoch seconds."""
 
     left_s: float
@@ -34,25 +36,26 @@ class TripScore:
         self.place: Any = utils.Rolling(metrics.Accuracy, window_size=WINDOW_TRIPS)
         # This is the median, over the trips whose first place was right.
         self.miss_s = stats.RollingQuantile(0.5, WINDOW_TRIPS)
-        self._awaited: OrderedDict[int, list[_Said]] = OrderedDict()
+        self._awaited: OrderedDict[int, list[_Guess]] = OrderedDict()
 
     def note(self, forecasts: Iterable[Enroute]) -> None:
         """Remember forecasts until their trips end."""
         for f in forecasts:
-            said = self._awaited.pop(hash(f.user), [])
-            top, times_s = f.places[0], (f.origin.left.timestamp(), f.time.timestamp())
-            said.append(_Said(*times_s, hash(top.place), top.eta.p50.timestamp()))
-            self._awaited[hash(f.user)] = said[::2] if len(said) > MAX_FORECASTS else said
+            guesses = self._awaited.pop(hash(f.user), [])
+            top, left_s, time_s = f.places[0], f.origin.left.timestamp(), f.time.timestamp()
+            if not guesses or time_s - left_s >= SPACING * (guesses[-1].time_s - left_s):
+                guesses.append(_Guess(left_s, time_s, hash(top.place), top.eta.p50.timestamp()))
+            self._awaited[hash(f.user)] = guesses[-MAX_FORECASTS:]
             if len(self._awaited) > MAX_USERS:
                 self._awaited.popitem(last=False)
 
     def end(self, user: str, place: str, since: datetime) -> None:
         """Score the trip that led to a visit, if it had a forecast by half way."""
-        said, end_s = self._awaited.pop(hash(user), []), since.timestamp()
-        if later := [each for each in said if each.left_s > end_s]:
+        guesses, end_s = self._awaited.pop(hash(user), []), since.timestamp()
+        if later := [each for each in guesses if each.left_s > end_s]:
             self._awaited[hash(user)] = later
-        left_s = max((each.left_s for each in said if each.left_s <= end_s), default=0)
-        if in_time := [e for e in said if e.left_s == left_s and 2 * e.time_s <= left_s + end_s]:
+        left_s = max((each.left_s for each in guesses if each.left_s <= end_s), default=0)
+        if in_time := [e for e in guesses if e.left_s == left_s and 2 * e.time_s <= left_s + end_s]:
             self.trips += 1
             self.place.update(True, hit := in_time[-1].place == hash(place))
             if hit:

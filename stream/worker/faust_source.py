@@ -46,7 +46,7 @@ BACKOFF_S = 0.02
 
 
 class _Buffered(dict[TopicPartition, Any]):
-    """Replaces aiokafka's buffer of fetched data, so that it returns a `_Batch` for each record."""
+    """Replaces aiokafka's buffer of fetched data, to return batches in place of records."""
 
     def __setitem__(self, tp: TopicPartition, fetched: Any) -> None:
         if isinstance(fetched, FetchResult):

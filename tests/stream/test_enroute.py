@@ -89,7 +89,7 @@ def test_a_trip_that_passes_every_known_place_is_expected_to_end_somewhere_new()
     events = [e for day in range(5) for e in errand(day * DAY, 4000)]
     events += [*stay(5 * DAY, 5 * DAY + 30), *drive(5 * DAY + 30, 5 * DAY + 80, 0, 10_000)]
     today = [f for f in on_the_way(events) if minute(f.time) > 5 * DAY + 30]
-    assert today[2].p_explore < 0.3 and today[-1].p_explore > 0.6
+    assert today[2].p_explore < 0.3 and today[-1].p_explore > 0.5
 
 
 @pytest.mark.parametrize("device", ["steady", "owntracks-ios", "ignition", "tunnels"])
@@ -142,6 +142,41 @@ def test_a_trip_goes_on_after_a_tunnel_and_says_nothing_while_a_stay_is_presumed
     assert forecaster.enroute("u") is forecaster.enroute("nobody") is None
 
 
+def test_a_short_round_trip_is_learned_although_it_leaves_no_visit():
+    def school_run(start):
+        there, back = drive(start, start + 8, 0, 3000), drive(start + 8, start + 16, 3000, 0)
+        return [*stay(start - 60, start), *there, *back, *stay(start + 16, start + 60)]
+
+    events = [e for day in range(11) for e in school_run(day * DAY + 60)]
+    outward = [f for f in on_the_way(events) if 64 < minute(f.time) % DAY <= 65]
+    assert len(outward) == 11 and outward[0].places[0].p < 0.5 and outward[-1].places[0].p > 0.7
+    assert minute(outward[-1].places[0].eta.p50) % DAY == pytest.approx(76, abs=2)
+
+
+def test_a_trip_goes_on_after_a_fix_that_was_dated_days_ahead():
+    road = drive(30, 60, 0, 12_000)
+    road[6]["time"] += 3 * 86_400
+    (*_, last) = on_the_way([*stay(0, 30), *road])
+    assert (minute(last.time), minute(last.origin.left)) == (59, 30)
+
+
+def test_a_trip_begins_at_a_check_in_once_the_user_moves_away_from_it():
+    waiting, road = stay(1, 8), drive(8, 20, 0, 6000)
+    first, *_, last = on_the_way([event(0, place="customer"), *waiting, *road])
+    assert (minute(first.time), minute(last.time), last.origin.place) == (9, 19, "customer")
+
+
+@pytest.mark.parametrize("cuts", [1, 7, 141])
+def test_asking_gives_the_published_forecast_whatever_has_been_learned_since(cuts):
+    mine = [*errand(0, 8000), *errand(100, 8000)[:41]]
+    forecaster = Forecaster("markov")
+    for some in np.array_split(np.array(mine), cuts):
+        forecaster.learn_many(pl.DataFrame(some.tolist()))
+    for fix in (e for n in range(3, 20) for e in errand(100 * n, -5000, user="other")):
+        forecaster.learn_one(fix)
+    assert forecaster.enroute("u") == on_the_way(mine)[-1]
+
+
 def test_nobody_is_shown_a_place_or_a_route_of_anyone_else():
     others = [e for day in range(9) for user in "abc" for e in errand(day * DAY, 8000, user=user)]
     mine = errand(10 * DAY, 8000)[:50]
@@ -173,3 +208,20 @@ def test_live_accuracy_counts_each_trip_once_and_apart_from_arrivals():
     assert trips.trips == monitor.scores.models["markov"].moves == 15
     assert trips.place.get() == pytest.approx(14 / 15)  # the first trip was to a new place
     assert b"roamcast_enroute_accuracy 0.93" in monitor.metrics()
+
+
+def test_live_accuracy_of_long_trips_does_not_depend_on_the_batches():
+    def haul(start, from_m, to_m):
+        return [*stay(start, start + 30, from_m), *drive(start + 30, start + 210, from_m, to_m)]
+
+    ends = [0, 150_000, 0, 150_000, 0]
+    events = [e for n, way in enumerate(pairwise(ends)) for e in haul(210 * n, *way)]
+    scores = []
+    for cuts in 1, 90:
+        monitor, using = Monitor(), engine()
+        for some in np.array_split(np.array(events), cuts):
+            output = using.process(batch(some.tolist()))
+            monitor.note(output.summary, output.forecasts, output.enroute)
+        trips = monitor.scores.enroute
+        scores.append((trips.trips, trips.place.get(), trips.miss_s.get()))
+    assert scores[0] == scores[1] and scores[0][0] == 3

@@ -151,12 +151,14 @@ def assert_same_state(store, expected, added):
 
 
 def _comparable(users):
-    """Less the time of receipt, and the last forecast, which shared weights have a say in."""
+    """Less the time of receipt, and the last forecasts, which shared weights have a say in."""
     trackers = users.trackers.rows.copy()
     trackers["heard_s"] = trackers["wake_s"] = 0
     trackers["amend_s"] = trackers["amend_s"] > 0
     histories = {
-        u: codec.encode_history(replace(h, expected=None, expected_if_presumed=None))
+        u: codec.encode_history(
+            replace(h, expected=None, expected_if_presumed=None, enroute=h.enroute.split(b",")[0])
+        )
         for u, h in users.histories.items()
     }
     return dict(zip(users.names, trackers.tolist(), strict=True)), histories

@@ -90,9 +90,9 @@ def records(events, offset=0):
     ]
 
 
-def roamcast(*arguments, fails=False, **options):
+def roamcast(*arguments, fails=False, timeout=300, **options):
     done = subprocess.run(
-        [*ROAMCAST, *map(str, arguments)], capture_output=True, timeout=300, **options
+        [*ROAMCAST, *map(str, arguments)], capture_output=True, timeout=timeout, **options
     )
     assert bool(done.returncode) == fails, done.stderr.decode()
     return SimpleNamespace(lines=done.stdout.splitlines(), said=done.stderr.decode())

@@ -15,4 +15,4 @@ export function element(tag, className, ...children) {
 
 export const count = (n) => Math.round(n).toLocaleString("en");
 
-export const percent = (p) => (p > 0 && p < 0.005 ? "<1%" : `${Math.round(100 * p)}%`);
+export const percent = (p) => (p > 0 && p < 0.005 ? "<1%" : p >= 0.995 && p < 1 ? ">99%" : `${Math.round(100 * p)}%`);

@@ -57,7 +57,7 @@ function describe({ forecast, enroute, visits, explorations, verdicts, utc_offse
   }
 
   $("places").replaceChildren(
-    ...next.places.slice(0, LISTED).map((place) => {
+    ...next.places.slice(0, LISTED).filter((place, rank) => !(enroute && rank) || place.p > 0).map((place) => {
       const bar = element("i", "");
       bar.style.width = `${100 * place.p}%`;
       const journey = `${way(from, place)}${place.eta ? ` · ${hour(place.eta.p50)}` : ""}`;
