@@ -130,7 +130,7 @@ def echo(kafka: str, namespace: str, state: str, records: int) -> None:
                         await sink.send(f"{namespace}.predictions", record.value, record.key)
 
     gc.freeze()
-    gc.set_threshold(100_000)  # The worker tunes the garbage collector in the same way.
+    gc.set_threshold(300_000)  # The worker tunes the garbage collector in the same way.
     uvloop.run(main())
 
 

@@ -68,8 +68,9 @@ def _global_options(
 def main() -> None:
     """Run the command line, and turn a `RoamcastError` into a one-line message and exit code 1."""
     # Processing events creates millions of objects and hardly any reference cycles, so the default
-    # of collecting garbage after every 700 allocations would waste time.
-    gc.set_threshold(100_000)
+    # of collecting garbage after every 700 allocations would waste time. This is more than the
+    # Kafka records that a worker holds at once.
+    gc.set_threshold(300_000)
     # The module of `--model module:Class` may be in the working directory, which is tried last.
     sys.path.append("")
     try:
