@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from roamcast.traces.rejections import RejectionLog
 
 SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
+ENROUTE_ROWS = 32_768  # Batches are this small if each fix may leave a forecast in their output.
 
 
 def run_engine(
@@ -44,7 +45,9 @@ def run_engine(
     """
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
-    for rows in chain.from_iterable(map(table.batches, tables)):
+    core = engine if isinstance(engine, Engine) else engine.engine
+    most_rows = ENROUTE_ROWS if core.announces_enroute else table.BATCH_FIXES
+    for rows in chain.from_iterable(table.batches(whole, most_rows) for whole in tables):
         output = engine.process(table.to_events(rows, received_ms), sink, is_trace=True)
         if output.model_error:
             raise output.model_error

@@ -81,9 +81,9 @@ def in_time_order(rows: pl.DataFrame) -> pl.DataFrame:
     return rows if rows["time"].is_sorted() else rows.sort("time", maintain_order=True)
 
 
-def batches(rows: pl.DataFrame) -> Iterator[pl.DataFrame]:
+def batches(rows: pl.DataFrame, most_rows: int = BATCH_FIXES) -> Iterator[pl.DataFrame]:
     """Yield an event table in slices that are small enough for the engine to process at once."""
-    cuts = np.arange(0, len(rows), BATCH_FIXES)
+    cuts = np.arange(0, len(rows), min(most_rows, BATCH_FIXES))
     if "place" in rows or "until" in rows:
         is_visit = pl.any_horizontal(pl.col("^(place|until)$").is_not_null())
         visits = rows.select(is_visit).to_series().arg_true().to_numpy()

@@ -82,7 +82,7 @@ class Engine:
         self.enroute, self.batch_model = enroute, batch_model
         self.batch_states: dict[str, Any] = {}  # What the batch model keeps about each user.
         self._settings, self._counts_of = settings, counts_of
-        self._announces_enroute = announces_enroute
+        self.announces_enroute = announces_enroute and enroute is not None
         self._plan = (plan or self._ask_each_model) if self.models else None
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
@@ -178,7 +178,7 @@ class Engine:
             if change.flags & WAYPOINT:
                 waypoints[user] -= 1
                 # A forecast that is not announced is needed only if no other replaces it.
-                if self._announces_enroute or not waypoints[user]:
+                if self.announces_enroute or not waypoints[user]:
                     self._forecast_on_the_way(user, history, output)
             # The batch model reads an amended history again, and must see it as it is now.
             if self.batch_model and history.revision and self._is_revised(output.news[-2:]):
@@ -190,7 +190,7 @@ class Engine:
         if self.enroute and history.is_on_the_way and not history.presumed:
             forecast = enroute_record(self.enroute, self._settings, user, history)
             history.enroute = encode(forecast)
-            if self._announces_enroute:
+            if self.announces_enroute:
                 output.enroute.append(forecast)
                 output.summary.enroute += 1
 

@@ -13,6 +13,7 @@ from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
 from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.engine.enroute import enroute_host
 from roamcast.traces.read import read
 from tests.support import servers
 from tests.support.deployment import (
@@ -26,7 +27,7 @@ from tests.support.helpers import CHECK_INS, event, roamcast, run
 
 
 def replayed(trace):
-    engine, added = Engine(Settings(), Crowd()), CrowdCounts()
+    engine, added = Engine(Settings(), Crowd(), enroute=enroute_host(Settings())), CrowdCounts()
     for output in run_engine(engine, read([trace]).rows):
         added.add(output.crowd_counts)
     return engine.users, added

@@ -68,7 +68,8 @@ def test_evaluate_scores_only_trips_that_were_recorded_whole(tmp_path):
     pl.DataFrame(
         [fix for day in days for fix in (*day, *stay(*_evening(day), every=10))]
     ).write_csv(trace := tmp_path / "trace.csv")
-    figures = orjson.loads(roamcast("evaluate", trace, "--model", "adaptive", "--json").lines[0])
+    command = "evaluate", trace, "--model", "adaptive"
+    figures = orjson.loads(roamcast(*command, "--json").lines[0])
     trips, half = figures["enroute"], figures["enroute"]["half"]
     assert trips["trips"] == figures["counts"]["moves scored"] - 1 == 7
     assert [rule["top1"]["value"] for rule in half["places"].values()] == [1, 1, 1]
@@ -76,6 +77,8 @@ def test_evaluate_scores_only_trips_that_were_recorded_whole(tmp_path):
     home = trips["heading_home"]
     assert (home["homecomings"], home["foreseen"]["value"]) == (3, 1)
     assert home["false_alarms"]["value"] == 0 and 10 < home["median_warning_min"]["value"] < 20
+    assert b"Half way: 7 trips" in roamcast(*command, "--report", page := tmp_path / "r.html").lines
+    assert "Accuracy against the trip's progress" in page.read_text()
 
 
 def _evening(day):
