@@ -8,12 +8,14 @@ import polars as pl
 import pytest
 
 from roamcast import Forecaster
+from roamcast.models.enroute import inference
 from roamcast.models.history.route import KEPT_WAYPOINTS, SPARE_WAYPOINTS
 from roamcast.models.settings import Settings
 from roamcast.simulation import simulate
 from roamcast.simulation.devices import reports_of
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
+from roamcast.stream.engine.warmup import warm_up
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.traces import table
@@ -225,3 +227,12 @@ def test_live_accuracy_of_long_trips_does_not_depend_on_the_batches():
         trips = monitor.scores.enroute
         scores.append((trips.trips, trips.place.get(), trips.miss_s.get()))
     assert scores[0] == scores[1] and scores[0][0] == 3
+
+
+def test_warming_up_loads_all_that_a_trip_needs(monkeypatch):
+    called = set()
+    for name in "forecast", "learn":
+        real = getattr(inference, name)
+        monkeypatch.setattr(inference, name, lambda *a, f=real: called.add(f.__name__) or f(*a))
+    warm_up(Settings())
+    assert called == {"forecast", "learn"}
