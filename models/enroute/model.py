@@ -47,7 +47,7 @@ class EnrouteModel(Model):
     def __init__(self, networks: Networks | None = None) -> None:
         """Start from `networks`, which it trains in place, or else from the shipped weights."""
         self._weights = tuple(networks or map(np.copy, _starting_weights()))
-        # These networks learn from every trip, so their gradients need no whitening.
+        # These matrices leave the gradients as they are, also once the networks have settled.
         self._whitening = Networks(
             *(np.eye(kind.itemsize // 4, dtype=np.float32) for kind in inference.OPTIONS)
         )

@@ -16,9 +16,8 @@ def warm_up(settings: Settings) -> None:
     records.append(stay % (1, 1800, 2000, 2))  # This one is late, and amends the past.
     records.append(stay % (1, 80_000, 81_000, 0))
     records.append(stay % (1, 2 * 86_400, 2 * 86_400 + 900, 1))  # A new day has roles judged.
-    fix = (
-        b'{"user": "1", "time": %d, "lat": 45, "lon": %g}'  # These make a trip to a stay.
-    )
+    # These fixes make a trip, which the last stay ends.
+    fix = b'{"user": "1", "time": %d, "lat": 45, "lon": %g}'
     records += [fix % (2 * 86_400 + 1200 + 180 * n, 1 + n / 100) for n in range(4)]
     records.append(stay % (1, 2 * 86_400 + 2000, 2 * 86_400 + 3000, 1))
     events = decode(records, 3 * DAY_MS).events
