@@ -140,7 +140,7 @@ def _track(
         if reason != Reason.NONE:
             reasons[i] = reason.value
         elif not change.flags & LATE:
-            may_set_off = stays.is_at_a_stay(tracker) or change.flags & REWOUND > 0
+            was_at_a_stay, is_rewound = stays.is_at_a_stay(tracker), change.flags & REWOUND > 0
             if not rules.cells:
                 _bridge_gap(tracker, fix, rules, change)
             if change.flags:
@@ -149,7 +149,7 @@ def _track(
                 change = changes[n]
             _follow(tracker, fix, step_m, is_visit, untils_ms[i], rules, change)
             if rules.waypoints:
-                waypoints.follow_trip(tracker, fix, may_set_off, is_visit, change)
+                waypoints.follow_trip(tracker, fix, was_at_a_stay, is_rewound, is_visit, change)
             new_users += not tracker.events
             clock.advance(tracker, fix, is_visit, received_ms)
             tracker.has_offset = not np.isnan(offsets_min[i])

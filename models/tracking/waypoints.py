@@ -18,18 +18,21 @@ REFRESH_MS = 150 * SECOND_MS
 
 
 @jit_inline
-def follow_trip(tracker: Row, fix: Fix, may_set_off: bool, is_visit: bool, change: Row) -> None:
+def follow_trip(
+    tracker: Row, fix: Fix, was_at_a_stay: bool, is_rewound: bool, is_visit: bool, change: Row
+) -> None:
     """Note in `change` if an event, which the stay finder has just taken, is a waypoint.
 
-    `may_set_off` says that the user was at a stay before it, or that their clock was rewound.
+    If the event has rewound the user's clock, a trip goes on from it. It is no waypoint itself,
+    since the last may have been only seconds before.
     """
     last = tracker.waypoint
     if stays.is_at_a_stay(tracker):
         tracker.is_on_trip, last.time_ms = False, 0
-    elif is_visit or may_set_off or _is_due(tracker, fix):
+    elif is_visit or is_rewound or was_at_a_stay or _is_due(tracker, fix):
         last.time_ms, last.lat, last.lon = fix.time_ms, fix.lat, fix.lon
         tracker.is_on_trip = not is_visit
-        change.flags |= 0 if is_visit else WAYPOINT
+        change.flags |= 0 if is_visit or is_rewound else WAYPOINT
 
 
 @jit_inline

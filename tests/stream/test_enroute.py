@@ -156,10 +156,12 @@ def test_a_short_round_trip_is_learned_although_it_leaves_no_visit():
 
 
 def test_a_trip_goes_on_after_a_fix_that_was_dated_days_ahead():
-    road = drive(30, 60, 0, 12_000)
-    road[6]["time"] += 3 * 86_400
-    (*_, last) = on_the_way([*stay(0, 30), *road])
-    assert (minute(last.time), minute(last.origin.left)) == (59, 30)
+    for wrong in range(24, 28):
+        road = drive(30, 60, 0, 12_000, every=0.25)
+        road[wrong]["time"] += 3 * 86_400
+        today = [f for f in on_the_way([*stay(0, 30), *road]) if minute(f.time) < DAY]
+        assert minute(today[-1].time) >= 59 and today[-1].origin == today[0].origin
+        assert all(minute(b.time) - minute(a.time) >= 1 for a, b in pairwise(today))
 
 
 def test_a_trip_begins_at_a_check_in_once_the_user_moves_away_from_it():
