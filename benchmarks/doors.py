@@ -81,7 +81,7 @@ def offline(folder, names):
         show("replay", len(rows), of_command("replay", path))
         if len(rows) > 5 * rows["user"].n_unique():
             report = "--report", folder / "report.html"
-            if "place" in rows or rows["time"][-1] - rows["time"][0] > DAY_MS / 3:
+            if "place" in rows or rows["time"][-1] - rows["time"][0] > DAY_MS:
                 show("evaluate --report", len(rows), of_command("evaluate", path, *report))
             show(
                 "learn_many, Polars",

@@ -19,7 +19,9 @@ f32 = cast(Callable[[Any], float], np.float32)
 i64 = cast(Callable[[Any], int], np.int64)
 # With `fastmath`, the order of a sum would depend on whether the code came from the cache.
 _OPTIONS = {"error_model": "numpy", "fastmath": False, "no_cfunc_wrapper": True}
-_SLOW_TO_COMPILE = tuple(f"roamcast.models.{name}" for name in ("tracking", "adaptive", "enroute"))
+_SLOW_TO_COMPILE = tuple(
+    f"roamcast.models.{name}" for name in ("tracking", "adaptive", "enroute", "outlook")
+)
 
 
 @cache

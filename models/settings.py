@@ -68,7 +68,7 @@ class Settings:
 
     def label_of(self, place: str | None) -> str | None:
         """Return the name that a place was given, if it has one."""
-        return place if self.places and place in self.places.names else None
+        return place if self.places and place in self.places.by_name else None
 
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")

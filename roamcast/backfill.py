@@ -22,6 +22,7 @@ from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.stateful import StatefulEngine
+from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.kafka.sending import partition_of
 from roamcast.traces.rejections import RejectionLog
 
@@ -68,6 +69,7 @@ class Backfill:
             crowd,
             enroute=enroute_host(settings),
             announces_enroute=announces_enroute,
+            outlook=outlook_host(settings),
             batch_model=hgarn,
             counts_of=self._counts.__getitem__,
         )

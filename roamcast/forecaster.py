@@ -1,9 +1,10 @@
 """`Forecaster`: the engine for Python programs and notebooks."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import date
+from itertools import batched, chain
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -17,14 +18,23 @@ from roamcast.models.errors import ModelError, RoamcastError
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings, VisitRule, inherited_options
 from roamcast.state.sqlite import SqliteStore
+from roamcast.state.store import SCAN
 from roamcast.stream import clock
 from roamcast.stream.engine import timers
 from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.summary import Summary
+from roamcast.stream.fleet.fleet import Fleet
+from roamcast.stream.fleet.personal import HOURS, WITHIN_MIN
 from roamcast.stream.messages.decoding import EventLike, decode_objects
-from roamcast.stream.messages.encoding import decode_enroute, decode_forecast, encode_lines
+from roamcast.stream.messages.encoding import (
+    decode_enroute,
+    decode_forecast,
+    encode_lines,
+    to_datetime,
+)
 from roamcast.stream.messages.events import Events, parse_time
+from roamcast.stream.messages.outlooks import Arrivals, Outlook, TimeToPlace
 from roamcast.stream.messages.schema import Enroute, Forecast
 from roamcast.traces import output_schemas, table
 from roamcast.traces.hints import DateOrder, Hints
@@ -70,6 +80,8 @@ class Forecaster:
         summary: Running counts of the events, visits and forecasts since this object was made or
             loaded, and of rejections by reason.
     """
+
+    _fleet: tuple[Time | None, Fleet, int] | None  # The last `now` asked for, its fleet and time.
 
     def __init__(
         self,
@@ -202,6 +214,60 @@ class Forecaster:
         json = self._embedded.enroute(str(user))
         return decode_enroute(json) if json else None
 
+    def outlook(self, user: str, hours: float = HOURS, now: Time | None = None) -> Outlook | None:
+        """Return where a user will be at each half hour, or None if they have made no visit.
+
+        `now` is by default the time of their latest event, and cannot be before it.
+
+        >>> forecaster = Forecaster("markov")
+        >>> for day in range(1, 15):
+        ...     for place, since, until in ("depot", "06", "08"), ("yard", "09", "23"):
+        ...         times = [f"2024-05-{day:02}T{hour}:00Z" for hour in (since, until)]
+        ...         stay = {"user": "van-7", "lat": 45.76, "lon": 4.84, "place": place}
+        ...         forecasts = forecaster.learn_one(stay | {"time": times[0], "until": times[1]})
+        >>> noon = forecaster.outlook("van-7", now="2024-05-15T05:45Z").slots[12]
+        >>> noon.time.hour, noon.places[0].place
+        (12, 'yard')
+        """
+        now_ms = self._now_ms([user := str(user)], now)
+        subjects = self._embedded.subjects([user])
+        return subjects[0].outlook(self._settings, now_ms, hours) if subjects else None
+
+    def eta(
+        self, user: str, place: str, within_min: int = WITHIN_MIN, now: Time | None = None
+    ) -> TimeToPlace | None:
+        """Return when a user will next arrive at a place, and the chance that it is in time.
+
+        `place` is the id of one of their places, or `"home"`. Otherwise the answer is None. `now`
+        is as for `outlook`.
+        """
+        now_ms = self._now_ms([user := str(user)], now)
+        subjects = self._embedded.subjects([user])
+        return (
+            subjects[0].time_to(self._settings, now_ms, str(place), within_min)
+            if subjects
+            else None
+        )
+
+    def arrivals(
+        self, place: str, within_min: int = WITHIN_MIN, now: Time | None = None
+    ) -> Arrivals | None:
+        """Return who will arrive at a place in time, or None if nobody has it or has named it.
+
+        `now` is by default the time of the latest event of all, and cannot be before it.
+        """
+        fleet, now_ms = self._fleet_at(now)
+        return fleet.arrivals(str(place), now_ms, within_min)
+
+    def areas(self, within_min: int = WITHIN_MIN, now: Time | None = None) -> pl.DataFrame:
+        """Return a Polars frame of each area's load, now and in 15, 30 or 60 minutes.
+
+        `now` is as for `arrivals`.
+        """
+        fleet, now_ms = self._fleet_at(now)
+        lines = encode_lines(fleet.loads.page(now_ms, within_min, "", None).areas)
+        return output_schemas.AREAS.scan(lines).collect()
+
     def stays(self, user: str | None = None) -> pl.DataFrame:
         """Return a Polars frame of one user's stays as they are now known, or of everyone's.
 
@@ -224,6 +290,7 @@ class Forecaster:
         >>> forecaster.forget("van-7"), forecaster.export("van-7")
         (True, None)
         """
+        self._fleet = None
         return self._embedded.forget(str(user), clock.now_ms())
 
     def save(self, path: File) -> None:
@@ -258,9 +325,24 @@ class Forecaster:
         return f"Forecaster({self._settings.model!r})"
 
     def _open(self, store: SqliteStore) -> None:
+        self._fleet = None
         self._embedded = EmbeddedEngine(
             store, self._settings, [self._model], self._hgarn, announces_enroute=False
         )
+
+    def _now_ms(self, users: Sequence[str], now: Time | None) -> int:
+        latest_ms = self._embedded.latest_event_ms(users)
+        if now is not None and _time_ms(now) < latest_ms:
+            raise RoamcastError(f"`now` is before the latest event, at {to_datetime(latest_ms)}")
+        return latest_ms if now is None else _time_ms(now)
+
+    def _fleet_at(self, now: Time | None) -> tuple[Fleet, int]:
+        """Return the fleet and its time. It is kept until something is learned or forgotten."""
+        if self._fleet is None or self._fleet[0] != now:
+            now_ms = self._now_ms(users := self._embedded.everyone(), now)
+            some = map(self._embedded.subjects, batched(users, SCAN, strict=False))
+            self._fleet = now, Fleet.of(chain.from_iterable(some), self._settings, now_ms), now_ms
+        return self._fleet[1:]
 
     def _forecasts_from(self, events: Events) -> list[Forecast]:
         output = self._process(events)
@@ -271,6 +353,7 @@ class Forecaster:
     def _process(
         self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False
     ) -> Output:
+        self._fleet = None
         output = self._embedded.process(events, lines, is_trace=is_trace)
         self.summary.add(output.summary)
         return output

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,7 @@ import polars as pl
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.tracking.tracker import TIMED
-from roamcast.models.units import SECOND_MS
+from roamcast.models.units import DAY_MS, SECOND_MS
 from roamcast.stream import clock
 from roamcast.stream.engine import timers
 from roamcast.stream.engine.announcer import ForecastSink
@@ -20,6 +20,7 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.kafka.records import NO_EVENTS, OutgoingRecord
 from roamcast.stream.kafka.ticks import tick_record
+from roamcast.stream.messages.events import Events
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
 
@@ -30,6 +31,33 @@ if TYPE_CHECKING:
 
 SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
 ENROUTE_ROWS = 32_768  # Batches are this small if each fix may leave a forecast in their output.
+IDLE_MS = 2 * DAY_MS  # A replay makes no more pauses once nobody has sent anything for this long.
+
+
+class Pauses(NamedTuple):
+    """Says to stop a replay at each multiple of a period, and to call `ask` with that time.
+
+    The engine has then had every event and fired every timer up to that time, and none after it.
+    """
+
+    period_ms: int
+    ask: Callable[[int], object]
+
+    def between(self, batches: Iterable[pl.DataFrame], now_ms: int) -> Iterator[pl.DataFrame | int]:
+        """Yield the rows of some batches, cut at each pause, and the pauses' times between them."""
+        next_ms = 0
+        for rows in batches:
+            times_ms, start = rows["time"].to_numpy(), 0
+            while start < len(rows):
+                time_ms = int(times_ms[start])
+                if next_ms and time_ms <= now_ms:  # A later event will be rejected.
+                    yield from range(next_ms, min(time_ms, next_ms + IDLE_MS), self.period_ms)
+                next_ms = -(-time_ms // self.period_ms) * self.period_ms
+                end = (
+                    len(rows) if time_ms > now_ms else int(times_ms.searchsorted(next_ms, "right"))
+                )
+                yield rows[start:end]
+                start = end
 
 
 def run_engine(
@@ -37,6 +65,7 @@ def run_engine(
     tables: pl.DataFrame | Iterable[pl.DataFrame],
     rejections: RejectionLog | None = None,
     sink: ForecastSink | None = None,
+    pauses: Pauses | None = None,
 ) -> Iterator[Output]:
     """Run tables in time order through an engine, and yield the output of each batch.
 
@@ -47,13 +76,24 @@ def run_engine(
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
     core = engine if isinstance(engine, Engine) else engine.engine
     most_rows = ENROUTE_ROWS if core.announces_enroute else table.BATCH_FIXES
-    for rows in chain.from_iterable(table.batches(whole, most_rows) for whole in tables):
-        output = engine.process(table.to_events(rows, received_ms), sink, is_trace=True)
+
+    def processed(events: Events) -> Output:
+        output = engine.process(events, sink, is_trace=True)
         if output.model_error:
             raise output.model_error
-        if rejections:
-            rejections.add_rejected_events(rows, output.rejected)
-        yield output
+        return output
+
+    batches = chain.from_iterable(table.batches(whole, most_rows) for whole in tables)
+    for rows in pauses.between(batches, received_ms) if pauses else batches:
+        if isinstance(rows, pl.DataFrame):
+            output = processed(table.to_events(rows, received_ms))
+            if rejections:
+                rejections.add_rejected_events(rows, output.rejected)
+            yield output
+        elif pauses:
+            if len(ticks := timers.passed(core.users, rows + 1)[0]):
+                yield processed(ticks)
+            pauses.ask(rows)
 
 
 def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:

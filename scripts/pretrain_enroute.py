@@ -13,8 +13,9 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.adaptive.network import untrained
+from roamcast.models.adaptive.shared import STARTING_WEIGHTS
 from roamcast.models.enroute.inference import OPTIONS, Networks
-from roamcast.models.enroute.model import STARTING_WEIGHTS, EnrouteModel
+from roamcast.models.enroute.model import EnrouteModel
 from roamcast.models.host import ModelHost
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS

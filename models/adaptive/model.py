@@ -16,6 +16,7 @@ from roamcast.models.adaptive.network import (
     shipped,
     steps_of,
 )
+from roamcast.models.adaptive.shared import STARTING_WEIGHTS
 from roamcast.models.adaptive.situation import AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME
 from roamcast.models.base import Candidate, Model, Prediction, Query, Zone, round_down
 from roamcast.models.context import Context, packed_tables
@@ -27,7 +28,7 @@ EXPLORE_FROM = 1 / 3  # Explorations are the rarer kind, so waiting for even odd
 FLOOD_VISITS, FLOOD_MS = 32, 2 * HOUR_MS  # A user who moves more often than this is not learned.
 # Once the returns network has settled, all learn from a falling share of the moves, down to this.
 LEAST_SHARE = 1 / 4
-STARTING_WEIGHTS, WHITENING = "start.npz", "whitening.npz"
+WHITENING = "whitening.npz"
 
 _decode_state = msgspec.msgpack.Decoder(tuple[list[bytearray], dict[str, float]]).decode
 

@@ -101,6 +101,14 @@ class Situation(NamedTuple):
     totals: Array  # A single `SIMILARITY` row, with the sum of each weight in `past`.
 
 
+class Position(NamedTuple):
+    """A point, with the value of `grid.shrink_at` there, from which `offset_m` can measure."""
+
+    lat: float
+    lon: float
+    shrink: float
+
+
 @jit_inline
 def offset_m(now: Any, lat: float, lon: float) -> tuple[float, float]:
     """Return how many metres east and north a point is of `now.lat` and `now.lon`."""

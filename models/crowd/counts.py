@@ -12,6 +12,7 @@ from typing import NamedTuple
 from roamcast.models.geo import grid, localtime
 from roamcast.models.history import roles
 from roamcast.models.history.history import History, PlainSpot
+from roamcast.models.history.route import MICRO
 from roamcast.models.tables import Array
 
 # The kinds of count. Each count is identified by its kind and by two numbers. Format 1 used the
@@ -25,7 +26,7 @@ SURE_GUESTS = 7  # Those of the guests who were seen to sleep elsewhere. The sec
 OF_MOVES, OF_USERS = (RETURNS, EXPLORATIONS), (VISITORS, RESIDENTS, GUESTS, SURE_GUESTS)
 type CountKey = tuple[int, int, int]  # One of the kinds above, and its two numbers.
 
-_MICRO, _LON_BITS = 1_000_000, 29  # A position is packed in millionths of a degree.
+_LON_BITS = 29  # A position is packed in millionths of a degree.
 
 
 class CrowdPlace(NamedTuple):
@@ -132,11 +133,11 @@ def of_role(role: int, key: int, spot: PlainSpot) -> list[CountKey]:
 def position_in(packed: int) -> tuple[float, float]:
     """Return the latitude and longitude in a count of guests. `packed` must not be 0."""
     lat, lon = divmod(packed, 1 << _LON_BITS)
-    return (lat - 90 * _MICRO) / _MICRO, (lon - 180 * _MICRO) / _MICRO
+    return (lat - 90 * MICRO) / MICRO, (lon - 180 * MICRO) / MICRO
 
 
 def _packed_position(name: str, lat: float, lon: float) -> int:
     """Return a position as one number, or 0 for a grid cell, which each user has elsewhere."""
     if name.startswith(grid.CELL_PREFIX):
         return 0
-    return round((lat + 90) * _MICRO) << _LON_BITS | round((lon + 180) * _MICRO)
+    return round((lat + 90) * MICRO) << _LON_BITS | round((lon + 180) * MICRO)

@@ -20,6 +20,7 @@ from roamcast.models.enroute import destinations, eta, zone
 from roamcast.models.enroute.trip import trip_at
 from roamcast.models.jit import i64, jit
 from roamcast.models.tables import Array, top
+from roamcast.models.units import SECOND_MS
 
 # The dtype of each network's options, in the order of the fields of `Networks`.
 OPTIONS = destinations.DESTINATION_FEATURES, eta.ETA_FEATURES, zone.ZONE_FEATURES
@@ -92,7 +93,7 @@ def learn(
     if chosen < len(rows):
         guesses_s, times = eta.options(visits[-1], trip, rows[chosen : chosen + 1])
         scored = score(networks.eta[LATEST], times.view(np.float32))
-        errors = eta.errors(guesses_s, scored.scores, max(since_ms - trip.time_ms, 0) / 1000)
+        errors = eta.errors(guesses_s, scored.scores, max(since_ms - trip.time_ms, 0) / SECOND_MS)
         train_step(networks.eta, whitening.eta, scored, errors)
     elif explored:
         centres, squares = zone.options(trip, side_m)

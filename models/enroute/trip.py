@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from roamcast.models.adaptive.situation import closeness, length_m, offset_m
+from roamcast.models.adaptive.situation import Position, closeness, length_m, offset_m
 from roamcast.models.geo import grid
 from roamcast.models.geo.localtime import day_and_minute
 from roamcast.models.history.route import MICRO
@@ -74,14 +74,6 @@ class Trip(NamedTuple):
     past: Array  # An `EARLIER_TRIP` row for each trip that is remembered, latest first.
 
 
-class _Here(NamedTuple):
-    """The position of a `Trip`, which `offset_m` needs while the rest is worked out."""
-
-    lat: float
-    lon: float
-    shrink: float
-
-
 @jit_inline
 def off_course(trip: Trip, row: int, east: float, north: float) -> float:
     """Return 16 times one minus the cosine of the angle between a unit vector and a place."""
@@ -104,7 +96,7 @@ def set_trip_features(option: Row, trip: Trip) -> None:
 def trip_at(places: Array, visits: Array, route: Array) -> Trip:
     """Work out the `Trip` from a user's latest visit to the last waypoint of `route`."""
     now_ms, lat = route[-1].time_ms, route[-1].lat / MICRO
-    here = _Here(lat, route[-1].lon / MICRO, grid.shrink_at(lat))
+    here = Position(lat, route[-1].lon / MICRO, grid.shrink_at(lat))
     offsets = np.zeros((len(places), 2), np.float32)
     for i in range(len(places)):
         offsets[i, 0], offsets[i, 1] = offset_m(here, places[i].lat, places[i].lon)
@@ -168,7 +160,8 @@ def _earlier_trips(visits: Array, route: Array) -> tuple[Array, Array]:
             earlier.place, earlier.age = visit.place, len(visits) - 1 - i
             if is_round:
                 end -= 1
-                earlier.origin, earlier.start_ms = visit.place, visit.since_ms
+                earlier.origin = visit.place
+                earlier.start_ms = visit.since_ms + visit.unknown_s * SECOND_MS
                 earlier.end_ms = route[end].time_ms
             else:
                 earlier.origin, earlier.start_ms = before.place if i else -1, _start_ms(before)

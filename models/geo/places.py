@@ -43,7 +43,7 @@ class NamedPlaces:
             lat, lon = round(point.y, 6), round(grid.wrap(point.x), 6)
             by_name.setdefault(name, NamedPlace(name, category, lat, lon))
         by_size = sorted(areas, key=lambda area: area.shape.area)
-        self.file, self.names = file, frozenset(by_name)
+        self.file, self.by_name = file, by_name
         self._places = [by_name[area.name] for area in by_size]
         self._keys = np.array([crc32(area.name.encode()) >> 1 or 1 for area in by_size], np.int32)
         self._tree = shapely.STRtree([area.shape for area in by_size])

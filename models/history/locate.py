@@ -41,7 +41,7 @@ def located(history: History, step: Step, settings: Settings) -> Step:
     known, named = history.places.rows, settings.places
     if named:  # A named place is known by its outline, and not by a position.
         known = known.copy()
-        known["lat"][[name in named.names for name in history.names]] = np.nan
+        known["lat"][[name in named.by_name for name in history.names]] = np.nan
     row = _likeliest(known, lat, lon, radius_m, step.error_m)
     if named and (place := _named_place(history, step, row, named)):
         category = place.category or step.category

@@ -29,6 +29,7 @@ OPEN_VISIT_MS = 16 * HOUR_MS
 KNOWN_VISITS, KNOWN_DAYS = 8, 3
 SETTLED_MS = 8 * HOUR_MS  # Someone who first came more lately than this may yet sleep there.
 RESIDENT_VISITS, RESIDENT_NIGHTS = 3, 2  # The least evidence that a user lives at a place.
+HOME_VISITS = 100  # `home_of` goes by this many of the latest visits.
 HOME_M = 250.0  # A place this near to where a user lives may be their home under another id.
 
 # How a user has used one place, in the visits that are remembered.
@@ -62,6 +63,16 @@ def judge(places: Array, visits: Array) -> list[tuple[int, int, int, int]]:
     for row, _, _, role in changes:
         places[row].role = role
     return changes
+
+
+@jit
+def home_of(places: Array, visits: Array) -> int:
+    """Return the row of the place where a user has lately slept most, or -1 if they never did."""
+    uses, home = _uses(len(places), visits[-HOME_VISITS:])[0], -1
+    for row in range(len(places)):
+        if uses[row].nights > (uses[home].nights if home >= 0 else 0):
+            home = row
+    return home
 
 
 @jit_inner

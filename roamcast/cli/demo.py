@@ -64,12 +64,11 @@ def demo(
     from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.messages.encoding import encode
     from roamcast.traces.external_sort import Trace
-    from roamcast.web.demo import live_on, take
-    from roamcast.web.embedded_service import EmbeddedService
+    from roamcast.web.demo import DemoService, live_on, take
 
     say(f"Simulating {users:,} people for {days} days, with a GPS fix every two minutes.")
     rows, settings = Trace(_simulated(users, days, seed, "fixes", 120)).rows, Settings(model)
-    service = EmbeddedService(
+    service = DemoService(
         EmbeddedEngine(SqliteStore.in_memory(settings.visit_rule), settings, [host_for(settings)])
     )
     latest: deque[Forecast] = deque(maxlen=1)

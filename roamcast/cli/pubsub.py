@@ -77,11 +77,11 @@ def subscribe(
         str | None, typer.Option(help="Print only the messages about the user with this id.")
     ] = None,
     topic: Annotated[
-        Literal["predictions", "enroute", "visits", "corrections", "rejected"],
+        Literal["predictions", "enroute", "visits", "corrections", "areas", "rejected"],
         typer.Option(
             help="The topic to read: forecasts at arrivals and departures (`predictions`), those "
-            "on the way (`enroute`), the visits that were found, corrections to them, or rejected "
-            "events."
+            "on the way (`enroute`), the visits that were found, corrections to them, the loads "
+            "of `areas`, or rejected events."
         ),
     ] = "predictions",
     idle_s: Annotated[

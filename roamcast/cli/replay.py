@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import IO, TYPE_CHECKING, Annotated, NamedTuple, cast
 
 import typer
 
@@ -15,18 +15,23 @@ from roamcast.cli.pubsub import run
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
+from roamcast.models.units import MINUTE_MS
 from roamcast.training.loading import load_engine
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from roamcast.replay import Pauses
     from roamcast.stream.engine.announcer import ForecastSink
+    from roamcast.stream.engine.core import Engine
     from roamcast.stream.engine.output import Output
     from roamcast.stream.engine.summary import Summary
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.traces.external_sort import Trace
     from roamcast.traces.rejections import RejectionLog
     from roamcast.traces.write import Files
+
+AREAS_EVERY_MS = 15 * MINUTE_MS
 
 
 class _Paths(NamedTuple):
@@ -37,6 +42,7 @@ class _Paths(NamedTuple):
     visits: Path | None
     stays: Path | None
     corrections: Path | None
+    areas: Path | None
 
 
 def replay(
@@ -75,6 +81,13 @@ def replay(
         typer.Option(
             help="Also write the corrections to announced visits, such as retractions, to this "
             ".jsonl, .csv, .parquet or .geojson file."
+        ),
+    ] = None,
+    areas_out: Annotated[
+        Path | None,
+        typer.Option(
+            help="Also write the present and expected load of every area that has five users or "
+            "more, at each quarter of an hour, to this .jsonl, .csv, .parquet or .geojson file."
         ),
     ] = None,
     # Neither --kafka nor --state is read from the environment, because a trial replay must never
@@ -118,7 +131,7 @@ def replay(
     Events are replayed in time order. Forecasts go to standard output as JSON
     lines unless you pass --out, and a summary goes to standard error.
     """
-    paths = _Paths(out, enroute_out, visits_out, stays_out, corrections_out)
+    paths = _Paths(out, enroute_out, visits_out, stays_out, corrections_out, areas_out)
     if kafka and (any(paths) or hgarn):
         raise RoamcastError(
             "with --kafka the workers make the forecasts: drop --hgarn and the output files, "
@@ -127,6 +140,10 @@ def replay(
     if kafka and state:
         raise RoamcastError(
             "--state backfills Redis without Kafka: pass --state or --kafka, not both"
+        )
+    if state and areas_out:
+        raise RoamcastError(
+            "--areas-out would leave out the users who are already in --state: replay without it"
         )
     if append and not kafka:
         raise RoamcastError("--append goes with --kafka")
@@ -143,6 +160,7 @@ def replay(
     from roamcast.replay import run_engine
     from roamcast.stream.engine.core import Engine
     from roamcast.stream.engine.enroute import enroute_host
+    from roamcast.stream.fleet.personal import outlook_host
 
     batch_model = load_engine(hgarn, settings)
     with ExitStack() as stack:
@@ -153,18 +171,20 @@ def replay(
             store = stack.enter_context(opened(state, namespace))
             backfill = Backfill(settings, store, partitions, batch_model, bool(enroute_out))
         # Trips are followed only if their forecasts are written, or what they teach is stored.
-        enroute = enroute_host(settings) if enroute_out else None
+        enroute = enroute_host(settings) if enroute_out or areas_out else None
+        outlook = outlook_host(settings) if areas_out else None
         engine = (
             backfill.engine
             if backfill
-            else Engine(settings, enroute=enroute, batch_model=batch_model)
+            else Engine(settings, enroute=enroute, outlook=outlook, batch_model=batch_model)
         )
         with (
-            _writing(traces.outputs(settings), paths, settings) as (keep, write),
+            _writing(traces.outputs(settings), paths, settings) as (keep, write, areas),
             traces.read(settings) as (trace, rejections),
         ):
             tables = (backfill.admit(rows, rejections) for rows in trace) if backfill else trace
-            outputs = run_engine(engine, tables, rejections, keep)
+            pauses = _area_writer(cast(Engine, engine), settings, areas) if areas else None
+            outputs = run_engine(engine, tables, rejections, keep, pauses)
             summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
             _add_unread(summary, rejections)
             if backfill and summary.rejections.total() == summary.events:
@@ -203,11 +223,11 @@ def _add_unread(summary: Summary, rejections: RejectionLog) -> None:
 @contextmanager
 def _writing(
     files: Files, paths: _Paths, settings: Settings
-) -> Iterator[tuple[ForecastSink, Callable[[Output], None]]]:
-    """Open the output files, and yield a sink for forecasts and a function that writes a batch."""
+) -> Iterator[tuple[ForecastSink, Callable[[Output], None], IO[bytes] | None]]:
+    """Open the files, and yield a sink for forecasts, a writer of batches and the areas' file."""
     from roamcast.stream.engine.stays import Ledger
     from roamcast.stream.messages.encoding import encode, encode_lines
-    from roamcast.traces.output_schemas import CORRECTIONS, ENROUTE, FORECASTS, STAYS, VISITS
+    from roamcast.traces.output_schemas import AREAS, CORRECTIONS, ENROUTE, FORECASTS, STAYS, VISITS
 
     lines: list[bytes] = []
     ledger = Ledger(settings)
@@ -225,16 +245,29 @@ def _writing(
             ledger.follow(output.news)
 
     with ExitStack() as stack:
-        layouts = FORECASTS, ENROUTE, VISITS, STAYS, CORRECTIONS
-        out, enroute, visits, stays, corrections = (
+        layouts = FORECASTS, ENROUTE, VISITS, STAYS, CORRECTIONS, AREAS
+        out, enroute, visits, stays, corrections, areas = (
             stack.enter_context(files.lines(path, layout)) if path else None
             for path, layout in zip(paths, layouts, strict=True)
         )
         forecasts = out or sys.stdout.buffer
-        yield lambda forecast: lines.append(encode(forecast)), write
+        yield lambda forecast: lines.append(encode(forecast)), write, areas
         forecasts.flush()
         if stays:
             stays.write(encode_lines(ledger.final()))
+
+
+def _area_writer(engine: Engine, settings: Settings, file: IO[bytes]) -> Pauses:
+    """Return the pauses at which the areas' loads that may be shared are written to a file."""
+    from roamcast.replay import Pauses
+    from roamcast.stream.fleet.fleet import Fleet
+    from roamcast.stream.messages.encoding import encode_lines
+
+    def write(now_ms: int) -> None:
+        fleet = Fleet.of(engine.subjects(engine.users.histories), settings, now_ms)
+        file.write(encode_lines(fleet.loads.shared(now_ms)))
+
+    return Pauses(AREAS_EVERY_MS, write)
 
 
 def _to_kafka(

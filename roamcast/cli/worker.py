@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 from roamcast.cli import options as o
@@ -37,7 +38,12 @@ class _Working:
     ] = False
     access: Http
 
-    def run(self, job_on: Callable[[RedisNamespace], Job], feeds: tuple[str, ...] = ()) -> None:
+    def run(
+        self,
+        job_on: Callable[[RedisNamespace], Job],
+        feeds: tuple[str, ...] = (),
+        publishes_areas: bool = False,
+    ) -> None:
         """Run a worker, with its HTTP server, until it is stopped; then print a summary.
 
         `job_on` builds the worker's job from the Redis namespace. `feeds` are the topics given with
@@ -51,6 +57,7 @@ class _Working:
         from roamcast.stream.worker.app import run_worker
         from roamcast.stream.worker.job import log
         from roamcast.stream.worker.locations_job import LocationsJob
+        from roamcast.web.area_publisher import publishing
         from roamcast.web.cluster_service import ClusterService
         from roamcast.web.server import application, listening
 
@@ -67,10 +74,13 @@ class _Working:
             if feeds:
                 carrying = feed_bridge.open_for(cluster, self.session_timeout_s, monitor)
                 stack.enter_context(background.entered(carrying))
+            service = None
+            if isinstance(job, LocationsJob):
+                service = ClusterService(job, cluster, monitor)
+                if publishes_areas:  # Whichever worker has the first partition does it for all.
+                    areas = publishing(service, cluster, partial(job.has_claimed, 0))
+                    stack.enter_context(background.entered(areas))
             if not self.no_http:
-                service = (
-                    ClusterService(job, cluster, monitor) if isinstance(job, LocationsJob) else None
-                )
                 server = listening(application(self.access, monitor, service), self.access, True)
                 url = stack.enter_context(background.entered(server))
                 log.info("listening on %s", url)
@@ -110,6 +120,14 @@ def worker(
             min=1000,
         ),
     ] = None,
+    publish_areas: Annotated[
+        bool,
+        o.common(
+            "publish-areas",
+            "Each minute, publish the present and expected load of every area that has five users "
+            "or more. Give this to all workers, and one of them will do it.",
+        ),
+    ] = False,
 ) -> None:
     """Read location events from Kafka and publish forecasts, keeping state in Redis.
 
@@ -123,5 +141,7 @@ def worker(
     from roamcast.stream.worker.locations_job import LocationsJob
 
     working.run(
-        lambda store: LocationsJob(settings, store, idle_s, cached_users), tuple(feed or ())
+        lambda store: LocationsJob(settings, store, idle_s, cached_users),
+        tuple(feed or ()),
+        publish_areas,
     )

@@ -1,12 +1,14 @@
-"""This module draws line charts as inline SVG.
+"""This module draws line charts as inline SVG, and plain tables.
 
 They are built as XML elements, so that a name is always escaped and never read as markup.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
+
+from roamcast.evaluation.metrics import Figure
 
 WIDTH, HEIGHT = 480, 300
 # The margins around the plot, in the same units as the width and the height.
@@ -157,3 +159,15 @@ def section(
 def named(name: str, style: str = "") -> Element:
     """Return a model's name beside a dot of its colour."""
     return tag("span", tag("i", class_=style or name), name)
+
+
+def table_of(titles: Iterable[str], rows: Mapping[str, Iterable[str]]) -> Element:
+    """Return a table whose rows each begin with their name."""
+    head = tag("tr", tag("th"), *(tag("th", title) for title in titles))
+    body = (tag("tr", *(tag("td", cell) for cell in (name, *row))) for name, row in rows.items())
+    return tag("div", tag("table", head, *body), class_="wide")
+
+
+def shown(figure: Figure | None, style: str) -> str:
+    """Return a figure's value in a number format, or a dash if there is none."""
+    return format(figure["value"], style) if figure else "–"

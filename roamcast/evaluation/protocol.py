@@ -34,6 +34,7 @@ _VISITS = {
     "explored": pl.Boolean,
     "key": pl.Int64,
     "left": pl.Int64,
+    "announced": pl.Int64,
 }
 
 
@@ -54,6 +55,7 @@ class Trial:
         per_user: Whether each user weighs the same in a figure, rather than each move.
         hides_homes: Whether the privacy rule applies. Without it, every place is public.
         sampled: Whether a sample of the unscored moves is forecast too, for learning curves.
+        early: Whether the middle of the trace is scored, in place of its end.
     """
 
     events: pl.DataFrame | Trace
@@ -65,12 +67,14 @@ class Trial:
     per_user: bool = False
     hides_homes: bool = True
     sampled: bool = False
+    early: bool = False
 
 
 def visits_in(events: pl.DataFrame | Trace, settings: Settings) -> tuple[pl.DataFrame, Summary]:
     """Return each visit that stood, in the order of announcing, and the engine's summary.
 
-    A visit's `time` is its start, and `left` is its end if a departure was seen.
+    A visit's `time` is its start, `announced` is when that became known, and `left` is its end if
+    a departure was seen.
     """
     ledger, summary = Ledger(settings), Summary()
     for output in run_engine(Engine(settings, models=[]), events):
@@ -94,6 +98,7 @@ def _row(v: Visit, until: datetime | None) -> tuple[object, ...]:
         explored,
         place_key(*spot),
         until and to_epoch_ms(until),
+        to_epoch_ms(v.time),
     )
 
 
@@ -121,4 +126,5 @@ def stream_trial(events: pl.DataFrame | Trace, settings: Settings, early: bool =
         "visits": len(visits),
         **{f"visits {kind}": n for kind, n in summary.corrections.most_common()},
     }
-    return Trial(events, settings, with_a_third_scored(visits, early), counts, repeats_apart=True)
+    visits = with_a_third_scored(visits, early)
+    return Trial(events, settings, visits, counts, repeats_apart=True, early=early)

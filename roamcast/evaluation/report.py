@@ -24,6 +24,7 @@ from roamcast.evaluation.metrics import (
     Figures,
     credited,
 )
+from roamcast.evaluation.report_outlooks import hours_ahead
 from roamcast.evaluation.report_trips import on_the_way
 from roamcast.evaluation.results import Results
 from roamcast.evaluation.text import MOMENTS, SPANS
@@ -90,6 +91,7 @@ def page(results: Results, title: str) -> bytes:
         *(on_the_way(figures["enroute"]) if "enroute" in figures else ()),
         tag("h2", "Later in the move") if later else None,
         *(part for when, scores in later for part in _table(when, scores)),
+        *(hours_ahead(figures["outlook"]) if "outlook" in figures else ()),
     )
     html = tostring(tag("html", head, body, lang="en"), "unicode", "html")
     return b"<!doctype html>" + html.encode(errors="replace")

@@ -5,8 +5,8 @@ from functools import reduce
 from operator import getitem
 from xml.etree.ElementTree import Element
 
-from roamcast.evaluation.charts import Axis, section, tag
-from roamcast.evaluation.metrics import Figure, Figures
+from roamcast.evaluation.charts import Axis, section, shown, table_of, tag
+from roamcast.evaluation.metrics import Figures
 from roamcast.evaluation.text import RULES, STAGES
 from roamcast.evaluation.trips import HOME_P, PROGRESS, SURE_P
 
@@ -41,18 +41,18 @@ def on_the_way(figures: Figures) -> Iterator[Element]:
         "nearest place ahead falls back on that one too. A time of arrival is scored if the first "
         "guess was right.",
     )
-    table = tag("table", tag("tr", tag("th"), *(tag("th", title) for title in STAGES.values())))
-    for title, (path, style) in _ROWS.items():
-        cells = (_shown(reduce(getitem, path, figures[stage]), style) for stage in STAGES)
-        table.append(tag("tr", tag("td", title), *(tag("td", cell) for cell in cells)))
-    yield tag("div", table, class_="wide")
+    rows = {
+        title: [shown(reduce(getitem, path, figures[stage]), style) for stage in STAGES]
+        for title, (path, style) in _ROWS.items()
+    }
+    yield table_of(STAGES.values(), rows)
     if (home := figures["heading_home"])["median_warning_min"]:
         yield tag(
             "p",
-            f"Of {home['homecomings']:,} trips home, {_shown(home['foreseen'], '.0%')} were "
+            f"Of {home['homecomings']:,} trips home, {shown(home['foreseen'], '.0%')} were "
             f"foreseen with a probability of {HOME_P:.0%} or more, a median of "
-            f"{_shown(home['median_warning_min'], '.0f')} minutes ahead. Of all such warnings, "
-            f"{_shown(home['false_alarms'], '.0%')} were false.",
+            f"{shown(home['median_warning_min'], '.0f')} minutes ahead. Of all such warnings, "
+            f"{shown(home['false_alarms'], '.0%')} were false.",
         )
     lines = {
         name: [
@@ -68,7 +68,3 @@ def on_the_way(figures: Figures) -> Iterator[Element]:
         lines,
     )
     yield tag("div", chart, class_="charts single")
-
-
-def _shown(figure: Figure | None, style: str) -> str:
-    return format(figure["value"], style) if figure else "–"

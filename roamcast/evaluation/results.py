@@ -8,6 +8,7 @@ import polars as pl
 
 from roamcast.evaluation import amichi_protocol, metrics
 from roamcast.evaluation.metrics import Figures, Sample
+from roamcast.evaluation.outlooks import Outlooks
 from roamcast.evaluation.protocol import Trial
 from roamcast.evaluation.runner import moves_of, run_trial
 from roamcast.evaluation.trips import Trips
@@ -71,8 +72,12 @@ def evaluate(
             f"({counts})"
         )
     extras = amichi_protocol.variants() if protocol == "amichi" else []
-    trips = _trips(trial) if protocol == "stream" and Adaptive.name in names else None
-    rows = run_trial(trial, models + extras, hgarn, advance, trips)
+    trips = outlooks = None
+    if protocol == "stream" and Adaptive.name in names:
+        trips = _trips(trial)
+        # Check-ins alone do not say where anyone was between them.
+        outlooks = Outlooks(trial) if trial.visits["left"].is_not_null().any() else None
+    rows = run_trial(trial, models + extras, hgarn, advance, trips, outlooks)
     throughout, rows = (
         rows.filter("sampled"),
         rows.filter("next_scored").drop("next_scored", "sampled"),
@@ -107,6 +112,8 @@ def evaluate(
     }
     if trips:
         figures["enroute"] = trips.figures(rows.filter(model=Adaptive.name))
+    if outlooks:
+        figures["outlook"] = outlooks.figures()
     if extras:
         figures["paper"] = amichi_protocol.tables(rows.filter(~pl.col("model").is_in(names)))
     return Results(

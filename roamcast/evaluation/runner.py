@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import polars as pl
 
 from roamcast.evaluation.metrics import published_after
+from roamcast.evaluation.outlooks import Outlooks
 from roamcast.evaluation.protocol import Moment, Trial
 from roamcast.evaluation.trips import Trips
 from roamcast.models.amichi.framework import Framework, Markov
@@ -20,6 +21,7 @@ from roamcast.replay import run_engine
 from roamcast.state.hgarn import HgarnUserState
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
+from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
@@ -31,6 +33,7 @@ DEPTH = 20  # Ranks are recorded down to this one.
 SAMPLE_STRIDE_VISITS = 24  # A user's nth move is sampled with a chance of about this number over n.
 ASKED_FOR = 160  # A forecast this long has room for twenty unvisited places beside the user's own.
 
+_ANSWERS_HELD = 10_000  # Answers are packed into a table once there are this many.
 _MOMENTS: dict[Trigger, Moment] = {"arrived": "arrived", "departed": "departed", "asked": "given"}
 # The columns that describe one forecast and how it compares with the outcome.
 _ANSWERS = {
@@ -192,6 +195,7 @@ def run_trial(
     hgarn: HgarnEngine | None = None,
     advance: Callable[[int], None] = lambda n: None,
     trips: Trips | None = None,
+    outlooks: Outlooks | None = None,
 ) -> pl.DataFrame:
     """Return a row for each forecast of a scored or sampled move, beside its outcome.
 
@@ -200,14 +204,21 @@ def run_trial(
     when the forecast was `published`.
 
     `advance` is called with each number of events that have been dealt with. `trips` is given the
-    forecasts on the way, which are made only for it.
+    forecasts on the way, and `outlooks` asks its own questions.
     """
     moves = moves_of(trial)
     questions = _Questions(trial, models, moves)
-    crowd, enroute = Crowd(trial.hides_homes), enroute_host(trial.settings) if trips else None
-    engine = Engine(trial.settings, crowd, models, enroute=enroute, plan=questions.plan)
+    engine = Engine(
+        trial.settings,
+        Crowd(trial.hides_homes),
+        models,
+        enroute=enroute_host(trial.settings) if trips or outlooks else None,
+        outlook=outlook_host(trial.settings) if outlooks else None,
+        plan=questions.plan,
+    )
+    pauses = outlooks.pauses(engine) if outlooks else None
     hgarn_states: dict[str, HgarnUserState] = {}
-    frames = [pl.DataFrame(schema=_ANSWERS)]
+    frames = []
     answers: list[tuple[Any, ...]] = []
 
     def score(forecast: Forecast, moment: Moment | None = None) -> None:
@@ -216,18 +227,20 @@ def run_trial(
         if outcome.follows(forecast.at.since) and not withdrawn:
             answers.append(_answer(forecast, moment or _MOMENTS[forecast.trigger], outcome))
 
-    for output in run_engine(engine, trial.events, sink=score):
+    for output in run_engine(engine, trial.events, sink=score, pauses=pauses):
         if hgarn:  # HGARN forecasts on arrival only, and does not use the next visit's start time.
             forecasts = hgarn.forecast(
                 output.visits, hgarn_states, lambda _: engine.users.histories, questions.hgarn_depth
             )
             for forecast in forecasts.values():
                 score(forecast, trial.moments[0])
-        frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
-        answers.clear()
+        if len(answers) >= _ANSWERS_HELD:
+            frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
+            answers.clear()
         if trips:
             trips.note(output.enroute)
         advance(output.summary.events)
+    frames.append(pl.DataFrame(answers, _ANSWERS, orient="row"))
     # A stay that resumes is left more than once, and only the last departure holds.
     latest = pl.concat(frames).unique(
         ["model", "moment", "user", "visit"], keep="last", maintain_order=True

@@ -28,6 +28,13 @@ RULES = {
     "departed": "on departure",
     "nearest_ahead": "nearest known place ahead",
 }
+LATER_RULES = {
+    "outlook": "outlook",
+    "stays_put": "stays put",
+    "usual": "usual place at that hour",
+    "histogram": "own histogram by hour",
+    "regression": "weekly mean with a regression",
+}
 SPANS = {
     "after_start": "after the visit began",
     "before_end": "before the stay ended",
@@ -44,6 +51,8 @@ def report(figures: Figures) -> str:
         blocks += [f"== {MOMENTS[moment]} ==", early, *_moment(models)]
     if "enroute" in figures:
         blocks += ["== On the way ==", *_enroute(figures["enroute"])]
+    if any(figures.get("outlook", {}).values()):
+        blocks += ["== Hours ahead ==", *_outlook(figures["outlook"])]
     if "paper" in figures:
         blocks += ["== The comparisons of Amichi et al. (2021) ==", *_paper(figures["paper"])]
     blocks.append(
@@ -103,6 +112,24 @@ def _enroute(figures: Figures) -> Iterator[str]:
     home = figures["heading_home"]
     title = f"Heading home: {home['homecomings']:,} homecomings"
     yield _table(title, {"enroute": home}, ["foreseen", "median_warning_min", "false_alarms"])
+
+
+def _outlook(figures: Figures) -> Iterator[str]:
+    """Yield the tables of the answers with a horizon, from what `Outlooks.figures` returns."""
+    rows = {
+        f"{hours} h: {at['outlooks']:,} outlooks": at["top1"] | {"ece": at["top_place_ece"]}
+        for hours, at in figures["hours"].items()
+    }
+    title = "First place right, where usual is the usual place at that hour, and calibration error"
+    yield _table(title, rows, ["outlook", "stays_put", "usual", "ece"], "outlook")
+    for place, at in figures["arrivals"].items():
+        rows = {LATER_RULES[rule]: at[rule] for rule in ("outlook", "histogram")}
+        title = f"Arriving at {place!r} within the hour: {at['arrivals']:,} arrivals"
+        yield _table(title, rows, ["expected_over_actual", "brier"], "expected_over_actual")
+    if loads := figures["loads"]:
+        rows = {f"in {minutes} minutes": at for minutes, at in loads["rmse"].items()}
+        title = f"RMSE of the load of the {loads['areas']} busiest areas, in users"
+        yield _table(title, rows, ["outlook", "regression", "stays_put"])
 
 
 def _paper(paper: Figures) -> Iterator[str]:

@@ -76,7 +76,8 @@ class Trips:
                 eta = map(to_epoch_ms, (top.eta.p10, top.eta.p50, top.eta.p90))
                 answer = top.place, top.lat, top.lon, top.p, *eta, f.zone.lat, f.zone.lon
                 rows.append((*trip, *where, p_home, *answer))
-        self._forecasts.append(pl.DataFrame(rows, _FORECASTS, orient="row"))
+        if rows:
+            self._forecasts.append(pl.DataFrame(rows, _FORECASTS, orient="row"))
 
     def figures(self, answers: pl.DataFrame) -> Figures:
         """Return the figures at each share of the trips' time, and those of heading home.

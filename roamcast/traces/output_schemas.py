@@ -5,6 +5,7 @@ from typing import Any
 import polars as pl
 from msgspec import inspect
 
+from roamcast.stream.messages.outlooks import AreaLoad
 from roamcast.stream.messages.schema import Correction, Enroute, Forecast, Stay, Visit
 from roamcast.traces.write import Layout
 
@@ -53,4 +54,5 @@ FORECASTS = Layout(_schema(Forecast), _flat_forecasts, (_answer("lat"), _answer(
 ENROUTE = Layout(_schema(Enroute), _flat_forecasts)
 VISITS = Layout(_schema(Visit))
 STAYS = Layout(_schema(Stay))
+AREAS = Layout(_schema(AreaLoad))
 CORRECTIONS = Layout(_schema(Correction))

@@ -7,7 +7,6 @@ from typing import Any
 import orjson
 from aiohttp import web
 
-from roamcast.models.errors import BadRequest
 from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
 from roamcast.web.access import Access
@@ -19,6 +18,7 @@ from roamcast.web.service import Service
 MAX_LISTENERS = 200  # The most clients that may listen to the streams at once.
 HEARTBEAT_S = 15  # How long a stream may be quiet before its position is sent.
 PAGE, MAX_PAGE = 100, 1000  # The usual and the largest number of items on a page of a list.
+NO_VISIT = "no visit of this user is known"
 UNKNOWN = "nothing is held about this user"
 
 
@@ -53,12 +53,9 @@ class Api:
     async def forecast(self, request: web.Request) -> web.Response:
         """Reply with the user's latest forecast, or with one for a move at the time `?at=`."""
         at_ms = _time_ms(request, "at")
-        try:
-            forecast = await self._service.forecast(request.match_info["user"], at_ms)
-        except BadRequest as error:
-            raise Refusal(400, str(error)) from None
+        forecast = await self._service.forecast(request.match_info["user"], at_ms)
         if forecast is None:
-            raise Refusal(404, "no visit of this user is known")
+            raise Refusal(404, NO_VISIT)
         return json_reply(forecast)
 
     async def enroute(self, request: web.Request) -> web.Response:
@@ -69,7 +66,7 @@ class Api:
 
     async def stays(self, request: web.Request) -> web.Response:
         """Reply with a page of the user's stays that began `?after=` a time, oldest first."""
-        after_ms, limit = _time_ms(request, "after"), _limit(request)
+        after_ms, limit = _time_ms(request, "after"), page_size(request)
         stays = await self._service.stays(request.match_info["user"])
         rest = [stay for stay in stays if to_epoch_ms(stay.since) > after_ms]
         # The next page starts after a time, so the check-ins of one instant stay together.
@@ -125,7 +122,8 @@ def _time_ms(request: web.Request, name: str) -> int:
     return time_ms
 
 
-def _limit(request: web.Request) -> int:
+def page_size(request: web.Request) -> int:
+    """Return the size of a page that `?limit=` asks for."""
     with suppress(ValueError):
         if 1 <= (limit := int(request.query.get("limit", PAGE))) <= MAX_PAGE:
             return limit

@@ -2,13 +2,14 @@
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
+from roamcast.models.outlook.model import OutlookModel
 from roamcast.models.registry import host_for
 from roamcast.state import codec
 from roamcast.state.redis.partition import ResumeRequired
@@ -17,7 +18,7 @@ from roamcast.stream.kafka.sending import partition_of
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.worker.crowd_replica import CrowdReplica
 from roamcast.stream.worker.locations_job import LocationsJob
-from roamcast.web.service import Unavailable
+from roamcast.web.errors import Unavailable
 
 LOCK_S = 10.0  # How long a request waits for the worker's lock.
 STALE_S = 5.0  # The age at which the worker's copy of the crowd is too old to answer from.
@@ -35,6 +36,7 @@ class ClusterReader:
         self._spare_replica: CrowdReplica | None = None
         # Each partition's model, with the checksum of the stored state that it has loaded.
         self._models: dict[int, tuple[bytes, ModelHost]] = {}
+        self._outlooks: dict[int, tuple[bytes, OutlookModel]] = {}
         self._using_models = threading.Lock()
 
     def history(self, user: str) -> History | None:
@@ -55,12 +57,50 @@ class ClusterReader:
             forecast = Engine(self._job.settings, crowd, [model]).answer(user, history, at_ms)
         return encode(forecast) if forecast else None
 
+    def histories_with_models(
+        self, users: Sequence[str]
+    ) -> list[tuple[OutlookModel, dict[str, History]]]:
+        """Return the stored histories of some users by partition, with its model of outlooks."""
+        if len(users) == 1:  # This takes one trip to Redis instead of three.
+            found = self._find(users[0])
+            return [(self._outlook(found[0], found[2]), {users[0]: found[1]})] if found else []
+        parts = []
+        for number, owned in self._job.store.owned(users).items() if users else ():
+            stored, checksum = self._partition(number).histories_and_models_checksum(owned)
+            histories = {user: codec.decode_history(data) for user, data in stored.items()}
+            parts.append((self._outlook(number, checksum), histories))
+        return parts
+
+    def everyone(self) -> list[str]:
+        """Return every user who has a history."""
+        numbers = self._job.store.partitions()
+        return [user for n in numbers for user in self._partition(n).users_with_histories()]
+
+    def revisions(self) -> tuple[int, float]:
+        """Return the partitions' erasures in all, and the steps of their models of outlooks."""
+        erasures, steps = 0, 0.0
+        for number in self._job.store.partitions():
+            _, checksum = self._partition(number).histories_and_models_checksum([""])
+            erasures += self._partition(number).erasures()
+            steps += self._outlook(number, checksum).steps
+        return erasures, steps
+
+    def _outlook(self, number: int, checksum: bytes) -> OutlookModel:
+        """Return a partition's model of outlooks, which is replaced and so needs no lock."""
+        loaded, model = self._outlooks.get(number) or (None, None)
+        if model is None or loaded != checksum:
+            ModelHost(model := OutlookModel(), self._job.settings).load(
+                self._partition(number).model_states()
+            )
+            self._outlooks[number] = checksum, model
+        return model
+
     def _find(self, user: str) -> tuple[int, History, bytes] | None:
         """Return the user's partition, their history and the checksum of their model's state."""
         for number in self._candidates(user):
-            history, checksum = self._partition(number).history_and_models_checksum(user)
-            if history:
-                return number, codec.decode_history(history), checksum
+            stored, checksum = self._partition(number).histories_and_models_checksum([user])
+            if stored:
+                return number, codec.decode_history(stored[user]), checksum
         return None
 
     def _candidates(self, user: str) -> Iterator[int]:

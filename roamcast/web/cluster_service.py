@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from functools import partial
+from typing import IO, Any, get_args
 
 from aiokafka.errors import KafkaError
 
@@ -18,9 +19,11 @@ from roamcast.models.history.history import History
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.state.redis import connection
 from roamcast.state.store import digest
+from roamcast.stream import clock
 from roamcast.stream.admin import erasure
 from roamcast.stream.admin.export import export
 from roamcast.stream.engine.core import Engine
+from roamcast.stream.fleet.personal import Subject
 from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.messages.decoding import Decoded
@@ -33,8 +36,10 @@ from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.web.auth import Refusal
 from roamcast.web.broadcast import Broadcast, Stream
 from roamcast.web.cluster_reader import ClusterReader
+from roamcast.web.errors import Unavailable
+from roamcast.web.fleet_keeper import FleetKeeper
 from roamcast.web.rejections import Rejection
-from roamcast.web.service import MAPPED_USERS, Service, Unavailable
+from roamcast.web.service import MAPPED_USERS, Service
 
 PATIENCE_S = 10.0  # How long a request waits for Kafka.
 WATCHED_S = 600.0  # How long all workers' records are followed after someone last watched.
@@ -63,6 +68,7 @@ class ClusterService(Service):
         self._forgetting_ms = 0  # The last erasure that the map's caches have been cleared for.
         self._engine = Engine(job.settings, models=[])  # It reads histories, and learns nothing.
         self._reader = ClusterReader(job, cluster.partitions)
+        self.settings, self.keeper = job.settings, FleetKeeper(self)
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Send events to Kafka, and return no rejections, since a worker judges them later."""
@@ -96,6 +102,44 @@ class ClusterService(Service):
         history = await self._redis(lambda: self._reader.history(user))
         return history.latest_enroute if history else None
 
+    def now_ms(self) -> int:
+        """Return the time by the wall clock."""
+        return clock.now_ms()
+
+    async def subjects(self, users: Sequence[str]) -> list[Subject]:
+        """Return those of some users who have made a visit, each with their partition's model."""
+        found = await self._redis(lambda: self._reader.histories_with_models(users))
+        return [each for some in found for each in self._engine.subjects_with(*some)]
+
+    async def everyone(self) -> list[str]:
+        """Return every user who has a history, on any partition."""
+        return await self._redis(self._reader.everyone)
+
+    async def revisions(self) -> tuple[int, float]:
+        """Return the numbers of erasures and of the weights' steps, summed over the partitions."""
+        return await self._redis(self._reader.revisions)
+
+    async def report_changes(
+        self, changed: Callable[[Iterable[str]], None], started: asyncio.Event
+    ) -> None:
+        """Pass on the users about whom any worker publishes, which it does after each commit."""
+        waiting = set(get_args(Stream))
+
+        def note_started(topic: Stream) -> None:
+            waiting.remove(topic)
+            if not waiting:
+                started.set()
+
+        async def follow(topic: Stream) -> None:
+            batches = clients.keys_on(self._cluster, topic, partial(note_started, topic))
+            async with aclosing(batches):
+                async for users in batches:
+                    changed(users)
+
+        async with asyncio.TaskGroup() as tasks:
+            for topic in get_args(Stream):
+                tasks.create_task(follow(topic))
+
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
         history = await self._redis(lambda: self._reader.history(user))
@@ -114,6 +158,7 @@ class ClusterService(Service):
         """Erase the user, and return whether they were known."""
         self.broadcast.forget(user)
         known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
+        self.keeper.forget(user)
         return known
 
     async def backup(self) -> IO[bytes]:
@@ -155,6 +200,7 @@ class ClusterService(Service):
 
     async def close(self) -> None:
         """Stop following topics and close the Kafka sender, waiting a second for each."""
+        await self.keeper.close()
         if tasks := [watch.task for watch in self._watches.values() if watch.task]:
             for task in tasks:
                 task.cancel()

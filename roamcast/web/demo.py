@@ -19,6 +19,14 @@ TICK_S, TICK_MS = 0.5, 30 * SECOND_MS
 MORNING_MS, NIGHT_MS = 7 * HOUR_MS + 30 * MINUTE_MS, 23 * HOUR_MS
 
 
+class DemoService(EmbeddedService):
+    """A service whose present is that of the simulated city."""
+
+    def now_ms(self) -> int:
+        """Return the time of the latest event."""
+        return int(self._embedded.users.trackers.rows["time_ms"].max(initial=0))
+
+
 def take(service: EmbeddedService, rows: pl.DataFrame) -> Iterator[Output]:
     """Pass an event table to the service in batches, lazily yielding each batch's output."""
     now_ms = clock.now_ms()

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
@@ -19,13 +19,16 @@ from roamcast.stream import clock
 from roamcast.stream.engine import timers
 from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
+from roamcast.stream.fleet.personal import Subject
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast, Stream
+from roamcast.web.errors import Unavailable
+from roamcast.web.fleet_keeper import FleetKeeper
 from roamcast.web.rejections import LatestRejections, Rejection
-from roamcast.web.service import MAPPED_USERS, MODEL_FAILED, Service, Unavailable
+from roamcast.web.service import MAPPED_USERS, MODEL_FAILED, Service
 
 log = logging.getLogger("roamcast.serve")
 TICK_S = 1.0  # How often the service looks for timers that have run out.
@@ -47,6 +50,8 @@ class EmbeddedService(Service):
     """A `Service` that runs the engine in this process, and commits before it answers a post."""
 
     def __init__(self, embedded: EmbeddedEngine) -> None:
+        self.settings, self.keeper = embedded.settings, FleetKeeper(self)
+        self._changed: Callable[[Iterable[str]], None] | None = None
         self.monitor = Monitor()
         self.broadcast = Broadcast(self.monitor.scores)
         self._embedded, self._positions = embedded, PositionReader(embedded.store)
@@ -114,6 +119,35 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             return embedded.enroute(user)
 
+    def now_ms(self) -> int:
+        """Return the time by the wall clock."""
+        return clock.now_ms()
+
+    async def subjects(self, users: Sequence[str]) -> list[Subject]:
+        """Return those of some users who have made a visit."""
+        with self._state() as embedded:
+            return embedded.subjects(users)
+
+    async def everyone(self) -> list[str]:
+        """Return every user who has a history."""
+        with self._state() as embedded:
+            return embedded.store.users_with_histories()
+
+    async def revisions(self) -> tuple[int, float]:
+        """Return the numbers of erasures, and of the steps that the weights have learned."""
+        return self._embedded.store.erasures(), self._embedded.outlook_steps
+
+    async def report_changes(
+        self, changed: Callable[[Iterable[str]], None], started: asyncio.Event
+    ) -> None:
+        """Pass the users of each committed batch's records to `changed`, until cancelled."""
+        self._changed = changed
+        started.set()
+        try:
+            await asyncio.Future()
+        finally:
+            self._changed = None
+
     async def history(self, user: str) -> History | None:
         """Return the user's history, or None if they have none."""
         with self._state() as embedded:
@@ -138,6 +172,7 @@ class EmbeddedService(Service):
             self._commit(self._batch)
         self.broadcast.forget(user)
         self._rejections.forget(user)
+        self.keeper.forget(user)
         with self._state() as embedded:
             return embedded.forget(user, clock.now_ms())
 
@@ -165,6 +200,7 @@ class EmbeddedService(Service):
 
     async def close(self) -> None:
         """Close the SQLite file."""
+        await self.keeper.close()
         self._embedded.store.close()
 
     def _process(self, events: Events, is_trace: bool = False) -> tuple[Output, _Batch]:
@@ -190,6 +226,9 @@ class EmbeddedService(Service):
         for output, started_s in batch.outputs:
             self._report_model(output)
             verdicts = self.monitor.note(output.summary, output.forecasts, output.enroute)
+            if self._changed:
+                news = output.visits, output.forecasts, output.enroute, output.corrections
+                self._changed({record.user for some in news for record in some} | output.stale)
             self.broadcast.send("corrections", output.corrections)
             self.broadcast.send("enroute", output.enroute)
             self.broadcast.show(output.forecasts, verdicts)

@@ -6,7 +6,7 @@ These routes are not part of the public API.
 import asyncio
 import time
 from importlib.resources import files
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import orjson
@@ -14,12 +14,18 @@ from aiohttp import web
 
 from roamcast.models.history.purpose import profile
 from roamcast.models.tracking.tracker import TRACKER
-from roamcast.models.units import SECOND_MS
+from roamcast.models.units import HOUR_MS, SECOND_MS
+from roamcast.stream.engine.stays import remembered
+from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
+from roamcast.web.outlook_api import whole_number
 from roamcast.web.service import Service
 
 FRESH_S = 0.5  # How long one reply about everyone is reused, however many pages are open.
+DRAWN_AREAS, OFFERED_PLACES = 1000, 200  # The most areas drawn, and named places in the menu.
+# The strip of a user's day reaches this many hours back and ahead, and has this many stays at most.
+STRIP_BEHIND_H, STRIP_AHEAD_H, STRIP_STAYS = 6, 18, 40
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
 
 
@@ -67,6 +73,11 @@ class LiveMap:
         history, forecast = await service.history(user), await service.forecast(user)
         if not (history and history.n_visits and forecast):
             return json_reply(None)
+        now_ms, subjects = service.now_ms(), await service.subjects([user])
+        ahead = [subject.outlook(service.settings, now_ms, STRIP_AHEAD_H) for subject in subjects]
+        stays = remembered(user, history, service.settings)
+        start_ms = now_ms - STRIP_BEHIND_H * HOUR_MS
+        stays = [s for s in stays[-STRIP_STAYS:] if not s.until or to_epoch_ms(s.until) > start_ms]
         places = zip(history.spots, history.places.rows["visits"].tolist(), strict=True)
         return json_reply(
             {
@@ -77,14 +88,26 @@ class LiveMap:
                 "places": [(*spot, visits) for spot, visits in places],
                 "forecast": orjson.Fragment(forecast),
                 "enroute": orjson.Fragment(await service.enroute(user) or b"null"),
+                "stays": orjson.Fragment(encode(stays)),
+                "outlook": orjson.Fragment(encode(next(iter(ahead), None))),
                 "verdicts": [v._asdict() for v in service.broadcast.verdicts.get(user, ())],
             }
+        )
+
+    async def areas(self, request: web.Request) -> web.Response:
+        """Reply with the loads of the busiest areas `?within_min=`."""
+        within_min, fleet = (
+            whole_number(request, "within_min", 60),
+            await self._service.keeper.fleet(),
+        )
+        return json_reply(
+            encode(fleet.loads.busiest(self._service.now_ms(), within_min, DRAWN_AREAS))
         )
 
     async def _make_everyone(self) -> bytes:
         positions, summary = await self._service.positions(), self._service.monitor.summary
         trackers = np.concatenate([np.empty(0, TRACKER), *(some.trackers for some in positions)])
-        models = self._service.broadcast.scores.models
+        models, named = self._service.broadcast.scores.models, self._service.settings.places
         is_at_a_stay = trackers["staying"] | trackers["presumed"]
         everyone = {
             "users": list(chain.from_iterable(some.names for some in positions)),
@@ -107,6 +130,7 @@ class LiveMap:
                 }
                 for name, score in models.items()
             },
+            "places": list(islice(named.by_name, OFFERED_PLACES)) if named else [],
             "tiles": self._tiles,
         }
         return orjson.dumps(everyone, option=orjson.OPT_SERIALIZE_NUMPY)

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import prometheus_client
 from aiohttp import web
 
-from roamcast.models.errors import ModelError, RoamcastError
+from roamcast.models.errors import BadRequest, ModelError, RoamcastError
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web import auth, specs
@@ -20,9 +20,11 @@ from roamcast.web.access import PORT, SPARE_PORTS, Access
 from roamcast.web.api import Api, json_reply
 from roamcast.web.auth import Refusal, Right
 from roamcast.web.broadcast import Stream
+from roamcast.web.errors import Unavailable
 from roamcast.web.ingest import is_a_fix
 from roamcast.web.live_map import LiveMap
-from roamcast.web.service import MODEL_FAILED, Service, Unavailable
+from roamcast.web.outlook_api import OutlookApi
+from roamcast.web.service import MODEL_FAILED, Service
 
 type Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
@@ -57,6 +59,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
     ]
     if service:
         api, live_map = Api(service, access), LiveMap(service, access.tiles)
+        ahead = OutlookApi(service)
         post, page = guarded("post", api.post), guarded("none", live_map.file)
 
         async def root(request: web.Request) -> web.StreamResponse:
@@ -78,9 +81,15 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.get("/locations", post, allow_head=False),
             web.get("/users/{user:(?s:.+)}/forecast", guarded("read", api.forecast)),
             web.get("/users/{user:(?s:.+)}/enroute", guarded("read", api.enroute)),
+            web.get("/users/{user:(?s:.+)}/outlook", guarded("read", ahead.outlook)),
+            web.get("/users/{user:(?s:.+)}/eta", guarded("read", ahead.eta)),
             web.get("/users/{user:(?s:.+)}/stays", guarded("read", api.stays)),
             web.get("/users/{user:(?s:.+)}", guarded("read", api.export)),
             web.delete("/users/{user:(?s:.+)}", guarded("read", api.forget)),
+            web.get("/users", guarded("read", ahead.users)),
+            web.get("/places", guarded("read", ahead.places)),
+            web.get("/places/{place:(?s:.+)}/arrivals", guarded("read", ahead.arrivals)),
+            web.get("/areas", guarded("read", ahead.areas)),
             web.get("/rejections", guarded("read", api.rejections)),
             *(
                 web.get(f"/{name}", guarded("read", partial(api.listen, name)), allow_head=False)
@@ -90,6 +99,7 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.get("/asyncapi.json", guarded("none", spec)),
             web.get("/map/everyone", guarded("read", live_map.everyone)),
             web.get("/map/user", guarded("read", live_map.user)),
+            web.get("/map/areas", guarded("read", live_map.areas)),
             web.get("/map/{name}", page),
         ]
 
@@ -179,6 +189,8 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
         status, why = error.status, error.reason.lower()
     except web.RequestPayloadError, ConnectionError:
         status, why = 400, "the body could not be read"
+    except BadRequest as error:
+        status, why = 400, str(error)
     except ModelError as error:
         logging.getLogger("roamcast.web").error("%s", error)
         status, why = 503, MODEL_FAILED

@@ -9,6 +9,7 @@ from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web.broadcast import Broadcast, Stream
+from roamcast.web.fleet_keeper import FleetKeeper, FleetSource
 from roamcast.web.rejections import Rejection
 
 MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
@@ -16,11 +17,7 @@ MAPPED_USERS = 10_000  # Roughly the most users that the map shows.
 MODEL_FAILED = "the model failed: see the log"
 
 
-class Unavailable(Exception):
-    """Storage, Kafka or the model failed. Nothing was acknowledged, so trying again is safe."""
-
-
-class Service(Protocol):
+class Service(FleetSource, Protocol):
     """The operations that the HTTP API and the map need.
 
     `EmbeddedService` provides them for `serve`, and `ClusterService` for a worker. They raise
@@ -29,6 +26,7 @@ class Service(Protocol):
 
     monitor: Monitor
     broadcast: Broadcast
+    keeper: FleetKeeper
 
     async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
         """Take in events, and return once they are durable.

@@ -3,6 +3,7 @@
 Their schemas are generated from the message types, whose docstrings become the descriptions.
 """
 
+from collections.abc import Sequence
 from datetime import datetime
 from importlib.metadata import version
 from typing import Any, Literal
@@ -10,7 +11,17 @@ from typing import Any, Literal
 import msgspec
 
 from roamcast.models.tracking.loop import Reason
+from roamcast.stream.fleet.personal import HOURS, MAX_HOURS, WITHIN_MIN
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
+from roamcast.stream.messages.outlooks import (
+    AreaLoad,
+    AreaPage,
+    Arrivals,
+    Outlook,
+    PlacePage,
+    TimeToPlace,
+    UserPage,
+)
 from roamcast.stream.messages.schema import Correction, Enroute, Event, Forecast, Stay, Visit
 from roamcast.web.api import MAX_PAGE, PAGE
 from roamcast.web.rejections import LISTED, Rejection
@@ -42,7 +53,24 @@ class Failure(msgspec.Struct):
     error: str
 
 
-_TYPES = Event, Forecast, Enroute, Visit, Correction, StayPage, Receipt, Rejection, Failure
+_TYPES = (
+    Event,
+    Forecast,
+    Enroute,
+    Visit,
+    Correction,
+    StayPage,
+    Receipt,
+    Rejection,
+    Failure,
+    Outlook,
+    TimeToPlace,
+    UserPage,
+    PlacePage,
+    Arrivals,
+    AreaPage,
+)
+_LIMIT = f"The size of the page, from 1 to {MAX_PAGE:,}. The default is {PAGE}"
 _TEXT = {"type": "string"}
 
 
@@ -53,9 +81,9 @@ def _ref(name: str) -> dict[str, str]:
 _EVENTS = {"anyOf": [_ref("Event"), {"type": "array", "items": _ref("Event")}]}
 
 
-def _common(title: str) -> tuple[dict[str, str], dict[str, Any]]:
+def _common(title: str, types: Sequence[type]) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the `info` object and the schemas that both specifications start from."""
-    _, schemas = msgspec.json.schema_components(_TYPES, ref_template=_ref("{name}")["$ref"])
+    _, schemas = msgspec.json.schema_components(types, ref_template=_ref("{name}")["$ref"])
     return {"title": title, "version": version("roamcast")}, schemas
 
 
@@ -110,9 +138,37 @@ def _event_stream(records: str, schema: str) -> dict[str, Any]:
     return operation
 
 
+def _outlook_paths(user: list[dict[str, Any]]) -> dict[str, Any]:
+    """Describe the requests with a horizon. `user` holds the parameter of a user's paths."""
+    within = {"within_min": f"The time ahead in minutes. The default is {WITHIN_MIN}"}
+    paging = {"after": "The `next` of the page before", "limit": _LIMIT}
+    hours = {"hours": f"The time ahead, from 1 to {MAX_HOURS}. The default is {HOURS}"}
+    eta = _operation(
+        "Get when the user will next arrive at a place",
+        _ref("TimeToPlace"),
+        query={"place": "The id of one of the user's places, or `home`", **within},
+    )
+    eta["parameters"][0]["required"] = True
+    outlook = _operation(
+        "Get where the user will be at each half hour", _ref("Outlook"), query=hours
+    )
+    arrivals = _operation(
+        "Get who will arrive at the place", _ref("Arrivals"), query=within | paging
+    )
+    areas = "Get the load of each area, now and in 15, 30 or 60 minutes"
+    return {
+        "/users/{user}/outlook": {"parameters": user, "get": outlook},
+        "/users/{user}/eta": {"parameters": user, "get": eta},
+        "/users": {"get": _operation("List all users", _ref("UserPage"), query=paging)},
+        "/places": {"get": _operation("List the likely places", _ref("PlacePage"), query=paging)},
+        "/places/{place}/arrivals": {"parameters": [user[0] | {"name": "place"}], "get": arrivals},
+        "/areas": {"get": _operation(areas, _ref("AreaPage"), query=within | paging)},
+    }
+
+
 def openapi() -> dict[str, Any]:
     """Return the OpenAPI 3.1 document for the HTTP API."""
-    info, schemas = _common("roamcast")
+    info, schemas = _common("roamcast", _TYPES)
     user = [{"name": "user", "in": "path", "required": True, "schema": _TEXT}]
     receipt = {
         "anyOf": [
@@ -183,8 +239,7 @@ def openapi() -> dict[str, Any]:
                     _ref("StayPage"),
                     query={
                         "after": "List only the stays that began after this time",
-                        "limit": f"The size of the page, from 1 to {MAX_PAGE:,}. The default is "
-                        f"{PAGE}",
+                        "limit": _LIMIT,
                     },
                 ),
             },
@@ -195,6 +250,7 @@ def openapi() -> dict[str, Any]:
                 ),
                 "delete": _operation("Erase the user", _object(known={"type": "boolean"})),
             },
+            **_outlook_paths(user),
             "/rejections": {
                 "get": _operation(
                     f"Get the latest {LISTED:,} rejections, newest first. A worker answers 404, "
@@ -238,7 +294,9 @@ def openapi() -> dict[str, Any]:
 
 def asyncapi() -> dict[str, Any]:
     """Return the AsyncAPI 3.0 document for the Kafka topics."""
-    info, schemas = _common("roamcast's topics")
+    info, schemas = _common(
+        "roamcast's topics", (Event, Forecast, Enroute, Visit, Correction, AreaLoad)
+    )
     reasons = [reason.name.lower() for reason in Reason if reason]
     headers = _object(reason={"enum": reasons}, source=_TEXT)
     headers["properties"]["detail"] = _TEXT
@@ -248,9 +306,10 @@ def asyncapi() -> dict[str, Any]:
         "enroute": {"payload": _ref("Enroute")},
         "visits": {"payload": _ref("Visit")},
         "corrections": {"payload": _ref("Correction")},
+        "areas": {"payload": _ref("AreaLoad")},
         "rejected": {"contentType": "application/octet-stream", "headers": headers},
     }
-    key = {"kafka": {"key": {**_TEXT, "description": "The user's id"}}}
+    key = {"kafka": {"key": {**_TEXT, "description": "The id of the user, or of the area"}}}
     return {
         "asyncapi": "3.0.0",
         "info": info,
@@ -270,8 +329,5 @@ def asyncapi() -> dict[str, Any]:
             }
             for topic in messages
         },
-        "components": {"schemas": {k: v for k, v in schemas.items() if k not in _HTTP_ONLY}},
+        "components": {"schemas": schemas},
     }
-
-
-_HTTP_ONLY = "Stay", "StayPage", "Receipt", "Rejection", "Failure"

@@ -178,13 +178,13 @@ class PartitionStore:
         """Return what each model has learned across users, by the model's name."""
         return codec.decode_model_states(self._client.get(self._keys.weights))
 
-    def history_and_models_checksum(self, user: str) -> tuple[bytes | None, bytes]:
-        """Return a user's encoded history if any, and what changes whenever `model_states` does."""
+    def histories_and_models_checksum(self, users: Sequence[str]) -> tuple[dict[str, bytes], bytes]:
+        """Return the `histories` of one or more users, and what changes with `model_states`."""
         with self._client.pipeline(transaction=False) as read:
-            read.hget(self._keys.histories, user)
+            read.hmget(self._keys.histories, users)
             read.getrange(self._keys.weights, -CRC_BYTES, -1)
-            history, checksum = read.execute()
-        return history, checksum
+            values, checksum = read.execute()
+        return {user: data for user, data in zip(users, values, strict=True) if data}, checksum
 
     def users_with_histories(self) -> list[str]:
         """Return every user who has a history here, or in an HGARN partition, a user state."""

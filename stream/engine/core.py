@@ -6,9 +6,9 @@ the histories of the users whom `track` found to have changed.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import compress
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
+from roamcast.models.outlook.model import OutlookModel
 from roamcast.models.registry import host_for
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
@@ -30,6 +31,7 @@ from roamcast.stream.engine.enroute import enroute_record
 from roamcast.stream.engine.learner import Learner
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.recorder import Change, Recorder
+from roamcast.stream.fleet.personal import Subject
 from roamcast.stream.messages.encoding import encode
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Forecast, Stay, Trigger, Visit
@@ -60,6 +62,7 @@ class Engine:
         *,
         enroute: ModelHost | None = None,
         announces_enroute: bool = True,
+        outlook: ModelHost | None = None,
         batch_model: BatchModel | None = None,
         plan: QueryPlan | None = None,
         counts_of: Callable[[str], CrowdCounts] | None = None,
@@ -72,6 +75,7 @@ class Engine:
             models: Replaces the model that the settings name. With none, only visits come out.
             enroute: Forecasts on the way, as `enroute_host` returns it. By default none does.
             announces_enroute: If false, a forecast on the way is only kept in its user's history.
+            outlook: Learns to make outlooks, as `outlook_host` returns it. By default none does.
             batch_model: Forecasts too, for many visits at once. Its forecasts follow the others.
             plan: Replaces the one query that each model gets at an arrival or a departure.
             counts_of: Says where to note a user's additions to the crowd, if not in the output.
@@ -79,7 +83,7 @@ class Engine:
         self.users = Users()
         self.models = [host_for(settings)] if models is None else models
         self.crowd = Crowd() if crowd is None else crowd
-        self.enroute, self.batch_model = enroute, batch_model
+        self.enroute, self.outlook, self.batch_model = enroute, outlook, batch_model
         self.batch_states: dict[str, Any] = {}  # What the batch model keeps about each user.
         self._settings, self._counts_of = settings, counts_of
         self.announces_enroute = announces_enroute and enroute is not None
@@ -87,12 +91,13 @@ class Engine:
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
         cells, dwell_ms = settings.visits == "cells", round(settings.dwell_s * SECOND_MS)
-        self._rules = Rules(cells, float(settings.radius_m), dwell_ms, bool(enroute) and not cells)
+        waypoints = bool(enroute or outlook) and not cells
+        self._rules = Rules(cells, float(settings.radius_m), dwell_ms, waypoints)
 
     @property
-    def learners(self) -> list[ModelHost]:
-        """All the models that learn from each move, and whose states are therefore stored."""
-        return [*self.models, self.enroute] if self.enroute else list(self.models)
+    def hosts(self) -> list[ModelHost]:
+        """All the models whose states are stored."""
+        return [*self.models, *filter(None, (self.enroute, self.outlook))]
 
     def process(
         self, events: Events, sink: ForecastSink | None = None, *, is_trace: bool = False
@@ -149,6 +154,16 @@ class Engine:
         announcer = Announcer(self.crowd, None, Output())
         return announcer.answer(self.models[0], user, known, bool(history.presumed), at_ms)
 
+    def subjects(self, histories: Mapping[str, History]) -> list[Subject]:
+        """Return the users who have made a visit, ready to be asked for their outlooks."""
+        assert self.outlook
+        return self.subjects_with(cast(OutlookModel, self.outlook.model), histories)
+
+    def subjects_with(self, model: OutlookModel, histories: Mapping[str, History]) -> list[Subject]:
+        """Do as `subjects` does, but with a model that has learned elsewhere."""
+        known = zip(histories, map(self.as_known, histories.values()), strict=True)
+        return [Subject(user, history, model) for user, history in known if history.n_visits]
+
     def stays(self, user: str, history: History) -> list[Stay]:
         """Return the visits that a user's history remembers, oldest first. Nothing changes."""
         return stays.remembered(user, self.as_known(history), self._settings)
@@ -164,7 +179,8 @@ class Engine:
     def _apply(self, tracked: Tracked, announcer: Announcer) -> None:
         """Apply a batch's changes to the histories."""
         output, histories = announcer.output, self.users.histories
-        learner = Learner(self.crowd, self._counts_crowd, self.models, output, self.enroute)
+        taught = [*self.models, self.outlook] if self.outlook else self.models
+        learner = Learner(self.crowd, self._counts_crowd, taught, output, self.enroute)
         recorder, scored = Recorder(self._settings, self._rules, learner, announcer), 0
         waypoints = Counter(
             compress(tracked.movers, (tracked.changes["flags"] & WAYPOINT).tolist())

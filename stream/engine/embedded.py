@@ -1,11 +1,12 @@
 """The engine on SQLite, with no Kafka and no Redis, for `serve` and the Python API."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
+from roamcast.models.outlook.model import OutlookModel
 from roamcast.models.privacy import UserInCrowd, is_within_reach
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
@@ -13,13 +14,14 @@ from roamcast.state.removal import removal_of
 from roamcast.state.sqlite import SqliteStore
 from roamcast.state.store import digest, is_cancelled
 from roamcast.state.tracker_cache import idle_users
-from roamcast.state.users import Users
+from roamcast.state.users import UNKNOWN, Users
 from roamcast.stream.admin import erasure, export
 from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
+from roamcast.stream.fleet.personal import Subject, outlook_host
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_forecast, encode
 from roamcast.stream.messages.events import Events
@@ -59,6 +61,7 @@ class EmbeddedEngine:
             self._models,
             enroute=enroute_host(self.settings) if self._models else None,
             announces_enroute=self._announces_enroute,
+            outlook=outlook_host(self.settings) if self._models else None,
             batch_model=self.hgarn,
         )
         self._stateful = StatefulEngine(self.store, engine)
@@ -131,6 +134,22 @@ class EmbeddedEngine:
         """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
         history = self._stored_history(user)
         return history.latest_enroute if history else None
+
+    def subjects(self, users: Sequence[str]) -> list[Subject]:
+        """Return those of some users who have made a visit, ready to be asked for outlooks."""
+        return self._stateful.engine.subjects(self._stateful.peek(users))
+
+    def latest_event_ms(self, users: Sequence[str]) -> int:
+        """Return the time of the latest event of any of these users, or 0 if there is none."""
+        self._stateful.trackers.load(list(users))
+        slots = self.users.find(users)
+        return int(self.users.trackers.rows["time_ms"][slots[slots != UNKNOWN]].max(initial=0))
+
+    @property
+    def outlook_steps(self) -> float:
+        """How many steps the weights of outlooks have learned."""
+        host = self._stateful.engine.outlook
+        return cast(OutlookModel, host.model).steps if host else 0.0
 
     def export(self, user: str) -> dict[str, Any] | None:
         """Commit, and return all that is stored about a user, or None if nothing is."""

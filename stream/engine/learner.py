@@ -43,7 +43,8 @@ class Learner:
             self._teach(self._models, history, arrival)
         if history.is_on_the_way:
             self._teach(self._enroute, history, arrival)
-        history.end_trip(arrival.since_ms)  # The later waypoints were already at the place.
+        # Outlooks learn from the waypoints of the dwell, when the arrival was still in doubt.
+        history.end_trip(arrival.time_ms)
         self._add(history, arrival, error_m, category_key(arrival.category))
 
     def resume(self, history: History, step: Step) -> None:

@@ -46,7 +46,7 @@ class StatefulEngine:
         self.trackers = TrackerCache(stored, engine.users)
         self._histories = engine.users.histories
         self._model_states = stored.model_states()  # Those of other models are kept as they are.
-        for model in engine.learners:
+        for model in engine.hosts:
             model.load(self._model_states)
         self._slots: list[Array] = []
         self._movers: dict[str, None] = {}
@@ -78,9 +78,14 @@ class StatefulEngine:
         for user in users:
             if user in histories:
                 histories[user] = histories.pop(user)  # The last in the dict is evicted last.
-        stored = self._stored.histories([user for user in users if user not in histories])
-        histories.update((user, codec.decode_history(data)) for user, data in stored.items())
+        histories.update(self.peek(users))
         return histories
+
+    def peek(self, users: Sequence[str]) -> dict[str, History]:
+        """Return the histories of those users who have one, and leave the cache as it is."""
+        found = {user: self._histories[user] for user in users if user in self._histories}
+        stored = self._stored.histories([user for user in users if user not in found])
+        return found | {user: codec.decode_history(data) for user, data in stored.items()}
 
     def changes(self) -> Commit:
         """Return all that has changed since the last call, and trim the caches to their limits."""
@@ -122,7 +127,7 @@ class StatefulEngine:
     def learned(self) -> dict[str, ModelState]:
         """Return the states of the models that have learned since this was last called."""
         states: dict[str, ModelState] = {}
-        for model in self.engine.learners:
+        for model in self.engine.hosts:
             if model.has_learned:
                 states |= model.dump()
         return states

@@ -6,6 +6,7 @@ from roamcast.models.tracking.loop import screen
 from roamcast.models.units import DAY_MS
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
+from roamcast.stream.fleet.personal import HOME, outlook_host
 from roamcast.stream.messages.decoding import decode
 
 
@@ -22,4 +23,9 @@ def warm_up(settings: Settings) -> None:
     records.append(stay % (1, 2 * 86_400 + 2000, 2 * 86_400 + 3000, 1))
     events = decode(records, 3 * DAY_MS).events
     screen(events.columns)
-    Engine(settings, Crowd(), enroute=enroute_host(settings)).process(events)
+    engine = Engine(
+        settings, Crowd(), enroute=enroute_host(settings), outlook=outlook_host(settings)
+    )
+    engine.process(events)
+    for subject in engine.subjects(engine.users.histories):
+        subject.time_to(settings, 3 * DAY_MS, HOME)

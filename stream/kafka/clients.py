@@ -97,6 +97,20 @@ async def subscribe(
                 yield _handing_over(fresh, handled, dict(reader.offsets))
 
 
+async def keys_on(
+    cluster: Cluster, topic: Topic, started: Callable[[], object]
+) -> AsyncGenerator[set[str]]:
+    """Yield the keys of a topic's new records as they arrive. `started` is as for `subscribe`."""
+    async with _reading(cluster, topic) as reader:
+        reader.seek(await reader.ends())
+        started()
+        while True:
+            runs = (await reader.fetch()).values()
+            yield {
+                record.key.decode(errors="replace") for run in runs for record in run if record.key
+            }
+
+
 async def all_records(cluster: Cluster, topic: Topic) -> AsyncGenerator[tuple[int, list[Any]]]:
     """Yield all that a topic holds, as pairs of a partition's number and some of its records.
 

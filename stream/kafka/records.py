@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 import msgspec
 
-Topic = Literal["locations", "predictions", "enroute", "visits", "corrections", "rejected"]
+Topic = Literal["locations", "predictions", "enroute", "visits", "corrections", "areas", "rejected"]
 
 # These are the headers of the records that roamcast itself puts on the locations topic.
 

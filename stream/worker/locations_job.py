@@ -13,6 +13,7 @@ from roamcast.stream.clock import SYSTEM_CLOCK, Clock
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.warmup import warm_up
+from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.markers import markers_in
 from roamcast.stream.kafka.records import KafkaRecord
@@ -56,6 +57,10 @@ class LocationsJob(Job):
         self._reading_ms: dict[int, int] = {}
         warm_up(settings)
 
+    def has_claimed(self, number: int) -> bool:
+        """Tell whether this worker has claimed a partition."""
+        return number in self._partitions
+
     def check(self, has_run: bool) -> None:
         """Raise if the stored state is lost or does not suit the settings. Mark a new namespace."""
         self.store.check(self.settings, has_run)
@@ -66,7 +71,8 @@ class LocationsJob(Job):
         self._partitions.clear()
         replica = self.replica = CrowdReplica(self.store)
         for n in numbers:
-            engine = Engine(self.settings, replica.crowd, enroute=enroute_host(self.settings))
+            enroute, outlook = enroute_host(self.settings), outlook_host(self.settings)
+            engine = Engine(self.settings, replica.crowd, enroute=enroute, outlook=outlook)
             self._partitions[n] = Partition(
                 n, self.store, engine, len(numbers), self._cached_users, self.clock
             )

@@ -75,7 +75,7 @@ def publish(monkeypatch):
     """A function that has the engine publish `instead(forecast)` in place of each forecast."""
 
     def install(instead):
-        def run(engine, events, sink):
+        def run(engine, events, sink, pauses):
             return run_engine(engine, events, sink=lambda f: [sink(g) for g in instead(f)])
 
         monkeypatch.setattr(runner, "run_engine", run)

@@ -8,6 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.support.browser import chromium
 from tests.support.helpers import errand, event, roamcast
 from tests.support.servers import serving
+from tests.support.vans import at_s, depot_file, ending_now, rounds, until
 
 MARKUP = '<img src=x onerror="console.error(1)">/é'
 expect.set_options(timeout=30_000)
@@ -69,6 +70,29 @@ def test_a_moving_users_distances_and_arrival_times_change_as_they_go(page, tmp_
         http.post(trips[146:170])
         expect(page.locator("#leave-range")).to_contain_text("expected to leave")
         assert not page.errors
+
+
+def test_the_list_a_users_day_a_places_arrivals_and_the_load(page, tmp_path):
+    events = ending_now(until(rounds(vans=11, days=4), at_s(3, 16.8)))
+    with serving(tmp_path, "--places", depot_file(tmp_path)) as http:
+        http.post([{**e, "user": e["user"].replace("van-9", "z" + MARKUP)} for e in events])
+        page.goto(http.url)
+        expect(page.locator("#everyone li")).to_have_count(10)
+        page.click("#later")
+        page.locator("#everyone").get_by_text("z" + MARKUP).click()
+        expect(page.locator("#strip .slot")).to_have_count(36)
+        expect(page.locator("#strip-key")).to_contain_text("depot")
+
+        page.select_option("#place", "depot")
+        expect(page.locator("#coming li")).to_have_count(10)
+        expect(page.locator("#expected")).to_contain_text("0 there now")
+        page.check("#load")
+        expect(page.locator("path.load")).not_to_have_count(0)
+        page.fill("#horizon", "0")  # All are on the road now.
+        expect(page.locator("path.load")).to_have_count(0)
+        page.set_viewport_size({"width": 360, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert not page.errors and not page.locator("img[src=x]").count()
 
 
 def test_the_demo_goes_on_live(page, tmp_path):

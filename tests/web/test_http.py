@@ -28,7 +28,7 @@ from roamcast.stream.messages.decoding import decode_objects
 from roamcast.stream.monitoring import monitor
 from roamcast.stream.monitoring.accuracy import Scores
 from roamcast.web.embedded_service import EmbeddedService
-from roamcast.web.service import Unavailable
+from roamcast.web.errors import Unavailable
 from tests.support import brokers, servers, writers
 from tests.support.helpers import START_S, errand, event, roamcast, run, stay
 from tests.support.samples import FEEDS, FIXES
@@ -251,11 +251,14 @@ def test_the_specifications_describe_the_real_messages(server):
     openapi, asyncapi = server.get("/openapi.json"), server.get("/asyncapi.json")
     openapi_spec_validator.validate(openapi)
     assert len(AsyncAPI3.model_validate(asyncapi).operations.root) == len(TOPICS)
+    numbers = iter(range(100))
     for path, operations in openapi["paths"].items():
         for method in (method for method in operations if method != "parameters"):
-            server.post(errand(0, 8000, user="spec"))
-            body = [event(0, user="spec"), 5] if method == "post" else None
-            with server.open(method.upper(), path.format(user="spec"), body) as reply:
+            server.post(errand(0, 8000, user=(user := f"spec-{next(numbers)}")))
+            body = [event(0, user=user), 5] if method == "post" else None
+            place = server.get(f"/users/{user}/forecast")["at"]["place"]
+            asked = path.format(user=user, place=place) + f"?place={place}" * ("/eta" in path)
+            with server.open(method.upper(), asked, body) as reply:
                 kind = reply.headers.get_content_type()
                 schema = operations[method]["responses"][str(reply.status)]["content"][kind][
                     "schema"

@@ -1,29 +1,34 @@
 // The map page. Each second it fetches everyone's position, and the picked user's details.
 
 import { Crowd } from "./crowd.js";
-import { $, count, element, percent, say } from "./text.js";
+import { Fleet } from "./fleet.js";
+import { $, byTheMinute, count, element, percent, say } from "./text.js";
 import { east, showUser } from "./user.js";
 
 const POLL_MS = 1000;
 const RATE_POLLS = 5; // How many polls the rate of events is averaged over.
+const LISTED_UNASKED = 1000; // With more users than this, their list starts closed, since it takes work.
 
 const map = L.map("map", { zoomAnimation: false, zoomSnap: 0.25, maxZoom: 19 }).setView([20, 0], 2);
 map.attributionControl.setPrefix("Leaflet");
 L.control.scale({ imperial: false }).addTo(map);
 const crowd = new Crowd(map);
 const layer = L.layerGroup().addTo(map);
+const fleet = new Fleet(map, ask, pick);
 const polls = [];
 let tiles, shown, framed;
 
 class Refused extends Error {}
+class Busy extends Error {}
 
-// Fetch JSON from the server. Throws Refused if the server denies access.
+// Fetch JSON from the server, or null if it has no such thing. Throws Refused if it denies access.
 async function ask(path) {
   const token = sessionStorage.getItem("token");
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   const reply = await fetch(path, { headers, signal: AbortSignal.timeout(15_000) });
   if (reply.ok) return reply.json();
-  throw new ([401, 403].includes(reply.status) ? Refused : Error)((await reply.json()).error);
+  if (reply.status === 404) return null;
+  throw new ([401, 403].includes(reply.status) ? Refused : Busy)((await reply.json()).error);
 }
 
 async function poll() {
@@ -31,10 +36,11 @@ async function poll() {
     if (!document.hidden) {
       showEveryone(await ask("map/everyone"));
       await refreshUser();
+      await fleet.refresh();
     }
   } catch (error) {
     if (error instanceof Refused) return logIn(error.message);
-    say("status", "no connection; trying again");
+    say("status", `${error instanceof Busy ? error.message : "no connection"}; trying again`);
     $("status").className = "lost";
   }
   setTimeout(poll, POLL_MS);
@@ -49,7 +55,11 @@ function logIn(why) {
 
 function showEveryone(everyone) {
   const { users, lat, lon, latest_ms, events, clock_ms, models, rejections } = everyone;
-  if (users.length && !crowd.users.size) frame(most(lat, lon));
+  if (users.length && !crowd.users.size) {
+    frame(most(lat, lon));
+    $("fleet").open = users.length <= LISTED_UNASKED;
+  }
+  fleet.offer(everyone.places);
   crowd.update(everyone);
   tiles ??= L.tileLayer(everyone.tiles, { maxZoom: 19, referrerPolicy: "origin", attribution: credit(everyone.tiles) });
   say("tile-host", `from ${everyone.tiles.split("/")[2]}`);
@@ -103,8 +113,8 @@ async function refreshUser() {
   const now = crowd.users.get(id);
   // On the way, distances are from the latest position, so they change with it.
   const latest = user?.enroute && now ? { lat: now.lat, lon: now.lon } : null;
-  if (id !== crowd.picked || shown === (shown = JSON.stringify([user, latest]))) return;
-  const bounds = showUser(user, latest, layer) ?? L.latLngBounds([]);
+  if (id !== crowd.picked || shown === (shown = JSON.stringify([user, latest], byTheMinute))) return;
+  const bounds = showUser(user, latest, layer, (place) => fleet.pickPlace(place)) ?? L.latLngBounds([]);
   if (now) bounds.extend([now.lat, bounds.isValid() ? bounds.getWest() + east(bounds.getWest(), now.lon) : now.lon]);
   else if (!user) say("now", "There is no such user.");
   if (!framed && bounds.isValid()) frame(bounds);

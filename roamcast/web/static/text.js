@@ -16,3 +16,13 @@ export function element(tag, className, ...children) {
 export const count = (n) => Math.round(n).toLocaleString("en");
 
 export const percent = (p) => (p > 0 && p < 0.005 ? "<1%" : p >= 0.995 && p < 1 ? ">99%" : `${Math.round(100 * p)}%`);
+
+// Return a button that looks like a link.
+export const link = (text, onclick) => Object.assign(element("button", "link", text), { type: "button", onclick });
+
+// With this replacer, two replies have the same JSON unless they differ by more than seconds of the
+// clock. Redrawing them anyway would close tooltips and lose clicks.
+export function byTheMinute(key, value) {
+  if (key === "time") return value.slice(0, 16);
+  return key === "id" && this.area ? null : value;
+}

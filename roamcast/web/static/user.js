@@ -1,16 +1,18 @@
 // Shows the picked user's places and forecast, on the map and in the side panel.
 
 import { colour } from "./crowd.js";
-import { $, count, element, percent, say } from "./text.js";
+import { showDay } from "./day.js";
+import { $, count, element, link, percent, say } from "./text.js";
 
 const M_PER_DEGREE = 111_195;
 const LISTED = 5; // How many of the forecast's places the side panel lists.
+const CELL = /^cell-\d+-\d+$/;
 const COMPASS = ["N", "NE", "E", "SE", "S", "SW", "W", "NW"];
 
 // Show a user, and return bounds around where they are, their likeliest next places and their zone.
 // Returns nothing if `user` is null, which means that they have made no visit. `latest` is their
-// latest position, if that is known.
-export function showUser(user, latest, layer) {
+// latest position, if that is known. `pickPlace` is called with a place that is clicked.
+export function showUser(user, latest, layer, pickPlace) {
   layer.clearLayers();
   $("forecast").hidden = !user;
   say("profile", user?.profile ?? "");
@@ -22,15 +24,19 @@ export function showUser(user, latest, layer) {
   // A cell's id means nothing to a reader, so cells are numbered by how often they are visited.
   const usual = user.places.toSorted((a, b) => b[3] - a[3]).map(([name]) => name);
   const label = (name) => {
-    if (!/^cell-\d+-\d+$/.test(name)) return name;
+    if (!CELL.test(name)) return name;
     return usual.includes(name) ? `Place ${usual.indexOf(name) + 1}` : "A new place";
   };
-  describe(user, next, from, label);
+  describe(user, next, from, label, pickPlace);
+  showDay(user, label);
   return draw(user, next, from, label, layer);
 }
 
-function describe({ forecast, enroute, visits, explorations, verdicts, utc_offset_min }, next, from, label) {
-  const { at, leave, trigger } = forecast;
+function describe({ forecast, enroute, visits, explorations, verdicts, utc_offset_min, outlook }, next, from, label, pickPlace) {
+  const { at, trigger } = forecast;
+  // Once the earliest time of leaving has passed, the outlook gives new ones.
+  const isOutstayed = forecast.leave && outlook?.leave?.p90 && Date.parse(forecast.leave.p10) < Date.parse(outlook.time);
+  const { leave } = isOutstayed ? outlook : forecast;
   const { zone, p_explore } = next;
   const local = (time) => new Date(Date.parse(time) + utc_offset_min * 60_000);
   const clock = (time) => {
@@ -61,7 +67,7 @@ function describe({ forecast, enroute, visits, explorations, verdicts, utc_offse
       const bar = element("i", "");
       bar.style.width = `${100 * place.p}%`;
       const journey = `${way(from, place)}${place.eta ? ` · ${hour(place.eta.p50)}` : ""}`;
-      const parts = [element("span", "", label(place.place)), element("span", "quiet", journey)];
+      const parts = [element("span", "", link(label(place.place), () => pickPlace(place.place))), element("span", "quiet", journey)];
       const item = element("li", place.new ? "explore" : "return", ...parts, element("b", "", percent(place.p)), bar);
       return Object.assign(item, { title: place.place });
     }),
@@ -86,11 +92,9 @@ function draw({ places }, { zone, places: next }, at, label, layer) {
   const bounds = L.latLngBounds([spot(at.lat, at.lon)]);
   const add = (shape) => L.setOptions(shape, { interactive: false }) && shape.addTo(layer);
   if (zone) {
-    const north = zone.side_m / 2 / M_PER_DEGREE;
-    const half = north / Math.cos((zone.lat * Math.PI) / 180);
-    const square = [spot(zone.lat - north, zone.lon - half), spot(zone.lat + north, zone.lon + half)];
-    add(L.rectangle(square, { color: colour("explore"), weight: 1.5, dashArray: "6 5", fillOpacity: 0.08 }));
-    bounds.extend(square);
+    const corners = square(zone).map((corner) => spot(...corner));
+    add(L.rectangle(corners, { color: colour("explore"), weight: 1.5, dashArray: "6 5", fillOpacity: 0.08 }));
+    bounds.extend(corners);
   }
   for (const [, lat, lon] of places) {
     add(L.circleMarker(spot(lat, lon), { radius: 3.5, color: colour("return"), weight: 1.2, fillColor: "#fff", fillOpacity: 1 }));
@@ -106,6 +110,16 @@ function draw({ places }, { zone, places: next }, at, label, layer) {
   });
   return bounds;
 }
+
+// Return the south-west and north-east corners of a zone.
+export function square({ lat, lon, side_m }) {
+  const north = side_m / 2 / M_PER_DEGREE;
+  const half = north / Math.cos((lat * Math.PI) / 180);
+  return [[lat - north, lon - half], [lat + north, lon + half]];
+}
+
+// Return a short name for a place that means the same for every user. A cell is named by its last digits.
+export const placeName = (place) => (CELL.test(place) ? `spot ${place.match(/\d{1,3}(?=-|$)/g).join("-")}` : place);
 
 // Describe the distance and direction between two points, such as "1.2 km NE".
 function way(from, to) {
