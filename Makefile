@@ -30,6 +30,7 @@ bench: .venv/.dev .venv/.bench redis kafka chromium
 	$(BIN)/python -m benchmarks.files $(ROAMCAST_GEOLIFE)
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.web
+	$(BIN)/python -m benchmarks.fleet
 	$(BIN)/python -m benchmarks.map
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scale

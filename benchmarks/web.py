@@ -51,7 +51,7 @@ def empty_server(folder, port):
         return web.Response(body=b"{}")
 
     app = web.Application()
-    app.add_routes([web.post("/locations", post), web.get("/users/{user}/forecast", get)])
+    app.add_routes([web.post("/locations", post), web.get("/{path:.*}", get)])
     loop = uvloop.new_event_loop()
     web.run_app(app, host="127.0.0.1", port=port, access_log=None, print=None, loop=loop)
 

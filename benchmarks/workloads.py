@@ -20,6 +20,7 @@ from roamcast.state.redis.namespace import RedisNamespace
 from roamcast.state.store import Commit
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
+from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of, sender
 from roamcast.traces import table
@@ -74,11 +75,12 @@ def publish(rows: pl.DataFrame, kafka: str, namespace: str) -> None:
 
 
 def _learned(rows: pl.DataFrame) -> Commit:
-    engine = Engine(Settings(), Crowd(), enroute=enroute_host(Settings()), plan=lambda *_: ())
+    enroute, outlook = enroute_host(Settings()), outlook_host(Settings())
+    engine = Engine(Settings(), Crowd(), enroute=enroute, outlook=outlook, plan=lambda *_: ())
     commit = Commit(next_offset=0)
     for output in run_engine(engine, rows):
         commit.crowd_counts.add(output.crowd_counts)
-    users, commit.model_states = engine.users, engine.models[0].dump()
+    users, commit.model_states = engine.users, engine.models[0].dump() | outlook.dump()
     commit.checkpoint = codec.encode_each_tracker(users, users.find(users.names))
     commit.histories = {user: codec.encode_history(h) for user, h in users.histories.items()}
     return commit

@@ -60,6 +60,7 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     route: bytearray
     enroute: bytes
     model_states: dict[str, ModelState]
+    seen_ms: int
 
 
 _decode_history = msgspec.msgpack.Decoder(_History | bytes).decode
@@ -104,6 +105,7 @@ def encode_history(history: History) -> bytes:
             _packed(history.route.rows),
             history.enroute,
             history.model_states,
+            history.seen_ms,
         )
     )
     return add_crc(data) if len(data) < COMPRESSED_FROM_BYTES else _encode(zlib.compress(data, 1))
@@ -138,6 +140,7 @@ def decode_history(data: bytes) -> History:
         Route(np.frombuffer(stored.route, ROUTE_POINT)),
         stored.enroute,
         stored.model_states,
+        stored.seen_ms,
     )
 
 

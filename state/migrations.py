@@ -105,7 +105,7 @@ def _history_1_to_2(data: bytes) -> bytes:
     )
     ended = visits[-1:][visits["stay_s"][-1:] >= 0]
     departed_ms = int((ended["since_ms"] + 1000 * ended["stay_s"].astype(int)).sum())
-    added: tuple[Any, ...] = None, None, departed_ms, False, late, 0, b"", b"", {}
+    added: tuple[Any, ...] = None, None, departed_ms, False, late, 0, b"", b"", {}, 0
     return _pack((*history[:4], [], *history[5:-1], *added))
 
 

@@ -16,7 +16,8 @@ from roamcast.models.history.route import ROUTE_POINT, Route
 from roamcast.models.history.transitions import TRANSITION, recount
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array, Table
-from roamcast.models.units import SECOND_MS
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
+from roamcast.models.units import DAY_MS, SECOND_MS
 
 KEPT_VISITS = 512  # The number of latest visits that a history always keeps.
 SPARE_VISITS = 32  # Old visits are dropped this many at a time, so that the table is seldom copied.
@@ -27,6 +28,8 @@ MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take 
 NO_ROOM_DROPPED = 40_000
 MAX_TRANSITIONS = 768
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
+# A stay is given up once no fix has been noted for this long. One a day is, while any come.
+GIVEN_UP_MS = MAX_SILENCE_MS + DAY_MS
 
 # A place's id, latitude and longitude. A named tuple would take several times as long to make.
 type PlainSpot = tuple[str, float, float]
@@ -86,6 +89,7 @@ class History:
     enroute: bytes = b""  # The JSON of the forecast at the latest waypoint, while its trip lasts.
     # The state that each model keeps for this user, by the model's name.
     model_states: dict[str, ModelState] = field(default_factory=dict)
+    seen_ms: int = 0  # The time of a fix during a stay, of which about one a day is noted.
 
     # These fields are derived from the tables, and are kept because they are quicker to read.
     rows: dict[str, int] = field(init=False)  # The row of each place, by its id.
@@ -120,6 +124,14 @@ class History:
     def is_on_the_way(self) -> bool:
         """Whether a trip from the latest visit has had a waypoint."""
         return 0 < self.trip_start_ms <= self.route.latest()[0]
+
+    def lost_since_ms(self, now_ms: int) -> int:
+        """Return about when the user was last heard of, if that is too long ago for their stay.
+
+        Otherwise this returns 0.
+        """
+        heard_ms = max(self.known_ms, self.seen_ms, self.route.latest()[0])
+        return heard_ms * (self.is_staying and now_ms - heard_ms > GIVEN_UP_MS)
 
     @property
     def latest_enroute(self) -> bytes | None:

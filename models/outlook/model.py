@@ -10,11 +10,12 @@ from roamcast.models.adaptive.shared import SharedNetworks
 from roamcast.models.context import Context, packed_tables
 from roamcast.models.geo.grid import CELL_PREFIX
 from roamcast.models.history.arrival import Arrival
-from roamcast.models.history.history import History
+from roamcast.models.history.history import GIVEN_UP_MS, History
 from roamcast.models.jit import jit
 from roamcast.models.outlook import inference
 from roamcast.models.outlook.hazards import EDGES_MIN, SPANS, span_of
 from roamcast.models.tables import Array
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.units import MINUTE_MS, SECOND_MS
 
 FURTHEST_MIN = int(EDGES_MIN[-1])
@@ -59,6 +60,9 @@ class OutlookModel(SharedNetworks):
         self, history: History, now_ms: int, ahead_min: Sequence[float] = (), wanted: int = -1
     ) -> Prospects:
         """Make an outlook from a history that holds a visit, and nothing after now."""
+        if lost_ms := history.lost_since_ms(now_ms):
+            history = history.copy()
+            history.depart(lost_ms)
         tables, times = _tables(history), np.array(ahead_min, float)
         return Prospects(*inference.predict(self.weights, *tables, now_ms, times, wanted))
 
@@ -72,16 +76,22 @@ class OutlookModel(SharedNetworks):
         seed = history.places.rows["key"].item(0) % 1000
         for spans, every_min in LEARNED:
             start_min, end_min = map(EDGES_MIN.item, spans)
-            known_ms = (
-                history.since_ms - end_min * MINUTE_MS,
-                arrival.since_ms - end_min * MINUTE_MS,
-            )
-            for asked_ms in _moments(*known_ms, every_min * MINUTE_MS, share, seed).tolist():
-                shares = np.arange(LEARNED_TIMES) + asked_ms // SECOND_MS * GOLDEN_RATIO % 1
-                # Near times are asked for most, so they are learned most.
-                ahead_min = start_min + (end_min - start_min) * (shares / LEARNED_TIMES) ** 1.5
-                tables = _tables(history)
-                inference.learn(self.weights, self.whitening, *tables, asked_ms, spans, ahead_min)
+            for asked in _settled(history, arrival, end_min * MINUTE_MS):
+                for asked_ms in _moments(*asked, every_min * MINUTE_MS, share, seed).tolist():
+                    shares = np.arange(LEARNED_TIMES) + asked_ms // SECOND_MS * GOLDEN_RATIO % 1
+                    # Near times are asked for most, so they are learned most.
+                    ahead_min = start_min + (end_min - start_min) * (shares / LEARNED_TIMES) ** 1.5
+                    moment = *_tables(history), asked_ms, spans, ahead_min
+                    inference.learn(self.weights, self.whitening, *moment)
+
+
+def _settled(history: History, arrival: Arrival, horizon_ms: int) -> list[tuple[int, int]]:
+    """Return the ranges of moments whose outcome over a horizon is known with an arrival."""
+    start_ms, end_ms = history.since_ms - horizon_ms, arrival.since_ms - horizon_ms
+    if not 0 < history.left_ms < arrival.since_ms - MAX_SILENCE_MS:
+        return [(start_ms, end_ms)]
+    # Nobody knows where the user was in so long a silence, until their stay had been given up.
+    return [(start_ms, history.left_ms - horizon_ms), (history.left_ms + GIVEN_UP_MS, end_ms)]
 
 
 def _tables(history: History) -> tuple[Array, Array, Array, Array]:

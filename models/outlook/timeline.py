@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from roamcast.models.history.history import GIVEN_UP_MS
 from roamcast.models.jit import jit_inline, jit_inner
 from roamcast.models.tables import Array, Row
 from roamcast.models.tracking.stays import LEAVE_MS
@@ -106,8 +107,10 @@ def as_known_at(visits: Array, route: Array, time_ms: int) -> tuple[Array, Array
         seen_ms = route[first].time_ms if first < n_points else time_ms
         stay_s = max(seen_ms - LEAVE_MS - last.since_ms, 0) // SECOND_MS
         has_left = 0 <= last.stay_s <= stay_s + LEAVE_MS // SECOND_MS
+        is_given_up = stay_s - last.stay_s > GIVEN_UP_MS // SECOND_MS
         if first < n_points:
             last.stay_s = last.stay_s if has_left else stay_s
-        elif n_points or not has_left:  # Without any waypoint, those of that time may be gone.
+        # If there is no waypoint at all, those of that time may have been dropped.
+        elif not has_left or (n_points and not is_given_up):
             last.stay_s = -1
     return known, route[:n_points]

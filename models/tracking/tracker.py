@@ -71,6 +71,7 @@ SHARED = 1024  # Two devices seem to share the user's id.
 TIMED = 2048  # A timer caused the change, and no event has a part in it.
 JUMPED = 4096  # The first fix of the stay was far from where the user had just been.
 WAYPOINT = 8192  # The event is a waypoint of a trip, at which a forecast is due.
+SEEN = 16384  # The user is still at their stay, which has lasted another day.
 CHANGE = np.dtype(
     [
         ("event", "i8"),  # The index of the event in its batch.

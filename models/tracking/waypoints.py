@@ -1,13 +1,14 @@
 """Decides which fixes of a trip are waypoints. Each waypoint causes a forecast on the way.
 
-All other fixes of a trip touch only the tracker, as those of a stay do.
+All other fixes of a trip touch only the tracker, as those of a stay do. Only one fix a day of a
+long stay reaches the history, so that an outlook can tell it from a device that has gone for good.
 """
 
 from roamcast.models.jit import jit_inline
 from roamcast.models.tables import Row
 from roamcast.models.tracking import stays
-from roamcast.models.tracking.tracker import WAYPOINT, Fix
-from roamcast.models.units import MINUTE_MS, SECOND_MS
+from roamcast.models.tracking.tracker import SEEN, WAYPOINT, Fix
+from roamcast.models.units import DAY_MS, MINUTE_MS, SECOND_MS
 
 LEAST_GAP_MS = MINUTE_MS
 # Until the user is this far from the last waypoint, the answer has hardly changed.
@@ -29,6 +30,9 @@ def follow_trip(
     last = tracker.waypoint
     if stays.is_at_a_stay(tracker):
         tracker.is_on_trip, last.time_ms = False, 0
+        days = (fix.time_ms - tracker.here.since_ms) // DAY_MS
+        if days > max((tracker.time_ms - tracker.here.since_ms) // DAY_MS, 0):
+            change.flags |= SEEN
     elif is_visit or is_rewound or was_at_a_stay or _is_due(tracker, fix):
         last.time_ms, last.lat, last.lon = fix.time_ms, fix.lat, fix.lon
         tracker.is_on_trip = not is_visit

@@ -14,6 +14,7 @@ from roamcast.evaluation.loads import AreaLoads
 from roamcast.evaluation.metrics import Figures, Sample
 from roamcast.evaluation.protocol import Trial
 from roamcast.evaluation.whereabouts import Whereabouts, with_ends
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.units import HOUR_MS, MINUTE_MS
 from roamcast.replay import Pauses
 from roamcast.stream.engine.core import Engine
@@ -56,16 +57,13 @@ class Outlooks:
         self._fleet_ms = range(*(thirds_ms[1:3] if trial.early else thirds_ms[2:]))
         self._loads = AreaLoads(visits, self._settings, self._fleet_ms.start)
         self._places = self._scored_places(visits.filter(pl.col("time") < self._fleet_ms.start))
-        # Nothing is known of a user after their last visit, so they are not asked about then.
-        self._until_ms = {user: int(own.left_ms[-1]) for user, own in self._whereabouts.items()}
         self._outlooks: defaultdict[str, list[tuple[object, ...]]] = defaultdict(list)
         self._arrivals: defaultdict[tuple[str, str], list[tuple[object, ...]]] = defaultdict(list)
 
-        start_ms, end_ms = self._fleet_ms.start, self._fleet_ms.stop
-        asked_ms = sum(
-            len(range(max(own.since_ms[0], start_ms), min(own.left_ms[-1], end_ms)))
-            for own in self._whereabouts.values()
-        )
+        gap_ms = pl.col("time").shift(-1).over("user") - pl.col("left")
+        known_ms = pl.col("left") - pl.col("time") + gap_ms * (gap_ms <= MAX_SILENCE_MS)
+        is_asked = pl.col("time").is_between(self._fleet_ms.start, self._fleet_ms.stop)
+        asked_ms = visits.select(known_ms.filter(is_asked).sum()).item()
         needed_ms = max((times_ms[-1] - times_ms[0]) / MAX_PAUSES, asked_ms / MAX_ANSWERS)
         slots = math.ceil(needed_ms / SLOT_MS) or 1
         while math.gcd(slots, 42) > 1:  # The pauses then come round to every half hour of the week.
@@ -93,10 +91,9 @@ class Outlooks:
         return self._places if self._arrivals else []
 
     def _ask(self, engine: Engine, now_ms: int) -> None:
-        histories = engine.users.histories.items()
-        subjects = engine.subjects(
-            {u: h for u, h in histories if now_ms < self._until_ms.get(u, 0)}
-        )
+        histories = engine.users.histories
+        users = (user for user, own in self._whereabouts.items() if own.is_known_at(now_ms))
+        subjects = engine.subjects({user: histories[user] for user in users if user in histories})
         if now_ms % OUTLOOK_EVERY_MS < self._period_ms:
             for subject in subjects:
                 self._ask_outlook(subject, now_ms)
@@ -112,8 +109,13 @@ class Outlooks:
 
     def _ask_outlook(self, subject: Subject, now_ms: int) -> None:
         scored_ms = self._scored_ms.get(subject.user, range(0))
-        hours = [h for h in HOURS_AHEAD if now_ms + h * HOUR_MS in scored_ms]
-        if hours and now_ms in scored_ms:
+        if now_ms not in scored_ms:
+            return
+        is_known_at, later_ms = self._whereabouts[subject.user].is_known_at, scored_ms.stop - now_ms
+        hours = [
+            h for h in HOURS_AHEAD if h * HOUR_MS < later_ms and is_known_at(now_ms + h * HOUR_MS)
+        ]
+        if hours:
             found = subject.outlook_at(
                 self._settings, now_ms, [now_ms + h * HOUR_MS for h in hours]
             )

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from roamcast.models.tables import Array
+from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.units import DAY_MS
 
 AWAY = -1  # This stands for the place of a user who is not in a stay.
@@ -39,6 +40,18 @@ class Whereabouts(NamedTuple):
         """Return the place at each time."""
         visit = self.since_ms.searchsorted(times_ms, "right") - 1
         return np.where((visit >= 0) & (times_ms < self.left_ms[visit]), self.places[visit], AWAY)
+
+    def is_known_at(self, time_ms: int) -> bool:
+        """Tell whether anything is known of the user at a time.
+
+        Nothing is after their last visit, nor in a gap between visits that is too long for a stay.
+        """
+        visit = int(self.since_ms.searchsorted(time_ms, "right")) - 1
+        if visit < 0 or time_ms < self.left_ms[visit]:
+            return visit >= 0
+        return bool(
+            (self.since_ms[visit + 1 : visit + 2] - self.left_ms[visit] <= MAX_SILENCE_MS).any()
+        )
 
     def usual_at(self, times_ms: Array) -> Array:
         """Return where the user most often was at each time of day, on the days before it."""

@@ -111,6 +111,7 @@ def _history(history: History) -> dict[str, Any]:
         "pending": [asdict(history.presumed)] if history.presumed else [],
         "pending_forecast": history.expected_if_presumed,
         "departed_ms": history.departed_ms,
+        "seen_ms": history.seen_ms,
         "resumed": history.is_resumed,
         "revision": history.revision,
         # JSON has no NaN, which stands for the position where a gap has no fix.

@@ -24,6 +24,7 @@ from roamcast.models.tracking.tracker import (
     PRESUMED,
     RETRACTED,
     REWOUND,
+    SEEN,
     SHARED,
     WAYPOINT,
     Rules,
@@ -97,7 +98,9 @@ class Recorder:
     def apply(self, user: str, history: History, change: Change) -> Reason:
         """Apply a change, and return the reason if the history shows its event to be unusable."""
         # Waypoints change nothing else, so the visits are the same with them and without.
-        flags = change.flags & ~WAYPOINT
+        flags = change.flags & ~(WAYPOINT | SEEN)
+        if change.flags & (SEEN | REWOUND):
+            history.seen_ms = change.time_ms
         reason = self._apply(user, history, change, flags) if flags else Reason.NONE
         if change.flags & WAYPOINT and 0 < history.trip_start_ms <= change.time_ms:
             history.add_waypoint(change.time_ms, change.event_lat, change.event_lon)

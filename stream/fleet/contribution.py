@@ -85,7 +85,7 @@ def contribution_of(subject: Subject, settings: Settings, now_ms: int) -> Contri
     return Contribution(
         UserSummary(user, state_of(found), *where, None, decision, next_place or None, None),  # type: ignore[arg-type]
         renewed_ms,
-        leaving_s(found) if history.is_staying else None,
+        leaving_s(history, found),
         eta_s,
         dict(zip(names, approaches.view(f"V{APPROACH.itemsize}").tolist(), strict=True)),
         areas,

@@ -81,7 +81,8 @@ class Subject(NamedTuple):
                 rest -= chances[i]
             slots.append(Slot(to_datetime(time_ms), places, moving / CERTAIN, rest / CERTAIN))
         place = self.history.names[found.state] if found.state >= 0 else None
-        leave = when(leaving_s(found), renewed_ms, now_ms) if self.history.is_staying else None
+        leave_s = leaving_s(self.history, found)
+        leave = when(leave_s, renewed_ms, now_ms) if leave_s else None
         return Outlook(self.user, to_datetime(now_ms), state_of(found), place, leave, slots)
 
     def time_to(
@@ -114,9 +115,9 @@ def state_of(found: Prospects) -> UserState:
     return "staying" if found.state >= 0 else "moving" if found.state == MOVING else "elsewhere"
 
 
-def leaving_s(found: Prospects) -> list[int]:
-    """Return the quantiles of the time until the stay ends."""
-    return list(found.quantiles_s[LEAVING].tolist())
+def leaving_s(history: History, found: Prospects) -> list[int] | None:
+    """Return the quantiles of the time until the stay ends, or None if none is under way."""
+    return found.quantiles_s[LEAVING].tolist() if history.is_staying and found.state >= 0 else None
 
 
 def when(quantiles_s: Sequence[int], from_ms: int, now_ms: int) -> When:

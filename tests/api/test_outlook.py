@@ -17,8 +17,8 @@ from roamcast.stream.fleet.fleet import Fleet
 from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
-from tests.support.helpers import CHECK_INS, roamcast
-from tests.support.vans import at_s, depot_file, rounds, until
+from tests.support.helpers import CHECK_INS, roamcast, stay
+from tests.support.vans import DAY_MIN, at_s, depot_file, rounds, until
 
 VANS = [f"van-{n}" for n in range(6)]
 
@@ -64,6 +64,15 @@ def test_whoever_has_outstayed_their_time_gets_a_later_one(by):
         assert outlook.time.timestamp() == at_s(9, hour)
         assert outlook.time <= outlook.leave.p10
         assert outlook.time < outlook.slots[0].time <= outlook.time + timedelta(minutes=30)
+
+
+def test_a_device_that_has_gone_for_good_is_at_no_place_but_a_parked_one_is(by):
+    forecaster, start = by(20), 10 * DAY_MIN
+    forecaster.learn_many(pl.DataFrame(stay(start, start + 12 * DAY_MIN, every=600, user="van-0")))
+    states = [forecaster.outlook(van, now=at_s(23, 0)).state for van in VANS]
+    assert states == ["staying", *["elsewhere"] * 5]
+    assert forecaster.arrivals("depot", now=at_s(23, 0)).now == 1
+    assert forecaster.outlook("van-1", now=at_s(16, 0)).state == "staying"
 
 
 @pytest.mark.parametrize("hour", [7.5, 8.2, 16.2, 16.8])
