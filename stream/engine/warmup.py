@@ -29,3 +29,4 @@ def warm_up(settings: Settings) -> None:
     engine.process(events)
     for subject in engine.subjects(engine.users.histories):
         subject.time_to(settings, 3 * DAY_MS, HOME)
+        subject.outlook(settings, 3 * DAY_MS)

@@ -32,6 +32,7 @@ APPROACH = np.dtype(
         ("happened", "u2", len(EDGES_MIN)),
     ]
 )
+PACKED_APPROACH = np.dtype(f"V{APPROACH.itemsize}")  # Such a row as bytes, which copy quicker.
 _HORIZON_EDGES = EDGES_MIN.searchsorted(HORIZONS_MIN)
 
 type Area = int | str  # The cell of a zone, or the name of a named place.
@@ -87,7 +88,7 @@ def contribution_of(subject: Subject, settings: Settings, now_ms: int) -> Contri
         renewed_ms,
         leaving_s(history, found),
         eta_s,
-        dict(zip(names, approaches.view(f"V{APPROACH.itemsize}").tolist(), strict=True)),
+        dict(zip(names, approaches.view(PACKED_APPROACH).tolist(), strict=True)),
         areas,
         loads,
     )

@@ -4,24 +4,20 @@ It keeps each user's contribution, so that a newer one replaces it and an erasur
 answer therefore has to go through all users.
 """
 
-import math
 from collections.abc import Iterable
 
 import numpy as np
 from msgspec.structs import replace
 
-from roamcast.models.errors import BadRequest
 from roamcast.models.outlook.inference import CERTAIN, chance_by
 from roamcast.models.settings import Settings
-from roamcast.models.tables import Array
-from roamcast.stream.fleet.contribution import APPROACH, Contribution, contribution_of
+from roamcast.stream.fleet.approaches import Approaches, count_of, ranked
+from roamcast.stream.fleet.contribution import Contribution, contribution_of
 from roamcast.stream.fleet.loads import Loads
 from roamcast.stream.fleet.paging import Pages
 from roamcast.stream.fleet.personal import Subject, check_within, when
 from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.outlooks import Arrivals, Expected, PlacePage, PlaceSummary, UserPage
-
-_Z_90 = 1.2816  # The 90th percentile of the standard normal distribution.
 
 
 class Fleet:
@@ -30,7 +26,7 @@ class Fleet:
     def __init__(self, settings: Settings) -> None:
         self.loads, self._settings = Loads(settings), settings
         self._users = Pages[Contribution]()
-        self._places = Pages[dict[str, bytes]]()  # Each place's `APPROACH` rows, by their users.
+        self._places = Pages[Approaches]()
 
     @classmethod
     def of(cls, subjects: Iterable[Subject], settings: Settings, now_ms: int) -> Fleet:
@@ -44,10 +40,11 @@ class Fleet:
         """Work out a user's contribution, in place of any earlier one."""
         user, new = subject.user, contribution_of(subject, self._settings, now_ms)
         old = self._users.get(user)
-        self._users.put(user, new)
+        # The rows are kept by their places, so the user needs only the places' ids.
+        self._users.put(user, new._replace(approaches=dict.fromkeys(new.approaches, b"")))
         self.loads.add(new.areas, new.loads)
         for place, approach in new.approaches.items():
-            (self._places.get(place) or self._places.put(place, {}))[user] = approach
+            (self._places.get(place) or self._places.put(place, Approaches())).put(user, approach)
         if old:
             self._withdraw(user, old, old.approaches.keys() - new.approaches.keys())
 
@@ -74,7 +71,7 @@ class Fleet:
         """Return up to `limit` places whose ids follow `after`."""
         (places, following), summaries = self._places.page(after, limit), []
         for place in places:
-            users, rows = self._approaches(place)
+            users, rows = self._places[place].users, self._places[place].rows
             _, lat, lon, *_ = rows.item(users.index(min(users)))
             counts = len(users), int(np.count_nonzero(rows["is_there"]))
             summaries.append(PlaceSummary(place, self._settings.label_of(place), lat, lon, *counts))
@@ -90,64 +87,31 @@ class Fleet:
         check_within(within_min)
         if place not in self._places and not self._settings.label_of(place):
             return None
-        users, rows = self._approaches(place)
-        chances = chance_by(rows["happened"].T.astype(np.int64), within_min)
-        ranked = _ranked(np.asarray(chances), users, after, limit and limit + 1)
-        page = rows[[i for _, _, i in ranked[:limit]]]
+        approaches = self._places.get(place) or Approaches()
+        rows = approaches.rows
+        chances = np.asarray(chance_by(rows["happened"].T, within_min))
+        likeliest = ranked(chances, approaches.users, after, limit and limit + 1)
+        page = rows.take([i for _, _, i in likeliest[:limit]])
         times = zip(page["quantiles_s"].tolist(), page["renewed_ms"].tolist(), strict=True)
         listed = [
             Expected(user, -rank / CERTAIN, when(*each, now_ms))
-            for (rank, user, _), each in zip(ranked, times, strict=False)
+            for (rank, user, _), each in zip(likeliest, times, strict=False)
         ]
-        last = ranked[len(listed) - 1] if len(ranked) > len(listed) else None
+        last = likeliest[len(listed) - 1] if len(likeliest) > len(listed) else None
         return Arrivals(
             place,
             to_datetime(now_ms),
             within_min,
             int(np.count_nonzero(rows["is_there"])),
-            *_count(np.asarray(chances)),
+            *count_of(chances),
             listed,
             last and f"{-last[0]}/{last[1]}",
         )
-
-    def _approaches(self, place: str) -> tuple[list[str], Array]:
-        by_user = self._places.get(place, {})
-        return list(by_user), np.frombuffer(b"".join(by_user.values()), APPROACH)
 
     def _withdraw(self, user: str, old: Contribution, places: Iterable[str]) -> None:
         """Take back a contribution's loads, and its approaches to some places."""
         self.loads.add(old.areas, old.loads, -1)
         for place in places:
-            del self._places[place][user]
-            if not self._places[place]:
+            self._places[place].remove(user)
+            if not self._places[place].users:
                 self._places.remove(place)
-
-
-def _ranked(
-    chances: Array, users: list[str], after: str, limit: int | None
-) -> list[tuple[int, str, int]]:
-    """Return up to `limit` users who have a chance, as its negative, their id and their index."""
-    digits, slash, last_user = after.partition("/")
-    if after and not (slash and digits.isdecimal() and len(digits) < 6):
-        raise BadRequest("`after` must be the `next` of the page before")
-    highest = int(digits) if after else CERTAIN + 1
-    # Those below the chance of `after` fill a page by themselves, so no lower one needs sorting.
-    lower = np.sort(chances[chances < highest])
-    lowest = max(int(lower[-limit]) if limit and limit < len(lower) else 0, 1)
-    at = ((chances >= lowest) & (chances <= highest)).nonzero()[0]
-    ranks = zip(
-        (-chances[at]).tolist(), map(users.__getitem__, at.tolist()), at.tolist(), strict=True
-    )
-    return sorted(rank for rank in ranks if rank[:2] > (-highest, last_user))[:limit]
-
-
-def _count(chances: Array) -> tuple[float, int, int]:
-    """Return the mean and the 10th and 90th percentiles of how many independent events happen.
-
-    The percentiles are those of the normal distribution, with Cornish and Fisher's term for skew.
-    """
-    mean, p = int(chances.sum()) / CERTAIN, chances / CERTAIN
-    variance, third_moment = float(p @ (1 - p)), float((p * (1 - p)) @ (1 - 2 * p))
-    middle = mean + third_moment / max(variance, 1e-9) * (_Z_90**2 - 1) / 6 - 0.5
-    low, high = (math.ceil(middle + z * math.sqrt(variance)) for z in (-_Z_90, _Z_90))
-    return mean, max(low, 0), min(max(high, 0), len(p))

@@ -190,3 +190,24 @@ def test_the_areas_file_leaves_out_those_of_fewer_than_five_users(tmp_path):
     assert areas["area"].n_unique() == 2  # the depot and its zone, but no van's own site
     assert areas.select(pl.max_horizontal("now", "expected").min()).item() >= 5
     assert areas["id"].is_unique().all() and set(areas["time"].dt.minute()) == {0, 15, 30, 45}
+
+
+def test_a_fleet_that_was_kept_up_equals_one_that_is_counted_afresh():
+    kept, settings, compared = Fleet(Settings()), Settings(), []
+
+    def said(fleet, now_ms):
+        places = fleet.places(now_ms, "", 1000)
+        arrivals = [fleet.arrivals(each.place, now_ms, 600) for each in places.places]
+        return places, arrivals, fleet.users(now_ms, "", 9), fleet.loads.page(now_ms, 30, "", None)
+
+    def check(subjects, now_ms):
+        gone = f"user-{len(compared) % 5}"
+        for subject in subjects:
+            kept.renew(subject, now_ms)
+        kept.remove(gone)
+        afresh = Fleet.of([s for s in subjects if s.user != gone], settings, now_ms)
+        compared.append(said(kept, now_ms) == said(afresh, now_ms))
+
+    rows = town("steady")  # A second user at each position makes every place a shared one.
+    answers(table.in_time_order(pl.concat([rows, rows.with_columns(pl.col("user") + "b")])), check)
+    assert len(compared) > 20 and all(compared)
