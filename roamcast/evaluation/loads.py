@@ -97,18 +97,23 @@ class AreaLoads:
         lagged = (count(now_ms - lag * MINUTE_MS) for lag in LAGS_MIN)
         means = weekly_mean(then_ms), weekly_mean(now_ms)
         inputs = np.column_stack([np.ones(len(known)), known, *lagged, *means])
-        is_scored, is_fitted = now_ms >= self._start_ms, then_ms < self._start_ms
-        if self._start_ms - first_ms > 2 * WEEK_MS:  # The first week has no weekly mean.
-            is_fitted &= now_ms >= first_ms + WEEK_MS
-        # The fit is of the change from now, and a ridge holds a quiet area's at nothing.
-        x, change = inputs[is_fitted], (count(then_ms) - known)[is_fitted]
-        weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ change)
+        # The first week has no weekly mean, and so is left out of the fit if it can be spared.
+        is_usable = now_ms >= first_ms + WEEK_MS * (self._start_ms - first_ms > 2 * WEEK_MS)
+        is_scored, change = now_ms >= self._start_ms, count(then_ms) - known
+        fitted_ms = now_ms - (now_ms - self._start_ms) % DAY_MS  # It is fitted afresh each day.
+        regression = np.zeros(len(known))
+        for until_ms in np.unique(fitted_ms[is_scored]):
+            is_fitted, is_today = is_usable & (then_ms < until_ms), fitted_ms == until_ms
+            # The fit is of the change from now, and a ridge holds a quiet area's at nothing.
+            x, y = inputs[is_fitted], change[is_fitted]
+            weights = np.linalg.solve(x.T @ x + np.eye(x.shape[1]), x.T @ y)
+            regression[is_today] = known[is_today] + inputs[is_today] @ weights
         return pl.DataFrame(
             {
                 "user": self._areas[i],  # The intervals come from resampling the areas.
                 "actual": count(then_ms[is_scored]),
                 "outlook": np.array(self._expected[minutes])[:, i],
-                "regression": (known + inputs @ weights)[is_scored].clip(0),
+                "regression": regression[is_scored].clip(0),
                 "stays_put": known[is_scored],
             }
         )
