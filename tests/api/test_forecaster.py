@@ -133,7 +133,7 @@ def test_typed_clients(live):
     assert plain(forecasts) == essentials(run(events, model="markov").forecasts) != []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/outlook.md"])
 def test_the_manuals_examples_run(page, kafka, tmp_path):
     roamcast("simulate", "--users", 5, "--days", 5, "--out", tmp_path / "city.csv")
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S)
