@@ -1,6 +1,6 @@
 """`Forecaster`: the engine for Python programs and notebooks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from datetime import date
@@ -81,7 +81,8 @@ class Forecaster:
             loaded, and of rejections by reason.
     """
 
-    _fleet: tuple[Time | None, Fleet, int] | None  # The last `now` asked for, its fleet and time.
+    _fleet: tuple[int, Fleet] | None  # The fleet that was last asked for, after its time.
+    _advanced_ms = 0  # The latest time that `advance_to` was given.
 
     def __init__(
         self,
@@ -138,6 +139,7 @@ class Forecaster:
         >>> forecast.trigger, forecast.at.presumed
         ('arrived', True)
         """
+        self._advanced_ms = max(self._advanced_ms, _time_ms(time))
         return self._forecasts_from(timers.told(self._embedded.users, _time_ms(time)))
 
     def learn_many[Frame](
@@ -214,10 +216,11 @@ class Forecaster:
         json = self._embedded.enroute(str(user))
         return decode_enroute(json) if json else None
 
-    def outlook(self, user: str, hours: float = HOURS, now: Time | None = None) -> Outlook | None:
+    def outlook(self, user: str, hours: int = HOURS, now: Time | None = None) -> Outlook | None:
         """Return where a user will be at each half hour, or None if they have made no visit.
 
-        `now` is by default the time of their latest event, and cannot be before it.
+        `now` is by default the time of anyone's latest event, or that given to `advance_to`. It
+        cannot be before that event, and fires no timer.
 
         >>> forecaster = Forecaster("markov")
         >>> for day in range(1, 15):
@@ -229,8 +232,7 @@ class Forecaster:
         >>> noon.time.hour, noon.places[0].place
         (12, 'yard')
         """
-        now_ms = self._now_ms([user := str(user)], now)
-        subjects = self._embedded.subjects([user])
+        now_ms, subjects = self._now_ms(now), self._embedded.subjects([str(user)])
         return subjects[0].outlook(self._settings, now_ms, hours) if subjects else None
 
     def eta(
@@ -241,8 +243,7 @@ class Forecaster:
         `place` is the id of one of their places, or `"home"`. Otherwise the answer is None. `now`
         is as for `outlook`.
         """
-        now_ms = self._now_ms([user := str(user)], now)
-        subjects = self._embedded.subjects([user])
+        now_ms, subjects = self._now_ms(now), self._embedded.subjects([str(user)])
         return (
             subjects[0].time_to(self._settings, now_ms, str(place), within_min)
             if subjects
@@ -254,17 +255,17 @@ class Forecaster:
     ) -> Arrivals | None:
         """Return who will arrive at a place in time, or None if nobody has it or has named it.
 
-        `now` is by default the time of the latest event of all, and cannot be before it.
+        `now` is as for `outlook`.
         """
-        fleet, now_ms = self._fleet_at(now)
+        fleet = self._fleet_at(now_ms := self._now_ms(now))
         return fleet.arrivals(str(place), now_ms, within_min)
 
     def areas(self, within_min: int = WITHIN_MIN, now: Time | None = None) -> pl.DataFrame:
         """Return a Polars frame of each area's load, now and in 15, 30 or 60 minutes.
 
-        `now` is as for `arrivals`.
+        `now` is as for `outlook`.
         """
-        fleet, now_ms = self._fleet_at(now)
+        fleet = self._fleet_at(now_ms := self._now_ms(now))
         lines = encode_lines(fleet.loads.page(now_ms, within_min, "", None).areas)
         return output_schemas.AREAS.scan(lines).collect()
 
@@ -330,19 +331,22 @@ class Forecaster:
             store, self._settings, [self._model], self._hgarn, announces_enroute=False
         )
 
-    def _now_ms(self, users: Sequence[str], now: Time | None) -> int:
-        latest_ms = self._embedded.latest_event_ms(users)
-        if now is not None and _time_ms(now) < latest_ms:
+    def _now_ms(self, now: Time | None) -> int:
+        """Return the time that a question with a horizon is for."""
+        latest_ms = self._embedded.latest_event_ms()
+        if now is None:
+            return max(latest_ms, self._advanced_ms)
+        if _time_ms(now) < latest_ms:
             raise RoamcastError(f"`now` is before the latest event, at {to_datetime(latest_ms)}")
-        return latest_ms if now is None else _time_ms(now)
+        return _time_ms(now)
 
-    def _fleet_at(self, now: Time | None) -> tuple[Fleet, int]:
-        """Return the fleet and its time. It is kept until something is learned or forgotten."""
-        if self._fleet is None or self._fleet[0] != now:
-            now_ms = self._now_ms(users := self._embedded.everyone(), now)
-            some = map(self._embedded.subjects, batched(users, SCAN, strict=False))
-            self._fleet = now, Fleet.of(chain.from_iterable(some), self._settings, now_ms), now_ms
-        return self._fleet[1:]
+    def _fleet_at(self, now_ms: int) -> Fleet:
+        """Return the fleet at a time. It is kept until something is learned or forgotten."""
+        if self._fleet is None or self._fleet[0] != now_ms:
+            users = batched(self._embedded.everyone(), SCAN, strict=False)
+            subjects = chain.from_iterable(map(self._embedded.subjects, users))
+            self._fleet = now_ms, Fleet.of(subjects, self._settings, now_ms)
+        return self._fleet[1]
 
     def _forecasts_from(self, events: Events) -> list[Forecast]:
         output = self._process(events)

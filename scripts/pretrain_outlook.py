@@ -38,7 +38,7 @@ def main():
     """Train the networks from scratch, and save their averaged weights."""
     rng = np.random.default_rng(pretrain.SEED)
     networks = Networks(*(untrained(kind, rng) for kind in OPTIONS))
-    model = OutlookModel(networks)
+    model = OutlookModel(Settings(), networks)
     model.thinned_steps, model.check_in_share = 150_000, 0.3
     engine = Engine(Settings(), models=[], outlook=ModelHost(model, Settings()))
     visits = sum(len(output.visits) for output in run_engine(engine, events()))

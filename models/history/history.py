@@ -125,13 +125,10 @@ class History:
         """Whether a trip from the latest visit has had a waypoint."""
         return 0 < self.trip_start_ms <= self.route.latest()[0]
 
-    def lost_since_ms(self, now_ms: int) -> int:
-        """Return about when the user was last heard of, if that is too long ago for their stay.
-
-        Otherwise this returns 0.
-        """
-        heard_ms = max(self.known_ms, self.seen_ms, self.route.latest()[0])
-        return heard_ms * (self.is_staying and now_ms - heard_ms > GIVEN_UP_MS)
+    @property
+    def heard_ms(self) -> int:
+        """The latest time at which the user is known to have reported, to within a day."""
+        return max(self.known_ms, self.seen_ms, self.route.latest()[0])
 
     @property
     def latest_enroute(self) -> bytes | None:

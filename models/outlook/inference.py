@@ -67,6 +67,8 @@ def predict(
         pending = 1.0
         for span in range(SPANS):
             pending *= 1 - sigmoid(scores[e * SPANS + span])
+            if events[e] == LEAVING and EDGES_MIN[span + 1] >= now.timeline.spans[-1].left:
+                pending = 0.0  # A check-in has run out by then.
             happened[e, span + 1] = round(CERTAIN * (1 - pending))
 
     n = len(rows) + 2
@@ -110,21 +112,23 @@ def _reconcile(
 ) -> None:
     """Fill in one time's chances, so that they sum to one and agree with those of the events.
 
-    The user is at another place only if they have arrived there, and is still at this one if they
-    have not left.
+    The user is at another place only if they have arrived there. They are at this one if they have
+    not left, and otherwise only if they have come back.
     """
     minute = min(int(ahead), EDGES_MIN[-1])
-    current, scale = presence.option_of(state, rows), 1.0
+    current, scale, most = presence.option_of(state, rows), 1.0, CERTAIN
     if state >= 0 and current < len(rows):
-        has_left = chance_by(happened[LEAVING], minute) / CERTAIN
-        scale = min(has_left / max(1.0 - p[current], 1e-6), 1.0)
+        has_left = chance_by(happened[LEAVING], minute)
+        scale = min(has_left / CERTAIN / max(1.0 - p[current], 1e-6), 1.0)
+        most = CERTAIN - has_left + chance_by(happened[current], minute)
     rest, held_back = CERTAIN, 0
     for i in range(len(p)):
         if i != current:
             chance = int(CERTAIN * p[i] * scale)
             chances[i] = min(chance, chance_by(happened[i], minute)) if i < len(rows) else chance
             rest, held_back = rest - chance, held_back + chance - chances[i]
-    chances[current] = max(rest, 0)
+    chances[current] = min(max(rest, 0), most)
+    chances[presence.ANYWHERE_ELSE] += max(rest - most, 0)
     chances[presence.ON_A_TRIP] += held_back  # Whoever has not arrived yet is on the way.
     chances[argmax(chances)] += min(rest, 0)
 

@@ -14,6 +14,8 @@ from roamcast.models.history.history import GIVEN_UP_MS, History
 from roamcast.models.jit import jit
 from roamcast.models.outlook import inference
 from roamcast.models.outlook.hazards import EDGES_MIN, SPANS, span_of
+from roamcast.models.outlook.timeline import reopen
+from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.tracking.stays import MAX_SILENCE_MS
 from roamcast.models.units import MINUTE_MS, SECOND_MS
@@ -51,26 +53,37 @@ class OutlookModel(SharedNetworks):
     thinned_steps: float = THINNED_STEPS
     check_in_share = CHECK_IN_SHARE
 
+    def __init__(self, settings: Settings, weights: tuple[Array, ...] | None = None) -> None:
+        super().__init__(weights)
+        self._visits_are_cells = settings.visits == "cells"
+
     @property
     def steps(self) -> float:
         """How many steps the networks have learned."""
         return steps_of(self.weights[0])
 
+    def is_staying(self, history: History, now_ms: int) -> bool:
+        """Tell whether a stay is under way. A check-in is none, nor is one that was given up."""
+        is_heard = now_ms - history.heard_ms <= GIVEN_UP_MS
+        return history.left_ms > now_ms or (is_heard and self._is_open_stay(history))
+
     def prospects(
         self, history: History, now_ms: int, ahead_min: Sequence[float] = (), wanted: int = -1
     ) -> Prospects:
-        """Make an outlook from a history that holds a visit, and nothing after now."""
-        if lost_ms := history.lost_since_ms(now_ms):
-            history = history.copy()
-            history.depart(lost_ms)
-        tables, times = _tables(history), np.array(ahead_min, float)
-        return Prospects(*inference.predict(self.weights, *tables, now_ms, times, wanted))
+        """Make an outlook from a history that holds a visit, and none that begins after now."""
+        places, is_named, visits, route = self._tables(history)
+        if history.left_ms > now_ms:
+            reopen(visits)
+        elif self._is_open_stay(history) and not self.is_staying(history, now_ms):
+            visits["stay_s"][-1] = (history.heard_ms - history.since_ms) // SECOND_MS
+        asked = now_ms, np.array(ahead_min, float), wanted
+        return Prospects(*inference.predict(self.weights, places, is_named, visits, route, *asked))
 
     def learn_one(self, context: Context, arrival: Arrival) -> None:
         """Learn the past moments whose outcome has become known with this arrival."""
         history, _ = packed_tables(context)
         share = min((self.thinned_steps / (self.steps + 1)) ** 4, 1.0)
-        if not (history.is_staying or history.left_ms):
+        if not (history.left_ms or self._is_open_stay(history)):
             share *= self.check_in_share
         # Each user's moments fall elsewhere, or some hours would be learned for everyone at once.
         seed = history.places.rows["key"].item(0) % 1000
@@ -81,8 +94,20 @@ class OutlookModel(SharedNetworks):
                     shares = np.arange(LEARNED_TIMES) + asked_ms // SECOND_MS * GOLDEN_RATIO % 1
                     # Near times are asked for most, so they are learned most.
                     ahead_min = start_min + (end_min - start_min) * (shares / LEARNED_TIMES) ** 1.5
-                    moment = *_tables(history), asked_ms, spans, ahead_min
+                    moment = *self._tables(history), asked_ms, spans, ahead_min
                     inference.learn(self.weights, self.whitening, *moment)
+
+    def _is_open_stay(self, history: History) -> bool:
+        """Tell whether the latest visit is no check-in, and no end of it has been reported."""
+        return history.is_staying or (self._visits_are_cells and not history.left_ms)
+
+    def _tables(self, history: History) -> tuple[Array, Array, Array, Array]:
+        """Return a user's places, whether each has a name, a copy of their visits and the route."""
+        is_named = np.array([not name.startswith(CELL_PREFIX) for name in history.names])
+        visits = history.visits.copy().rows
+        if self._visits_are_cells:
+            visits["unknown_s"] = 1  # This tells them from check-ins, so they last until the next.
+        return history.places.rows, is_named, visits, history.route.rows
 
 
 def _settled(history: History, arrival: Arrival, horizon_ms: int) -> list[tuple[int, int]]:
@@ -92,12 +117,6 @@ def _settled(history: History, arrival: Arrival, horizon_ms: int) -> list[tuple[
         return [(start_ms, end_ms)]
     # Nobody knows where the user was in so long a silence, until their stay had been given up.
     return [(start_ms, history.left_ms - horizon_ms), (history.left_ms + GIVEN_UP_MS, end_ms)]
-
-
-def _tables(history: History) -> tuple[Array, Array, Array, Array]:
-    """Return a user's places, whether each has a name, their visits and their route."""
-    is_named = np.array([not name.startswith(CELL_PREFIX) for name in history.names])
-    return history.places.rows, is_named, history.visits.rows, history.route.rows
 
 
 @jit

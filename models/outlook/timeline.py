@@ -113,4 +113,12 @@ def as_known_at(visits: Array, route: Array, time_ms: int) -> tuple[Array, Array
         # If there is no waypoint at all, those of that time may have been dropped.
         elif not has_left or (n_points and not is_given_up):
             last.stay_s = -1
+    elif n and known[-1].since_ms + known[-1].stay_s * SECOND_MS > time_ms:
+        reopen(known)
     return known, route[:n_points]
+
+
+@jit_inline
+def reopen(visits: Array) -> None:
+    """Make the latest visit a stay under way, because an event gave an end that is yet to come."""
+    visits[-1]["stay_s"], visits[-1]["unknown_s"] = -1, max(visits[-1]["unknown_s"], 1)

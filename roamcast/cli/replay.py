@@ -259,13 +259,22 @@ def _writing(
 
 def _area_writer(engine: Engine, settings: Settings, file: IO[bytes]) -> Pauses:
     """Return the pauses at which the areas' loads that may be shared are written to a file."""
+    from roamcast.models.history.history import GIVEN_UP_MS
     from roamcast.replay import Pauses
     from roamcast.stream.fleet.fleet import Fleet
+    from roamcast.stream.fleet.loads import SHARED_USERS
     from roamcast.stream.messages.encoding import encode_lines
 
     def write(now_ms: int) -> None:
-        fleet = Fleet.of(engine.subjects(engine.users.histories), settings, now_ms)
-        file.write(encode_lines(fleet.loads.shared(now_ms)))
+        # In a trace of years most users are long gone, and would add nothing but time.
+        active = {
+            user: history
+            for user, history in engine.users.histories.items()
+            if history.presumed or max(history.heard_ms, history.left_ms) > now_ms - GIVEN_UP_MS
+        }
+        if len(active) >= SHARED_USERS:
+            fleet = Fleet.of(engine.subjects(active), settings, now_ms)
+            file.write(encode_lines(fleet.loads.shared(now_ms)))
 
     return Pauses(AREAS_EVERY_MS, write)
 

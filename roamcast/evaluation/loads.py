@@ -10,16 +10,15 @@ import numpy as np
 import polars as pl
 
 from roamcast.evaluation.metrics import Figures, Sample
-from roamcast.models.geo import grid
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.units import DAY_MS, MINUTE_MS
-from roamcast.stream.fleet.contribution import Area
+from roamcast.stream.fleet.contribution import areas_of
 from roamcast.stream.fleet.fleet import Fleet
 from roamcast.stream.fleet.loads import describe
 from roamcast.stream.fleet.personal import Subject
 
-HORIZONS_MIN = 30, 60
+SCORED_MIN = 30, 60
 AREAS = 20  # This many areas are scored: those where the most time had been spent.
 LAGS_MIN = 30, 60  # The regression also knows the counts of this long ago.
 WEEK_MS = 7 * DAY_MS
@@ -33,7 +32,7 @@ class AreaLoads:
         """`visits` is a table that `whereabouts.with_ends` returned."""
         self._settings, self._start_ms = settings, start_ms
         areas = [
-            [describe(area, settings)[0] for area in self._areas_of(*spot)]
+            [describe(area, settings)[0] for area in areas_of(spot, settings)]
             for spot in visits.select("place", "lat", "lon").iter_rows()
         ]
         self._stays = visits.select("time", "left", area=pl.Series(areas)).explode("area")
@@ -42,26 +41,28 @@ class AreaLoads:
         self._areas = spent.sort("ms", "area", descending=True)["area"][:AREAS].to_list()
         self._times_ms: list[int] = []
         self._known: list[list[int]] = []
-        self._expected: dict[int, list[list[float]]] = {minutes: [] for minutes in HORIZONS_MIN}
+        self._expected: dict[int, list[list[float]]] = {minutes: [] for minutes in SCORED_MIN}
 
-    def note(self, now_ms: int, subjects: Sequence[Subject], fleet: Fleet | None) -> None:
-        """Keep how many users are known to be in each area, and what the fleet expects, if any."""
-        spots = (s.history.spots[s.history.here] for s in subjects if s.history.is_staying)
-        counts = Counter(area for spot in spots for area in self._areas_of(*spot))
+    def note_known(self, now_ms: int, subjects: Sequence[Subject]) -> None:
+        """Keep how many users are known to be staying in each area."""
+        spots = (h.spots[h.here] for _, h, model in subjects if model.is_staying(h, now_ms))
+        counts = Counter(area for spot in spots for area in areas_of(spot, self._settings))
         known = {describe(area, self._settings)[0]: n for area, n in counts.items()}
         self._times_ms.append(now_ms)
         self._known.append([known.get(area, 0) for area in self._areas])
-        for minutes, expected in self._expected.items() if fleet else ():
-            assert fleet
+
+    def note_expected(self, now_ms: int, fleet: Fleet) -> None:
+        """Keep the loads that a fleet expects. It is asked at each time from `start_ms` on."""
+        for minutes, expected in self._expected.items():
             loads = {a.area: a.expected for a in fleet.loads.page(now_ms, minutes, "", None).areas}
             expected.append([loads.get(area, 0.0) for area in self._areas])
 
     def figures(self) -> Figures:
         """Return each rule's root mean square error by horizon, or nothing if none was asked."""
-        if not (self._areas and self._expected[HORIZONS_MIN[0]]):
+        if not (self._areas and self._expected[SCORED_MIN[0]]):
             return {}
         found = {}
-        for minutes in HORIZONS_MIN:
+        for minutes in SCORED_MIN:
             rows = pl.concat(self._rows(i, minutes) for i in range(len(self._areas)))
             sample, every_row = Sample(rows, False), pl.col("user").is_not_null()
             found[str(minutes)] = {
@@ -73,10 +74,6 @@ class AreaLoads:
                 for rule in RULES
             }
         return {"areas": len(self._areas), "rmse": found}
-
-    def _areas_of(self, place: str, lat: float, lon: float) -> list[Area]:
-        zone = grid.cell_of(lat, lon, self._settings.zone_m)
-        return [zone, place] if self._settings.label_of(place) else [zone]
 
     def _rows(self, i: int, minutes: int) -> pl.DataFrame:
         """Return the `actual` load of one area at each scored time, beside each rule's answer."""

@@ -1,6 +1,7 @@
 """This module scores the answers with a horizon: outlooks, arrivals at places, and areas' loads.
 
 The replay is paused at regular times to ask for them, so they know only what had been reported.
+A user is left out of all answers and outcomes at a time when nobody knows where they really were.
 """
 
 import math
@@ -23,7 +24,7 @@ from roamcast.stream.fleet.personal import SLOT_MS, WITHIN_MIN, Subject
 
 HOURS_AHEAD = 1, 3, 6, 24
 OUTLOOK_EVERY_MS = 2 * HOUR_MS
-RULES = "outlook", "stays_put", "usual"
+RULES = "outlook", "stays_put", "usual_place"
 PLACES = 5  # Arrivals are scored at this many places: named ones, or else those of the most users.
 # A trace is paused less often than each half hour if it would otherwise need more pauses than
 # this, or more answers about a user for the fleet.
@@ -76,9 +77,10 @@ class Outlooks:
 
     def figures(self) -> Figures:
         """Return the figures of outlooks by `hours`, of `arrivals` by place, and of `loads`."""
+        arrivals = {place: self._arrival_figures(place) for place in self._places if self._arrivals}
         return {
-            "hours": self._outlook_figures(),
-            "arrivals": {place: self._arrival_figures(place) for place in self._asked_places()},
+            "hours": {hours: at for hours, at in self._outlook_figures().items() if at["outlooks"]},
+            "arrivals": {place: at for place, at in arrivals.items() if at["arrivals"]},
             "loads": self._loads.figures(),
         }
 
@@ -86,9 +88,6 @@ class Outlooks:
         used = visits.group_by("place").agg(users=pl.n_unique("user"), visits=pl.len())
         places = used.sort("users", "visits", "place", descending=True)["place"].to_list()
         return (list(filter(self._settings.label_of, places)) or places)[:PLACES]
-
-    def _asked_places(self) -> list[str]:
-        return self._places if self._arrivals else []
 
     def _ask(self, engine: Engine, now_ms: int) -> None:
         histories = engine.users.histories
@@ -99,10 +98,15 @@ class Outlooks:
                 self._ask_outlook(subject, now_ms)
         if now_ms + WITHIN_MIN * MINUTE_MS >= self._fleet_ms.stop:
             return
-        fleet = Fleet.of(subjects, self._settings, now_ms) if now_ms in self._fleet_ms else None
-        self._loads.note(now_ms, subjects, fleet)
-        for place in self._places if fleet else ():
-            found = fleet and fleet.arrivals(place, now_ms, WITHIN_MIN)
+        self._loads.note_known(now_ms, subjects)
+        if now_ms in self._fleet_ms:
+            self._ask_fleet(subjects, now_ms)
+
+    def _ask_fleet(self, subjects: list[Subject], now_ms: int) -> None:
+        fleet = Fleet.of(subjects, self._settings, now_ms)
+        self._loads.note_expected(now_ms, fleet)
+        for place in self._places:
+            found = fleet.arrivals(place, now_ms, WITHIN_MIN)
             chances = {each.user: each.p for each in found.users} if found else {}
             for user, *_ in subjects:
                 self._arrivals[user, place].append((now_ms, chances.get(user, 0)))
@@ -134,7 +138,7 @@ class Outlooks:
             rows, own = pl.DataFrame(answers, _OUTLOOKS, orient="row"), self._whereabouts[user]
             then_ms = (rows["time"] + rows["hours"] * HOUR_MS).to_numpy()
             actual, usual = own.named(own.at(then_ms)), own.named(own.usual_at(then_ms))
-            tables.append(rows.with_columns(user=pl.lit(user), actual=actual, usual=usual))
+            tables.append(rows.with_columns(user=pl.lit(user), actual=actual, usual_place=usual))
         rows = pl.concat(tables or [pl.DataFrame(schema=_OUTLOOKS)]).with_columns(too_late=False)
         hits = {rule: pl.col(rule).eq_missing(pl.col("actual")) for rule in RULES}
         in_stays = pl.col("stays_put").is_not_null() & pl.col("actual").is_not_null()

@@ -37,7 +37,7 @@ def _outlooks(hours: Figures) -> Iterator[Element]:
     rows["Outlooks scored"] = [f"{at['outlooks']:,}" for at in hours.values()]
     yield table_of([f"{h} h ahead" for h in hours], rows)
     lines = {
-        name: [(int(h), at["top1"][rule]["value"]) for h, at in hours.items() if at["outlooks"]]
+        name: [(int(h), at["top1"][rule]["value"]) for h, at in hours.items()]
         for rule, name in rules.items()
     }
     about = "This is how often the first guess is right, by how far ahead it is made."

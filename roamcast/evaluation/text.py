@@ -31,7 +31,7 @@ RULES = {
 LATER_RULES = {
     "outlook": "outlook",
     "stays_put": "stays put",
-    "usual": "usual place at that hour",
+    "usual_place": "usual place at that hour",
     "histogram": "own histogram by hour",
     "regression": "weekly mean with a regression",
 }
@@ -120,8 +120,8 @@ def _outlook(figures: Figures) -> Iterator[str]:
         f"{hours} h: {at['outlooks']:,} outlooks": at["top1"] | {"ece": at["top_place_ece"]}
         for hours, at in figures["hours"].items()
     }
-    title = "First place right, where usual is the usual place at that hour, and calibration error"
-    yield _table(title, rows, ["outlook", "stays_put", "usual", "ece"], "outlook")
+    title = "First place right, from stay to stay; ece is the calibration error of all outlooks"
+    yield _table(title, rows, ["outlook", "stays_put", "usual_place", "ece"], "outlook")
     for place, at in figures["arrivals"].items():
         rows = {LATER_RULES[rule]: at[rule] for rule in ("outlook", "histogram")}
         title = f"Arriving at {place!r} within the hour: {at['arrivals']:,} arrivals"

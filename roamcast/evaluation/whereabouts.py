@@ -41,17 +41,15 @@ class Whereabouts(NamedTuple):
         visit = self.since_ms.searchsorted(times_ms, "right") - 1
         return np.where((visit >= 0) & (times_ms < self.left_ms[visit]), self.places[visit], AWAY)
 
-    def is_known_at(self, time_ms: int) -> bool:
-        """Tell whether anything is known of the user at a time.
+    def is_known_at(self, times_ms: Array | int) -> Array:
+        """Tell for each time whether anything is known of the user then.
 
         Nothing is after their last visit, nor in a gap between visits that is too long for a stay.
         """
-        visit = int(self.since_ms.searchsorted(time_ms, "right")) - 1
-        if visit < 0 or time_ms < self.left_ms[visit]:
-            return visit >= 0
-        return bool(
-            (self.since_ms[visit + 1 : visit + 2] - self.left_ms[visit] <= MAX_SILENCE_MS).any()
-        )
+        visit = self.since_ms.searchsorted(times_ms, "right") - 1
+        gap_ms = self.since_ms.take(visit + 1, mode="clip") - self.left_ms[visit]
+        is_on_a_trip = (visit < len(self.places) - 1) & (gap_ms <= MAX_SILENCE_MS)
+        return np.asarray((visit >= 0) & ((times_ms < self.left_ms[visit]) | is_on_a_trip))
 
     def usual_at(self, times_ms: Array) -> Array:
         """Return where the user most often was at each time of day, on the days before it."""
@@ -76,8 +74,8 @@ class Whereabouts(NamedTuple):
         hits, days = np.zeros((2, len(after_ms)))
         for ago_ms in self._days_before(after_ms):
             hits += self.arrives(place, after_ms - ago_ms, until_ms - ago_ms)
-            days += until_ms - ago_ms >= self.since_ms[0]
-        return np.asarray(hits / days.clip(1))
+            days += self.is_known_at(until_ms - ago_ms)
+        return np.asarray((hits / days.clip(1)).clip(0, 1))
 
     def _days_before(self, times_ms: Array) -> range:
         days = min((times_ms.max() - self.since_ms[0]) // DAY_MS + 1, MAX_DAYS)

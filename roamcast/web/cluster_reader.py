@@ -80,7 +80,7 @@ class ClusterReader:
         """Return the partitions' erasures in all, and the steps of their models of outlooks."""
         erasures, steps = 0, 0.0
         for number in self._job.store.partitions():
-            _, checksum = self._partition(number).histories_and_models_checksum([""])
+            _, checksum = self._partition(number).histories_and_models_checksum([])
             erasures += self._partition(number).erasures()
             steps += self._outlook(number, checksum).steps
         return erasures, steps
@@ -89,9 +89,8 @@ class ClusterReader:
         """Return a partition's model of outlooks, which is replaced and so needs no lock."""
         loaded, model = self._outlooks.get(number) or (None, None)
         if model is None or loaded != checksum:
-            ModelHost(model := OutlookModel(), self._job.settings).load(
-                self._partition(number).model_states()
-            )
+            model = OutlookModel(self._job.settings)
+            ModelHost(model, self._job.settings).load(self._partition(number).model_states())
             self._outlooks[number] = checksum, model
         return model
 

@@ -158,7 +158,7 @@ class ClusterService(Service):
         """Erase the user, and return whether they were known."""
         self.broadcast.forget(user)
         known, _ = await self._redis(lambda: erasure.forget_now(self._store, user))
-        self.keeper.forget(user)
+        await self.keeper.forget(user)
         return known
 
     async def backup(self) -> IO[bytes]:

@@ -24,7 +24,7 @@ class DemoService(EmbeddedService):
 
     def now_ms(self) -> int:
         """Return the time of the latest event."""
-        return int(self._embedded.users.trackers.rows["time_ms"].max(initial=0))
+        return self._embedded.latest_event_ms()
 
 
 def take(service: EmbeddedService, rows: pl.DataFrame) -> Iterator[Output]:

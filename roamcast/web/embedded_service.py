@@ -172,9 +172,10 @@ class EmbeddedService(Service):
             self._commit(self._batch)
         self.broadcast.forget(user)
         self._rejections.forget(user)
-        self.keeper.forget(user)
         with self._state() as embedded:
-            return embedded.forget(user, clock.now_ms())
+            was_known = embedded.forget(user, clock.now_ms())
+        await self.keeper.forget(user)
+        return was_known
 
     async def backup(self) -> IO[bytes]:
         """Return a state file with all that has been acknowledged, for the caller to close."""
@@ -209,6 +210,9 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             output = embedded.process(events, is_trace=is_trace)
             self._batch.outputs.append((output, started_s))
+        if self._changed:  # Late events that are held change a user's answers, but cause no record.
+            histories = embedded.users.histories
+            self._changed(u for u in events.users if u in histories and histories[u].late.held)
         return output, self._batch
 
     def _commit(self, batch: _Batch) -> None:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Protocol
 
@@ -21,7 +22,7 @@ ROUND_S = 0.5  # The pause between two rounds of upkeep.
 CHUNK = 32  # This many users are renewed at a time, and requests are answered in between.
 # After the weights have learned, this many users are renewed in each round, until all have been.
 RELEARNED = 100
-BEHIND_S = 10.0  # If changes have waited for this long, the fleet is too old to answer from.
+BEHIND_S = 10.0  # The fleet is too old to answer from once it is this far behind the store.
 
 
 class FleetSource(Protocol):
@@ -69,16 +70,15 @@ class FleetKeeper:
                 raise Unavailable("the users are still being counted: try again") from None
         if upkeep is not self._upkeep:
             raise Unavailable("the users cannot be counted: see the log")
-        await upkeep.renew_changed(CHUNK)  # So a client sees what it has just posted.
-        if upkeep.changed and time.monotonic() - next(iter(upkeep.changed.values())) > BEHIND_S:
-            raise Unavailable("the users change faster than this process can follow")
+        await upkeep.renew_oldest_changes()  # So a client sees what it has just posted.
+        if upkeep.behind_s() > BEHIND_S:
+            raise Unavailable("the users' sums are out of date: try again")
         return upkeep.fleet
 
-    def forget(self, user: str) -> None:
+    async def forget(self, user: str) -> None:
         """Take an erased user out at once."""
         if self._upkeep:
-            self._upkeep.remove(user)
-            self._upkeep.note([user])  # A history that was read just before would bring them back.
+            await self._upkeep.forget(user)
 
     async def close(self) -> None:
         """Stop the upkeep."""
@@ -93,7 +93,8 @@ class FleetKeeper:
                 reporting = tasks.create_task(self._source.report_changes(upkeep.note, started))
                 await started.wait()
                 while time.monotonic() - self._used_at < UNUSED_S:
-                    await upkeep.run_round()
+                    with suppress(Unavailable):  # The next round does what this one could not.
+                        await upkeep.run_round()
                     await asyncio.sleep(ROUND_S)
                 reporting.cancel()
         except* Exception as failures:  # The next request counts everyone afresh.
@@ -104,78 +105,93 @@ class FleetKeeper:
 
 
 class _Upkeep:
-    """One fleet, and the users who wait to be renewed in it.
+    """Holds one fleet, and the users who wait to be renewed in it.
 
-    Attributes:
-        changed: The users whose histories have changed, each with the time of the first change.
+    Histories are read and entered under one lock, so that an older one never replaces a newer one,
+    nor brings back a user who has been forgotten.
     """
 
     def __init__(self, source: FleetSource) -> None:
         self.fleet, self.is_counted = Fleet(source.settings), asyncio.Event()
-        self.changed: dict[str, float] = {}
         self._source, self._renewing = source, asyncio.Lock()
+        self._changed: dict[str, float] = {}  # When each user who waits first changed, in order.
         self._by_phase: defaultdict[int, set[str]] = defaultdict(set)
         self._relearning: list[str] = []
         self._renewed_s = source.now_ms() // SECOND_MS
-        self._erasures, self._steps, self._listed_at = -1, -1.0, 0.0
+        self._erasures, self._steps, self._listed_at, self._read_at = -1, -1.0, 0.0, 0.0
 
     def note(self, users: Iterable[str]) -> None:
+        """Queue some users whose histories have changed."""
         now = time.monotonic()
         for user in users:
-            self.changed.setdefault(user, now)
+            self._changed.setdefault(user, now)
 
-    def remove(self, user: str) -> None:
-        self.fleet.remove(user)
-        self._by_phase[phase_ms(user)].discard(user)
+    def behind_s(self) -> float:
+        """Return how long a change has waited, or how long ago the store last answered."""
+        return time.monotonic() - min([self._read_at, *islice(self._changed.values(), 1)])
+
+    async def forget(self, user: str) -> None:
+        """Take out a user who has been erased from the store."""
+        async with self._renewing:
+            self._remove(user)
 
     async def run_round(self) -> None:
         """Renew the users who have changed, come or gone, are due, or have older weights."""
         erasures, steps = await self._source.revisions()
+        self._read_at = time.monotonic()
         # The users are also listed now and then, since a store that loses writes reports nothing.
-        if (
-            erasures != self._erasures
-            or time.monotonic() - self._listed_at > RENEWAL_MS / SECOND_MS
-        ):
-            self._erasures, self._listed_at = erasures, time.monotonic()
+        if erasures != self._erasures or self._read_at - self._listed_at > RENEWAL_MS / SECOND_MS:
             await self._renew(list(self._members() ^ set(await self._source.everyone())))
+            self._erasures, self._listed_at = erasures, time.monotonic()
+        for _ in range(0, len(self._changed), CHUNK):
+            await self.renew_oldest_changes()
         if not self.is_counted.is_set():
-            self._steps, self.changed = steps, dict.fromkeys(self.changed, time.monotonic())
-        await self.renew_changed(len(self.changed))
-        self.is_counted.set()
+            self._steps = steps
+            self.is_counted.set()
+
         now_s, period_s = self._source.now_ms() // SECOND_MS, RENEWAL_MS // SECOND_MS
-        seconds, self._renewed_s = range(self._renewed_s + 1, now_s + 1)[-period_s:], now_s
+        seconds = range(self._renewed_s + 1, now_s + 1)[-period_s:]
         await self._renew([u for s in seconds for u in self._by_phase[s % period_s * SECOND_MS]])
+        self._renewed_s = now_s
+
         if steps != self._steps and not self._relearning:
             self._steps, self._relearning = steps, list(self._members())
         await self._renew(self._relearning[-RELEARNED:])
         del self._relearning[-RELEARNED:]
 
-    async def renew_changed(self, most: int) -> None:
-        """Renew the users who changed first."""
-        for _ in range(0, most if self.changed else 0, CHUNK):
-            async with self._renewing:
-                users = list(islice(self.changed, CHUNK))
-                waited = {user: self.changed.pop(user) for user in users}
-                try:
-                    await self._renew_chunk(users)
-                except BaseException:
-                    self.changed = waited | self.changed
-                    raise
+    async def renew_oldest_changes(self) -> None:
+        """Renew a chunk of the users who changed first, if any wait."""
+        if not self._changed:
+            return
+        async with self._renewing:
+            waited = {user: self._changed.pop(user) for user in list(islice(self._changed, CHUNK))}
+            try:
+                await self._read_and_enter(list(waited))
+            except BaseException:
+                self._changed = waited | self._changed
+                raise
 
     def _members(self) -> set[str]:
         return set().union(*self._by_phase.values())
 
+    def _remove(self, user: str) -> None:
+        self.fleet.remove(user)
+        self._by_phase[phase_ms(user)].discard(user)
+
     async def _renew(self, users: Sequence[str]) -> None:
+        """Renew many users, and between their chunks those who change meanwhile."""
         for start in range(0, len(users), CHUNK):
             async with self._renewing:
-                await self._renew_chunk(users[start : start + CHUNK])
-            await self.renew_changed(CHUNK * self.is_counted.is_set())
+                await self._read_and_enter(users[start : start + CHUNK])
+            await self.renew_oldest_changes()
 
-    async def _renew_chunk(self, users: Sequence[str]) -> None:
+    async def _read_and_enter(self, users: Sequence[str]) -> None:
+        """Enter some users as the store has them, and remove those whom it lacks."""
         subjects, now_ms = await self._source.subjects(users), self._source.now_ms()
+        self._read_at = time.monotonic()
         for subject in subjects:
             self.fleet.renew(subject, now_ms)
             self._by_phase[phase_ms(subject.user)].add(subject.user)
         for user in set(users) - {subject.user for subject in subjects}:
-            self.remove(user)
+            self._remove(user)
         await asyncio.sleep(0)

@@ -179,12 +179,12 @@ class PartitionStore:
         return codec.decode_model_states(self._client.get(self._keys.weights))
 
     def histories_and_models_checksum(self, users: Sequence[str]) -> tuple[dict[str, bytes], bytes]:
-        """Return the `histories` of one or more users, and what changes with `model_states`."""
+        """Return the `histories` of some users, and what changes with `model_states`."""
         with self._client.pipeline(transaction=False) as read:
-            read.hmget(self._keys.histories, users)
+            read.hmget(self._keys.histories, users or [""])  # Redis refuses an empty list.
             read.getrange(self._keys.weights, -CRC_BYTES, -1)
             values, checksum = read.execute()
-        return {user: data for user, data in zip(users, values, strict=True) if data}, checksum
+        return {user: data for user, data in zip(users, values, strict=False) if data}, checksum
 
     def users_with_histories(self) -> list[str]:
         """Return every user who has a history here, or in an HGARN partition, a user state."""

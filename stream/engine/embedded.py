@@ -14,7 +14,7 @@ from roamcast.state.removal import removal_of
 from roamcast.state.sqlite import SqliteStore
 from roamcast.state.store import digest, is_cancelled
 from roamcast.state.tracker_cache import idle_users
-from roamcast.state.users import UNKNOWN, Users
+from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
 from roamcast.stream.engine.announcer import BatchModel
 from roamcast.stream.engine.core import Engine
@@ -64,7 +64,7 @@ class EmbeddedEngine:
             outlook=outlook_host(self.settings) if self._models else None,
             batch_model=self.hgarn,
         )
-        self._stateful = StatefulEngine(self.store, engine)
+        self._stateful, self._has_read_everyone = StatefulEngine(self.store, engine), False
         self._latest: dict[str, bytes] = {}  # The forecasts that have not been committed yet.
         self._forgotten_ms = self.store.forgotten_ms()
         self._last_forgetting_ms = max(self._forgotten_ms.values(), default=0)
@@ -139,11 +139,12 @@ class EmbeddedEngine:
         """Return those of some users who have made a visit, ready to be asked for outlooks."""
         return self._stateful.engine.subjects(self._stateful.peek(users))
 
-    def latest_event_ms(self, users: Sequence[str]) -> int:
-        """Return the time of the latest event of any of these users, or 0 if there is none."""
-        self._stateful.trackers.load(list(users))
-        slots = self.users.find(users)
-        return int(self.users.trackers.rows["time_ms"][slots[slots != UNKNOWN]].max(initial=0))
+    def latest_event_ms(self) -> int:
+        """Return the time of anyone's latest event, or 0 if there is none."""
+        if not self._has_read_everyone:
+            self._stateful.trackers.load(self.everyone())
+            self._has_read_everyone = True
+        return int(self.users.trackers.rows["time_ms"].max(initial=0))
 
     @property
     def outlook_steps(self) -> float:

@@ -5,16 +5,19 @@ from typing import NamedTuple
 import numpy as np
 
 from roamcast.models.geo import grid
+from roamcast.models.history.history import History, PlainSpot
 from roamcast.models.outlook.hazards import EDGES_MIN, EXPLORING
 from roamcast.models.outlook.inference import CERTAIN, QUANTILES
+from roamcast.models.outlook.model import Prospects
 from roamcast.models.outlook.presence import ANYWHERE_ELSE
 from roamcast.models.outlook.timeline import ELSEWHERE, MOVING
 from roamcast.models.settings import Settings
 from roamcast.models.tables import Array
 from roamcast.models.units import SECOND_MS
-from roamcast.stream.fleet.personal import Subject, leaving_s, state_of
+from roamcast.stream.fleet.personal import Subject, state_of
 from roamcast.stream.messages.encoding import decode_enroute, to_datetime, to_epoch_ms
 from roamcast.stream.messages.outlooks import UserSummary
+from roamcast.stream.messages.schema import MoveKind
 
 HORIZONS_MIN = 15, 30, 60  # The times ahead for which areas' loads are kept.
 # The columns of an area's load. Its expected users and its arrivals have one for each horizon.
@@ -50,45 +53,80 @@ class Contribution(NamedTuple):
     loads: Array  # A row of the load's columns for each of `areas`, in units of 1 / `CERTAIN`.
 
 
+class _Heading(NamedTuple):
+    """Says where a user's latest forecast expects them to go."""
+
+    decision: MoveKind | None
+    place: str | None
+    eta_s: list[int] | None
+    zone: tuple[float, float]  # A position in the zone where they would explore.
+    p_zone: float  # The chance that an exploration ends in that zone.
+
+
 def contribution_of(subject: Subject, settings: Settings, now_ms: int) -> Contribution:
     """Work out what a user adds to the fleet now."""
     (user, history, model), renewed_ms = subject, subject.renewed_ms(now_ms)
     found = model.prospects(history, renewed_ms, HORIZONS_MIN)
-    spots, n = [history.spots[row] for row in found.rows.tolist()], len(found.rows)
-    names, lats, lons = zip(*spots, strict=True)
-    approaches = np.empty(n, APPROACH)
-    approaches["renewed_ms"], approaches["lat"], approaches["lon"] = renewed_ms, lats, lons
-    approaches["quantiles_s"], approaches["happened"] = found.quantiles_s[:n], found.happened[:n]
-    approaches["is_there"] = is_there = found.rows == found.state
+    spots = [history.spots[row] for row in found.rows.tolist()]
+    heading, (place, lat, lon) = _heading(history, found, renewed_ms), history.spots[history.here]
+    where = place, settings.label_of(place), lat, lon, to_datetime(history.since_ms)
+    return Contribution(
+        UserSummary(user, state_of(found), *where, None, heading.decision, heading.place, None),
+        renewed_ms,
+        subject.leaving_s(found, renewed_ms),
+        heading.eta_s,
+        _approaches(spots, found, renewed_ms),
+        *_loads(spots, found, heading, settings),
+    )
 
-    place, lat, lon = history.spots[history.here]
-    explore, next_place = history.expected or (None, "")
-    zone, eta_s = (lat, lon, EXPLORED_NEARBY * (found.state != ELSEWHERE)), None
+
+def areas_of(spot: PlainSpot, settings: Settings) -> list[Area]:
+    """Return the areas that a place counts in: its zone, and itself if it is a named place."""
+    place, lat, lon = spot
+    zone = grid.cell_of(lat, lon, settings.zone_m)
+    return [zone, place] if settings.label_of(place) else [zone]
+
+
+def _heading(history: History, found: Prospects, renewed_ms: int) -> _Heading:
     if found.state == MOVING and history.enroute:
         way = decode_enroute(history.enroute)
-        top, zone = way.places[0], (way.zone.lat, way.zone.lon, way.zone.p or 0.0)
-        explore, next_place = way.p_explore > top.p, top.place
+        top, zone = way.places[0], ((way.zone.lat, way.zone.lon), way.zone.p or 0.0)
+        if way.p_explore > top.p:
+            return _Heading("explore", None, None, *zone)
         times_ms = map(to_epoch_ms, (top.eta.p10, top.eta.p50, top.eta.p90))
         eta_s = [max(time_ms - renewed_ms, 0) // SECOND_MS for time_ms in times_ms]
-
-    loads = np.zeros((n + 1, N_COLUMNS), np.int64)
-    loads[:n, NOW], loads[:n, EXPECTED:ARRIVING] = CERTAIN * is_there, found.chances[:, :n].T
-    loads[:, ARRIVING:] = found.happened[: EXPLORING + 1, _HORIZON_EDGES]
-    loads[n, EXPECTED:ARRIVING] = found.chances[:, ANYWHERE_ELSE]
-    loads[n] = loads[n] * zone[2]
-    positions = zip((*lats, zone[0]), (*lons, zone[1]), strict=True)
-    areas: list[Area] = [grid.cell_of(*position, settings.zone_m) for position in positions]
-    if named := [i for i, name in enumerate(names) if settings.label_of(name)]:
-        areas, loads = areas + [names[i] for i in named], np.concatenate([loads, loads[named]])
-
-    where = place, settings.label_of(place), lat, lon, to_datetime(history.since_ms)
-    decision = None if explore is None else "explore" if explore else "return"
-    return Contribution(
-        UserSummary(user, state_of(found), *where, None, decision, next_place or None, None),  # type: ignore[arg-type]
-        renewed_ms,
-        leaving_s(history, found),
-        eta_s,
-        dict(zip(names, approaches.view(PACKED_APPROACH).tolist(), strict=True)),
-        areas,
-        loads,
+        return _Heading("return", top.place, eta_s, *zone)
+    zone = history.spots[history.here][1:], 0.0 if found.state == ELSEWHERE else EXPLORED_NEARBY
+    if not history.expected:
+        return _Heading(None, None, None, *zone)
+    explore, place = history.expected
+    return (
+        _Heading("explore", None, None, *zone)
+        if explore
+        else _Heading("return", place, None, *zone)
     )
+
+
+def _approaches(spots: list[PlainSpot], found: Prospects, renewed_ms: int) -> dict[str, bytes]:
+    (names, lats, lons), n = zip(*spots, strict=True), len(spots)
+    rows = np.empty(n, APPROACH)
+    rows["renewed_ms"], rows["lat"], rows["lon"] = renewed_ms, lats, lons
+    rows["quantiles_s"], rows["happened"] = found.quantiles_s[:n], found.happened[:n]
+    rows["is_there"] = found.rows == found.state
+    return dict(zip(names, rows.view(PACKED_APPROACH).tolist(), strict=True))
+
+
+def _loads(
+    spots: list[PlainSpot], found: Prospects, heading: _Heading, settings: Settings
+) -> tuple[list[Area], Array]:
+    """Return the areas of some places and of an exploration, with a row of loads for each."""
+    n = len(spots)
+    loads = np.zeros((n + 1, N_COLUMNS), np.int64)
+    loads[:n, NOW] = CERTAIN * (found.rows == found.state)
+    loads[:n, EXPECTED:ARRIVING] = found.chances[:, :n].T
+    loads[:n, ARRIVING:] = found.happened[:n, _HORIZON_EDGES]
+    loads[n, EXPECTED:ARRIVING] = heading.p_zone * found.chances[:, ANYWHERE_ELSE]
+    loads[n, ARRIVING:] = heading.p_zone * found.happened[EXPLORING, _HORIZON_EDGES]
+    spots = [*spots, ("", *heading.zone)]
+    pairs = [(area, row) for row, spot in enumerate(spots) for area in areas_of(spot, settings)]
+    return [area for area, _ in pairs], loads[[row for _, row in pairs]]

@@ -72,7 +72,7 @@ class Fleet:
         (places, following), summaries = self._places.page(after, limit), []
         for place in places:
             users, rows = self._places[place].users, self._places[place].rows
-            _, lat, lon, *_ = rows.item(users.index(min(users)))
+            _, lat, lon, *_ = rows.item(rows["lat"].argmin())  # Users may differ on its position.
             counts = len(users), int(np.count_nonzero(rows["is_there"]))
             summaries.append(PlaceSummary(place, self._settings.label_of(place), lat, lon, *counts))
         return PlacePage(to_datetime(now_ms), summaries, following)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from roamcast.models.errors import BadRequest
 from roamcast.models.geo import grid
@@ -18,6 +19,7 @@ from roamcast.stream.fleet.contribution import (
     Area,
 )
 from roamcast.stream.fleet.paging import Pages
+from roamcast.stream.fleet.personal import check_within
 from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.outlooks import AreaLoad, AreaPage
 
@@ -66,6 +68,7 @@ class Loads:
         for i, within_min in enumerate(HORIZONS_MIN):
             is_busy = np.maximum(sums[:, NOW], sums[:, EXPECTED + i]) >= SHARED_USERS * CERTAIN
             loads += self._records(is_busy.nonzero()[0].tolist(), now_ms, within_min)
+        loads = [a if (a.now or 0) >= SHARED_USERS else replace(a, now=None) for a in loads]
         return sorted(loads, key=lambda load: (load.area, load.within_min))
 
     def _open(self, area: Area) -> int:
@@ -75,6 +78,7 @@ class Loads:
         return self._rows_by_id.put(self._described[row][0], row)
 
     def _records(self, rows: list[int], now_ms: int, within_min: int) -> list[AreaLoad]:
+        check_within(within_min)
         if within_min not in HORIZONS_MIN:
             raise BadRequest(f"`within_min` must be one of {', '.join(map(str, HORIZONS_MIN))}")
         i, time, suffix = (

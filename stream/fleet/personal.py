@@ -1,6 +1,7 @@
 """One user's outlook and time to a place, as records."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import NamedTuple
 from zlib import crc32
 
@@ -28,7 +29,7 @@ HOME = "home"
 
 def outlook_host(settings: Settings) -> ModelHost:
     """Return the model that makes outlooks, with its starting weights."""
-    return ModelHost(OutlookModel(), settings)
+    return ModelHost(OutlookModel(settings), settings)
 
 
 def phase_ms(user: str) -> int:
@@ -45,22 +46,22 @@ class Subject(NamedTuple):
 
     def renewed_ms(self, now_ms: int) -> int:
         """Return when the chances that hold now were due to be worked out."""
-        history = self.history
-        latest_ms = (
-            history.known_ms,
-            history.left_ms,
-            history.departed_ms,
-            history.route.latest()[0],
-        )
-        return max(now_ms - (now_ms - phase_ms(self.user)) % RENEWAL_MS, *latest_ms)
+        history, due_ms = self.history, now_ms - (now_ms - phase_ms(self.user)) % RENEWAL_MS
+        # An event may have given a stay's end in advance, which changes nothing until it comes.
+        ends_ms = (end_ms for end_ms in (history.left_ms, history.departed_ms) if end_ms <= now_ms)
+        return max(due_ms, history.known_ms, history.route.latest()[0], *ends_ms)
 
-    def outlook(self, settings: Settings, now_ms: int, hours: float = HOURS) -> Outlook:
+    def leaving_s(self, found: Prospects, renewed_ms: int) -> list[int] | None:
+        """Return the quantiles of the time until the stay ends, or None if none is under way."""
+        is_staying = self.model.is_staying(self.history, renewed_ms)
+        return found.quantiles_s[LEAVING].tolist() if is_staying else None
+
+    def outlook(self, settings: Settings, now_ms: int, hours: int = HOURS) -> Outlook:
         """Return where the user will be at each half hour of the clock, for so many hours."""
-        if not 0 < hours <= MAX_HOURS:
-            raise BadRequest(f"`hours` must be above 0, and at most {MAX_HOURS}")
+        _check_whole("hours", hours, MAX_HOURS)
         now_ms = max(now_ms, self.renewed_ms(now_ms))
         first_ms = now_ms - now_ms % SLOT_MS + SLOT_MS
-        times_ms = range(first_ms, first_ms + round(hours * HOUR_MS), SLOT_MS)
+        times_ms = range(first_ms, first_ms + hours * HOUR_MS, SLOT_MS)
         return self.outlook_at(settings, now_ms, times_ms)
 
     def outlook_at(self, settings: Settings, now_ms: int, times_ms: Sequence[int]) -> Outlook:
@@ -81,7 +82,7 @@ class Subject(NamedTuple):
                 rest -= chances[i]
             slots.append(Slot(to_datetime(time_ms), places, moving / CERTAIN, rest / CERTAIN))
         place = self.history.names[found.state] if found.state >= 0 else None
-        leave_s = leaving_s(self.history, found)
+        leave_s = self.leaving_s(found, renewed_ms)
         leave = when(leave_s, renewed_ms, now_ms) if leave_s else None
         return Outlook(self.user, to_datetime(now_ms), state_of(found), place, leave, slots)
 
@@ -93,31 +94,34 @@ class Subject(NamedTuple):
         history, renewed_ms = self.history, self.renewed_ms(now_ms)
         row, now_ms = history.rows.get(place, -1), max(now_ms, renewed_ms)
         if row < 0 and place == HOME:
-            row = roles.home_of(history.places.rows, history.visits.rows)
+            so_far = history.copy()  # The nights of the stay under way count too.
+            if self.model.is_staying(history, renewed_ms):
+                so_far.depart(renewed_ms)
+            row = roles.home_of(so_far.places.rows, so_far.visits.rows)
         if row < 0:
             return None
         found, place = self.model.prospects(history, renewed_ms, wanted=row), history.names[row]
         at, is_there = found.rows.tolist().index(row), found.state == row
         p = int(chance_by(found.happened[at].tolist(), within_min)) / CERTAIN
         eta = when(found.quantiles_s[at].tolist(), renewed_ms, now_ms)
-        where = place, settings.label_of(place), within_min, is_there
+        by = to_datetime(renewed_ms + within_min * MINUTE_MS)
+        where = place, settings.label_of(place), within_min, by, is_there
         return TimeToPlace(self.user, to_datetime(now_ms), *where, 1.0 if is_there else p, p, eta)
 
 
 def check_within(within_min: int) -> None:
     """Raise `BadRequest` unless chances reach this far ahead."""
-    if within_min not in range(1, FURTHEST_MIN + 1):
-        raise BadRequest(f"`within_min` must be a whole number from 1 to {FURTHEST_MIN:,}")
+    _check_whole("within_min", within_min, FURTHEST_MIN)
+
+
+def _check_whole(name: str, value: object, most: int) -> None:
+    if not (isinstance(value, Integral) and 1 <= int(value) <= most):
+        raise BadRequest(f"`{name}` must be a whole number from 1 to {most:,}")
 
 
 def state_of(found: Prospects) -> UserState:
     """Return the name of the user's state now."""
     return "staying" if found.state >= 0 else "moving" if found.state == MOVING else "elsewhere"
-
-
-def leaving_s(history: History, found: Prospects) -> list[int] | None:
-    """Return the quantiles of the time until the stay ends, or None if none is under way."""
-    return found.quantiles_s[LEAVING].tolist() if history.is_staying and found.state >= 0 else None
 
 
 def when(quantiles_s: Sequence[int], from_ms: int, now_ms: int) -> When:

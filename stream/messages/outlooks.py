@@ -51,7 +51,7 @@ class Outlook(msgspec.Struct, frozen=True, gc=False):
 
 
 class TimeToPlace(msgspec.Struct, frozen=True, gc=False):
-    """When a user will next arrive at a place, and `p_arrive`, the chance of that in time.
+    """When a user will next arrive at a place, and `p_arrive`, the chance of that `by` a time.
 
     `p` is the chance of being there at some moment in that time, so it is 1 if they are there now.
     """
@@ -61,6 +61,7 @@ class TimeToPlace(msgspec.Struct, frozen=True, gc=False):
     place: str
     label: str | None
     within_min: int
+    by: datetime
     is_there: bool
     p: Probability
     p_arrive: Probability
@@ -140,6 +141,7 @@ class AreaLoad(msgspec.Struct, frozen=True, gc=False):
     """How many users stay in an area now, how many are `expected` later, and how many `arrivals`.
 
     The area is a zone with the side `side_m`, or else a named place, whose name is its `label`.
+    In a load that may be shared, `now` is null if it is of fewer than five users.
     """
 
     id: str
@@ -150,7 +152,7 @@ class AreaLoad(msgspec.Struct, frozen=True, gc=False):
     side_m: int | None
     time: datetime
     within_min: int
-    now: int
+    now: int | None
     expected: float
     arrivals: float
 

@@ -17,7 +17,7 @@ from roamcast.stream.fleet.fleet import Fleet
 from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.messages.encoding import encode
 from roamcast.traces import table
-from tests.support.helpers import CHECK_INS, roamcast, stay
+from tests.support.helpers import CHECK_INS, event, roamcast, stay
 from tests.support.vans import DAY_MIN, at_s, depot_file, rounds, until
 
 VANS = [f"van-{n}" for n in range(6)]
@@ -68,11 +68,11 @@ def test_whoever_has_outstayed_their_time_gets_a_later_one(by):
 
 def test_a_device_that_has_gone_for_good_is_at_no_place_but_a_parked_one_is(by):
     forecaster, start = by(20), 10 * DAY_MIN
+    assert forecaster.outlook("van-1", now=at_s(16, 0)).state == "staying"
     forecaster.learn_many(pl.DataFrame(stay(start, start + 12 * DAY_MIN, every=600, user="van-0")))
     states = [forecaster.outlook(van, now=at_s(23, 0)).state for van in VANS]
     assert states == ["staying", *["elsewhere"] * 5]
     assert forecaster.arrivals("depot", now=at_s(23, 0)).now == 1
-    assert forecaster.outlook("van-1", now=at_s(16, 0)).state == "staying"
 
 
 @pytest.mark.parametrize("hour", [7.5, 8.2, 16.2, 16.8])
@@ -92,6 +92,42 @@ def test_the_sums_agree_with_each_users_answers(by, hour):
     assert (arrivals.expected > 4) == (hour > 16)
 
 
+def test_all_questions_are_for_one_time_by_default(by):
+    forecaster = by(12)
+    forecaster.learn_one(event(9 * DAY_MIN + 10 * 60, user="another"))
+    assert forecaster.eta("van-0", "depot").time == forecaster.arrivals("depot").time
+    forecaster.advance_to(at_s(9, 16.2))
+    assert forecaster.outlook("van-0").time.timestamp() == at_s(9, 16.2)
+
+
+def test_a_stay_is_under_way_until_the_end_that_its_event_gave():
+    def asked(last_hour):
+        forecaster = Forecaster()
+        for day, hour in enumerate([14, 14, 14, last_hour]):
+            forecaster.learn_one(event(day * DAY_MIN, place="yard", until=at_s(day, hour)))
+        return forecaster.outlook("u", now=at_s(3, 10)), forecaster.arrivals(
+            "yard", now=at_s(3, 10)
+        )
+
+    outlook, arrivals = asked(12)
+    assert (outlook.state, outlook.time.timestamp(), arrivals.now) == ("staying", at_s(3, 10), 1)
+    assert asked(20) == (outlook, arrivals) and outlook.leave
+
+
+@pytest.mark.parametrize("visits", ["stays", "cells"])
+def test_someone_who_has_never_left_is_at_home(visits):
+    forecaster = Forecaster(visits=visits)
+    forecaster.learn_many(pl.DataFrame(stay(0, 2 * DAY_MIN, every=10)))
+    assert forecaster.eta("u", "home").is_there and forecaster.areas()["now"].sum() == 1
+
+
+def test_an_outlook_knows_that_a_check_in_will_run_out():
+    forecaster = Forecaster()
+    forecaster.learn_one(event(0, place="cafe"))
+    later = forecaster.outlook("u", now=at_s(0, 7.9)).slots[4]
+    assert sum(each.p for each in later.places) < 0.1
+
+
 def test_a_forgotten_user_leaves_the_sums(by):
     forecaster = by(16.8)
     assert len(forecaster.arrivals("depot").users) == 6
@@ -109,9 +145,10 @@ def test_a_saved_forecaster_gives_the_same_outlook(by, tmp_path):
 @pytest.mark.parametrize(
     ("ask", "why"),
     [
-        (lambda f: f.outlook("u", hours=49), "at most 48"),
+        (lambda f: f.outlook("u", hours=49), "from 1 to 48"),
         (lambda f: f.outlook("u", now="2020-01-01"), "before the latest event"),
         (lambda f: f.eta("u", "a", within_min=0), "from 1 to 2,880"),
+        (lambda f: f.areas(30.0), "a whole number"),
         (lambda f: f.areas(45), "one of 15, 30, 60"),
     ],
 )
@@ -189,6 +226,7 @@ def test_the_areas_file_leaves_out_those_of_fewer_than_five_users(tmp_path):
     areas = pl.read_csv(out, try_parse_dates=True)
     assert areas["area"].n_unique() == 2  # the depot and its zone, but no van's own site
     assert areas.select(pl.max_horizontal("now", "expected").min()).item() >= 5
+    assert areas["now"].min() >= 5 and areas["now"].has_nulls()
     assert areas["id"].is_unique().all() and set(areas["time"].dt.minute()) == {0, 15, 30, 45}
 
 

@@ -23,7 +23,7 @@ def test_a_perfect_routine_is_scored_as_such():
     found = evaluated([{**e, "time": e["time"] + 840} for e in rounds(days=21)])
     figures = found.figures["outlook"]
     top1 = {h: {r: f["value"] for r, f in at["top1"].items()} for h, at in figures["hours"].items()}
-    assert all(rules["usual"] == 1 and rules["outlook"] > 0.97 for rules in top1.values())
+    assert all(rules["usual_place"] == 1 and rules["outlook"] > 0.97 for rules in top1.values())
     assert top1["24"]["stays_put"] == 1 and top1["6"]["stays_put"] == pytest.approx(0.5, abs=0.1)
     place, depot = next(iter(figures["arrivals"].items()))
     assert depot["histogram"]["expected_over_actual"]["value"] == pytest.approx(1, abs=0.1)

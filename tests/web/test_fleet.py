@@ -2,7 +2,7 @@
 
 import orjson
 
-from tests.support.helpers import roamcast
+from tests.support.helpers import event, roamcast
 from tests.support.servers import serving, wait_until
 from tests.support.vans import at_s, depot_file, ending_now, rounds, until
 
@@ -41,6 +41,14 @@ def test_the_lists_are_paged_and_follow_posts_and_erasures(tmp_path):
         assert sum(a["arrivals"] for a in pages(http, "/areas", "areas") if a["label"]) > 4
         coming = pages(http, ARRIVALS, "users")
         assert sorted(each["user"] for each in coming) == VANS
+
+        # Late events are held for a minute, but count at once.
+        now_s = homing()[-1]["time"]
+        http.post({**event(0, user="late", place="a"), "time": now_s})
+        assert "late" in listed(http)
+        http.post({**event(0, user="late", place="b"), "time": now_s - 3600})
+        assert http.ask("GET", "/places/b/arrivals")[0] == 200
+        http.ask("DELETE", "/users/late")
 
         http.ask("DELETE", "/users/van-0")
         assert listed(http) == listed(http, ARRIVALS) == VANS[1:]
@@ -121,4 +129,4 @@ def test_any_worker_answers_for_all_through_a_kill_a_retraction_and_an_erasure(l
     wait_until(lambda: live.raw("areas"), "the areas to be published")
     for record in live.raw("areas"):
         area = orjson.loads(record.value)
-        assert record.key.decode() == area["area"] and max(area["now"], area["expected"]) >= 5
+        assert record.key.decode() == area["area"] and max(area["now"] or 0, area["expected"]) >= 5

@@ -11,6 +11,7 @@ const HORIZONS_MIN = [0, 15, 30, 60]; // The stops of the slider.
 export class Fleet {
   #pages = [""]; // The `after` of each page of users up to the one that is shown.
   #next = null;
+  #polling = null;
   #shown = new Map(); // The latest reply for each part, so that an unchanged one is not redrawn.
 
   // `ask` fetches JSON from the server, and `pickUser` shows a user.
@@ -34,6 +35,13 @@ export class Fleet {
     this.offer([place]);
     $("place").value = place;
     $("place").onchange().then(() => $("arrivals").scrollIntoView({ block: "nearest" }));
+  }
+
+  // Refresh unless the last poll still waits, as it does while the server counts its users.
+  poll() {
+    this.#polling ??= this.refresh()
+      .then(() => say("fleet-trouble", ""), (error) => say("fleet-trouble", `The lists are not current: ${error.message}.`))
+      .finally(() => (this.#polling = null));
   }
 
   async refresh() {
@@ -74,11 +82,11 @@ export class Fleet {
     this.#next = page?.next;
     $("earlier").disabled = this.#pages.length < 2;
     $("later").disabled = !this.#next;
-    const rows = (page?.users ?? []).map(({ user, state, place, leave, decision, next_place, eta }) => {
+    const rows = (page?.users ?? []).map(({ user, state, place, leave, next_place, eta }) => {
       const at = (id) => link(placeName(id), () => this.pickPlace(id));
-      const heading = decision === "explore" || !next_place ? ["on the way"] : ["to ", at(next_place)];
+      const heading = !next_place ? ["on the way"] : ["to ", at(next_place)];
       const where = { staying: ["at ", at(place)], moving: heading, elsewhere: ["last seen at ", at(place)] }[state];
-      const when = leave?.p50 ? `leaves ${after(page.time, leave.p50)}` : eta?.p50 && heading.length > 1 ? after(page.time, eta.p50) : "";
+      const when = leave?.p50 ? `leaves ${after(page.time, leave.p50)}` : eta?.p50 ? after(page.time, eta.p50) : "";
       return this.#row(user, element("i", `dot ${state === "moving" ? state : "staying"}`), element("span", "quiet", ...where), when);
     });
     $("everyone").replaceChildren(...rows);
@@ -88,7 +96,8 @@ export class Fleet {
     const range = found && found.low < found.high ? `, likely ${count(found.low)} to ${count(found.high)}` : "";
     const nobody = $("place").value ? "Nobody is expected there." : "Pick a named place here, or any place in a list.";
     say("expected", found ? `${found.expected.toFixed(1)} expected${range}; ${count(found.now)} there now.` : nobody);
-    const rows = (found?.users ?? []).map(({ user, p, eta }) => this.#row(user, "", element("b", "", percent(p)), eta.p50 ? after(found.time, eta.p50) : ""));
+    // Beside a chance under a half, the median time would lie beyond the horizon.
+    const rows = (found?.users ?? []).map(({ user, p, eta }) => this.#row(user, "", element("b", "", percent(p)), p >= 0.5 && eta.p50 ? after(found.time, eta.p50) : ""));
     $("coming").replaceChildren(...rows);
   }
 

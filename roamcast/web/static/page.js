@@ -19,7 +19,6 @@ const polls = [];
 let tiles, shown, framed;
 
 class Refused extends Error {}
-class Busy extends Error {}
 
 // Fetch JSON from the server, or null if it has no such thing. Throws Refused if it denies access.
 async function ask(path) {
@@ -28,7 +27,7 @@ async function ask(path) {
   const reply = await fetch(path, { headers, signal: AbortSignal.timeout(15_000) });
   if (reply.ok) return reply.json();
   if (reply.status === 404) return null;
-  throw new ([401, 403].includes(reply.status) ? Refused : Busy)((await reply.json()).error);
+  throw new ([401, 403].includes(reply.status) ? Refused : Error)((await reply.json()).error);
 }
 
 async function poll() {
@@ -36,11 +35,11 @@ async function poll() {
     if (!document.hidden) {
       showEveryone(await ask("map/everyone"));
       await refreshUser();
-      await fleet.refresh();
+      fleet.poll();
     }
   } catch (error) {
     if (error instanceof Refused) return logIn(error.message);
-    say("status", `${error instanceof Busy ? error.message : "no connection"}; trying again`);
+    say("status", "no connection; trying again");
     $("status").className = "lost";
   }
   setTimeout(poll, POLL_MS);
