@@ -130,11 +130,11 @@ def train_step(network: Array, whitening: Array, scored: ForwardPass, errors: Ar
     """Take one step of gradient descent, which changes `network` in place.
 
     `errors` holds the gradient of the loss with respect to each score in `scored`. `whitening` is
-    the matrix for this network that `scripts/whiten.py` made.
+    the matrix for this network that `scripts/whiten.py` made, or is empty.
     """
     inputs, hidden, _ = scored
     weights, average = network[LATEST], network[AVERAGE]
-    if weights[-1] > SETTLED_STEPS:
+    if weights[-1] > SETTLED_STEPS and len(whitening):
         inputs = inputs @ whitening
     last = _layers(weights, inputs.shape[1])[1]
     gradient = np.zeros(len(weights), np.float32)

@@ -22,21 +22,18 @@ class SharedNetworks(Model):
     Attributes:
         name: It has a slash, so that no class has it, and thus no other model's state.
         package: The package that holds the starting weights.
-        options: The dtype of each network's options.
         networks: The named tuple that holds an array for each network.
     """
 
     uses_crowd = False
     package: ClassVar[str]
-    options: ClassVar[tuple[np.dtype[Any], ...]]
     networks: ClassVar[Callable[..., Any]]
 
     def __init__(self, weights: tuple[Array, ...] | None = None) -> None:
         """Start from `weights`, which it trains in place, or else from the shipped ones."""
         self.weights = tuple(weights or map(np.copy, self._starting_weights()))
-        # These matrices leave the gradients as they are, also once the networks have settled.
-        sizes = (kind.itemsize // 4 for kind in self.options)
-        self.whitening = type(self).networks(*(np.eye(n, dtype=np.float32) for n in sizes))
+        # These networks' gradients are never whitened, so their matrices are empty.
+        self.whitening = type(self).networks(*(np.empty((0, 0), np.float32) for _ in self.weights))
 
     def dump(self) -> bytes:
         """Return each network's weights as little-endian floats."""

@@ -34,7 +34,7 @@ class EnrouteModel(SharedNetworks):
     name = "adaptive/enroute"
     # When a feature is added, removed or rescaled, raise this and convert old weights in `load`.
     state_version = 1
-    package, options, networks = __package__, inference.OPTIONS, inference.Networks
+    package, networks = __package__, inference.Networks
 
     def predict_end(self, history: History, side_m: int) -> TripEnd:
         """Forecast at the latest waypoint of a history that `is_on_the_way`."""

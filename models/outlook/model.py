@@ -49,7 +49,7 @@ class OutlookModel(SharedNetworks):
     name = "adaptive/outlook"
     # When a feature is added, removed or rescaled, raise this and convert old weights in `load`.
     state_version = 1
-    package, options, networks = __package__, inference.OPTIONS, inference.Networks
+    package, networks = __package__, inference.Networks
     thinned_steps: float = THINNED_STEPS
     check_in_share = CHECK_IN_SHARE
 
