@@ -13,6 +13,7 @@ test: .venv/.dev redis kafka chromium
 	@# Compile once here, and not in each of the hundreds of processes that the tests start.
 	@$(BIN)/python -m compileall -q models state stream roamcast
 	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1
+	@$(BIN)/python -c 'from roamcast.stream.engine import warmup as w; w.warm_up(w.Settings())' 2>/dev/null
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 4 --dist worksteal $(PYTEST_ARGS)
 
 lint: .venv/.dev

@@ -182,7 +182,9 @@ def test_foursquare_is_prepared_and_scored_as_for_hgarns_paper(public_trace):
         pytest.param("foursquare-nyc", 0.196, 0.364, marks=pytest.mark.exhaustive),
     ],
 )
-def test_adaptive_keeps_its_accuracy_on_real_traces(public_trace, name, top_one, mcc):
+def test_adaptive_keeps_its_accuracy_on_real_traces(public_trace, name, top_one, mcc, monkeypatch):
+    for unchecked in "_trips", "Outlooks":  # These would take most of the time.
+        monkeypatch.setattr(results, unchecked, lambda trial: None)
     chosen = stream_trial(read([public_trace(name)]).rows, Settings())
     chosen = replace(chosen, moments=("arrived",))
     figures = results.evaluate("stream", chosen, ["adaptive"]).figures
