@@ -21,13 +21,17 @@ type Candidate = PlainSpot | int
 
 
 class Place(msgspec.Struct, frozen=True, gc=False):
-    """A place that may be next, with its probability `p`. It is `new` if the user never went."""
+    """A place that may be next, with its probability `p`. It is `new` if the user never went.
+
+    `label` is `home`, `work` or the name that the place was given, if it has one of those.
+    """
 
     place: str
     lat: Lat
     lon: Lon
     p: Probability
     new: bool
+    label: str | None = None
 
 
 class Zone(msgspec.Struct, frozen=True, gc=False):

@@ -11,3 +11,7 @@ class BadRequest(RoamcastError):
 
 class ModelError(RoamcastError):
     """Reports that a model cannot be loaded, raised an exception, or gave an invalid answer."""
+
+
+class UnknownPlace(BadRequest):
+    """A place was asked for that is none of the user's."""

@@ -7,11 +7,14 @@ The engine applies the rule to every model's answer, so a model cannot break it 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from roamcast.models.base import Candidate, Place, Zone
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.geo import grid
 from roamcast.models.history.arrival import place_key
 from roamcast.models.history.history import History, PlainSpot
+from roamcast.models.settings import Labeller
 
 ZONE_REACH = 1.5  # A zone's centre may be this many sides away from a place that may be shown.
 
@@ -79,7 +82,7 @@ def is_within_reach(zone: Zone, lat: float, lon: float) -> bool:
 
 
 def visible_places(
-    ranked: Iterable[tuple[Candidate, float]], audience: Audience, limit: int
+    ranked: Iterable[tuple[Candidate, float]], audience: Audience, limit: int, label_of: Labeller
 ) -> list[Place]:
     """Return the first `limit` candidates that the audience may see, each name once.
 
@@ -95,9 +98,10 @@ def visible_places(
         row = candidate if isinstance(candidate, int) else _own_row(candidate, audience)
         if row is not None:
             name, lat, lon = own_spots[row]
-            shown.setdefault(name, Place(name, lat, lon, highest, False))
+            shown.setdefault(name, Place(name, lat, lon, highest, False, label_of(name)))
         elif place := audience.other_place(candidate, highest):  # type: ignore[arg-type]
-            shown.setdefault(place.place, place)
+            label = label_of(place.place)
+            shown.setdefault(place.place, replace(place, label=label) if label else place)
     if total > 1.0001:
         raise ValueError(f"the probabilities sum to {total:.4g}")
     return list(shown.values())[:limit]

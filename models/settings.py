@@ -4,7 +4,7 @@ This module imports nothing heavy, so that the command line starts quickly.
 """
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
@@ -12,9 +12,11 @@ from roamcast.models.errors import RoamcastError
 
 if TYPE_CHECKING:
     from roamcast.models.geo.places import NamedPlaces
+    from roamcast.models.history.labels import Labels
 
 ModelName = Literal["adaptive", "markov", "stmp-psp", "stmp-jsp", "ieip-psp", "ieip-jsp"]
 VisitRule = Literal["stays", "cells"]
+type Labeller = Callable[[str], str | None]
 ZONE_SIDES_M = (800, 1000, 2000, 4000)
 
 
@@ -66,9 +68,24 @@ class Settings:
             return "--visits cells"
         return f"--visits stays --radius-m {self.radius_m:g} --dwell-s {self.dwell_s:g}"
 
-    def label_of(self, place: str | None) -> str | None:
-        """Return the name that a place was given, if it has one."""
-        return place if self.places and place in self.places.by_name else None
+    @property
+    def areas_checksum(self) -> int:
+        """A number that changes with the named places, and is 0 if there are none."""
+        return self.places.checksum if self.places else 0
+
+    def is_named(self, place: str) -> bool:
+        """Tell whether an id is that of one of the named places."""
+        return bool(self.places and place in self.places.by_name)
+
+    def labeller(self, labels: Labels) -> Labeller:
+        """Return a function that gives the label of one of a user's places, if it has one.
+
+        The user's own name for a place comes first, then that of `--places`, then home or work.
+        """
+        if not self.places:
+            return labels.shown.get
+        named = self.places.by_name
+        return lambda at: at if at in named and at not in labels.given else labels.shown.get(at)
 
     def _refusal(self, name: str, allowed: str) -> RoamcastError:
         option = name.replace("_", "-")

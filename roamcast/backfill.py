@@ -79,10 +79,7 @@ class Backfill:
         """Give each new user a partition, and return the rows that no `forget` has cancelled."""
         everyone = rows["user"].unique().to_list()
         forgotten_ms = self._namespace.forgotten_ms(list(map(digest, everyone)))
-        if any(forgotten_ms):
-            old = rows["time"] <= rows["user"].replace_strict(everyone, forgotten_ms)
-            rejections.unread.update({"forgotten": int(old.sum())} if old.any() else {})
-            rows = rows.filter(~old)
+        rows = rejections.without_forgotten(rows, everyone, forgotten_ms)
         users = [u for u in rows["user"].unique(maintain_order=True) if u not in self._owners]
         owned = defaultdict(list, self._namespace.owned(users) if users else {})
         known = {user for some in owned.values() for user in some}

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 import apsw
 import polars as pl
 
-from roamcast import frames
+from roamcast import frames, tables
 from roamcast.models.base import Model
 from roamcast.models.errors import ModelError, RoamcastError
 from roamcast.models.registry import host_for
@@ -240,8 +240,8 @@ class Forecaster:
     ) -> TimeToPlace | None:
         """Return when a user will next arrive at a place, and the chance that it is in time.
 
-        `place` is the id of one of their places, or `"home"`. Otherwise the answer is None. `now`
-        is as for `outlook`.
+        `place` is the id or the label of one of their places, such as `"home"`. Otherwise the
+        answer is None. `now` is as for `outlook`.
         """
         now_ms, subjects = self._now_ms(now), self._embedded.subjects([str(user)])
         return (
@@ -255,7 +255,7 @@ class Forecaster:
     ) -> Arrivals | None:
         """Return who will arrive at a place in time, or None if nobody has it or has named it.
 
-        `now` is as for `outlook`.
+        A label stands for each user's own place with that label. `now` is as for `outlook`.
         """
         fleet = self._fleet_at(now_ms := self._now_ms(now))
         return fleet.arrivals(str(place), now_ms, within_min)
@@ -277,6 +277,34 @@ class Forecaster:
         users = self._embedded.everyone() if user is None else [str(user)]
         lines = b"".join(encode_lines(self._embedded.stays(each)) for each in users)
         return output_schemas.STAYS.scan(lines).sort("since", maintain_order=True).collect()
+
+    def trips(self, user: str | None = None) -> pl.DataFrame:
+        """Return a Polars frame of the trips between the `stays` of one user, or of everyone."""
+        return tables.trips(self.stays(user))
+
+    def places(self, user: str | None = None) -> pl.DataFrame:
+        """Return a Polars frame of the places in the `stays` of one user, or of everyone."""
+        return tables.places(self.stays(user))
+
+    def users(self) -> pl.DataFrame:
+        """Return a Polars frame with measures of each user's mobility, from their `stays`."""
+        return tables.users(self.stays())
+
+    def name_place(self, user: str, place: str, name: str | None) -> None:
+        """Give the user's place that has an id or a label a name, or with None take that away.
+
+        The name becomes the place's label, and its id and history stay. Raises `RoamcastError` if
+        the user has no such place, or the name is not allowed.
+
+        >>> forecaster = Forecaster("markov")
+        >>> stay = {"user": "van-7", "time": 1714543200, "until": 1714546800, "lat": 45, "lon": 4}
+        >>> arrived, departed = forecaster.learn_one(stay)
+        >>> forecaster.name_place("van-7", arrived.at.place, "Yard")
+        >>> forecaster.places()["label"].to_list()
+        ['Yard']
+        """
+        self._fleet = None
+        self._embedded.name_place(str(user), str(place), name if name is None else str(name))
 
     def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is held about a user as plain data, or None if nothing is."""
@@ -358,7 +386,7 @@ class Forecaster:
         self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False
     ) -> Output:
         self._fleet = None
-        output = self._embedded.process(events, lines, is_trace=is_trace)
+        output = self._embedded.process(events, is_trace=is_trace, lines=lines)
         self.summary.add(output.summary)
         return output
 

@@ -1,9 +1,9 @@
-"""This module replays recorded traces, through an engine in this process or into Kafka."""
+"""This module replays recorded traces, through an engine in this process or into another."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from itertools import chain
+from itertools import batched, chain
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -20,16 +20,21 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.kafka.records import NO_EVENTS, OutgoingRecord
 from roamcast.stream.kafka.ticks import tick_record
+from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
 from roamcast.stream.messages.events import Events
 from roamcast.traces import table
 from roamcast.traces.external_sort import ahead
 
 if TYPE_CHECKING:
+    from roamcast.stream.engine.embedded import EmbeddedEngine
     from roamcast.stream.engine.stateful import StatefulEngine
     from roamcast.stream.kafka.sending import Sender
     from roamcast.traces.rejections import RejectionLog
 
+type AnyEngine = Engine | StatefulEngine | EmbeddedEngine
+
 SEND_ROWS = 50_000  # At most this many rows are encoded and sent at a time.
+POST_ROWS = 2000  # A server answers nobody else while it learns one post, so they are small.
 ENROUTE_ROWS = 32_768  # Batches are this small if each fix may leave a forecast in their output.
 IDLE_MS = 2 * DAY_MS  # A replay makes no more pauses once nobody has sent anything for this long.
 
@@ -61,7 +66,7 @@ class Pauses(NamedTuple):
 
 
 def run_engine(
-    engine: Engine | StatefulEngine,
+    engine: AnyEngine,
     tables: pl.DataFrame | Iterable[pl.DataFrame],
     rejections: RejectionLog | None = None,
     sink: ForecastSink | None = None,
@@ -74,8 +79,7 @@ def run_engine(
     """
     received_ms = clock.now_ms()
     tables = [tables] if isinstance(tables, pl.DataFrame) else tables
-    core = engine if isinstance(engine, Engine) else engine.engine
-    most_rows = ENROUTE_ROWS if core.announces_enroute else table.BATCH_FIXES
+    most_rows = ENROUTE_ROWS if engine.announces_enroute else table.BATCH_FIXES
 
     def processed(events: Events) -> Output:
         output = engine.process(events, sink, is_trace=True)
@@ -91,7 +95,7 @@ def run_engine(
                 rejections.add_rejected_events(rows, output.rejected)
             yield output
         elif pauses:
-            if len(ticks := timers.passed(core.users, rows + 1)[0]):
+            if len(ticks := timers.passed(engine.users, rows + 1)[0]):
                 yield processed(ticks)
             pauses.ask(rows)
 
@@ -107,6 +111,16 @@ def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:
     return [
         OutgoingRecord("locations", key, value) for key, value in zip(keys, values, strict=True)
     ]
+
+
+def as_posts(tables: Iterable[pl.DataFrame]) -> Iterator[tuple[int, bytes]]:
+    """Yield event tables as bodies for `POST /locations`, each after its number of events."""
+    for rows in tables:
+        for part in rows.iter_slices(SEND_ROWS):
+            lines = table.as_json(part)
+            most = min(POST_ROWS, MAX_RECORD_BYTES // (max(map(len, lines)) + 1))
+            for some in batched(lines, most, strict=False):
+                yield len(some), b"\n".join(some)
 
 
 def with_ticks(rows: pl.DataFrame, engine: Engine) -> tuple[Array, list[OutgoingRecord]]:

@@ -84,7 +84,11 @@ class _CheckingHost(ModelHost):
         audience = UserInCrowd(history, crowd)
         with suppress(TypeError, ValueError):
             spots = [spot for spot, _ in prediction.places]
-            hidden = [spot for spot in spots if not visible_places([(spot, 0)], audience, 1)]
+            hidden = [
+                spot
+                for spot in spots
+                if not visible_places([(spot, 0)], audience, 1, lambda _: None)
+            ]
             _require(not hidden, f"predict_one offers {hidden[:1]}, which this user may not see")
             _require(len(set(spots)) == len(spots), "predict_one lists a place twice")
             _require(

@@ -18,7 +18,15 @@ import numpy as np
 from roamcast.models.crowd.counts import OF_USERS, VISITORS, CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.history.arrival import Step
 from roamcast.models.history.dropped import DroppedPlaces
-from roamcast.models.history.history import OWN_PLACE, VISIT, Expectation, History, ModelState
+from roamcast.models.history.history import (
+    OWN_PLACE,
+    VISIT,
+    Expectation,
+    History,
+    ModelState,
+    Outcome,
+)
+from roamcast.models.history.labels import Labels
 from roamcast.models.history.late import GAP, Device, HeldEvent, LateEvents, Point
 from roamcast.models.history.purpose import Ieip, Spread, Stmp
 from roamcast.models.history.route import ROUTE_POINT, Route
@@ -61,6 +69,9 @@ class _History(msgspec.Struct, array_like=True, gc=False):
     enroute: bytes
     model_states: dict[str, ModelState]
     seen_ms: int
+    labels: tuple[dict[str, str], str, str]
+    areas_checksum: int
+    outcomes: tuple[Outcome, ...]
 
 
 _decode_history = msgspec.msgpack.Decoder(_History | bytes).decode
@@ -74,7 +85,7 @@ _decode_model_states = msgspec.msgpack.Decoder(dict[str, ModelState]).decode
 
 def encode_history(history: History) -> bytes:
     """Encode a user's history as one stored value."""
-    stmp, ieip, late = history.stmp, history.ieip, history.late
+    stmp, ieip, late, labels = history.stmp, history.ieip, history.late, history.labels
     held = list(late.held.values())
     data = _pack(
         _History(
@@ -106,6 +117,9 @@ def encode_history(history: History) -> bytes:
             history.enroute,
             history.model_states,
             history.seen_ms,
+            (dict(labels.given), labels.home, labels.work),
+            history.areas_checksum,
+            history.outcomes,
         )
     )
     return add_crc(data) if len(data) < COMPRESSED_FROM_BYTES else _encode(zlib.compress(data, 1))
@@ -141,6 +155,9 @@ def decode_history(data: bytes) -> History:
         stored.enroute,
         stored.model_states,
         stored.seen_ms,
+        Labels(*stored.labels),
+        stored.areas_checksum,
+        stored.outcomes,
     )
 
 

@@ -74,11 +74,11 @@ def _copy_fields(source: Array, target: Array) -> None:
 
 
 def _history_1_to_2(data: bytes) -> bytes:
-    """Format 2 adds presumed stays, late events, routes, and what each model keeps of the user.
+    """Format 2 adds presumed stays, late events, routes, labels, and the models' user states.
 
     Format 1 held back the visits that followed a leap in time. They become late events, which the
     user's next change enters. It recorded no gaps, so late fixes cannot amend its visits. The
-    user's roles and dropped places are left to `recount`.
+    user's roles, labels and dropped places are left to `recount`.
     """
     history = v1.decode_history(data)
     visits, held = history.visits.copy(), list[HeldEvent]()
@@ -106,6 +106,7 @@ def _history_1_to_2(data: bytes) -> bytes:
     ended = visits[-1:][visits["stay_s"][-1:] >= 0]
     departed_ms = int((ended["since_ms"] + 1000 * ended["stay_s"].astype(int)).sum())
     added: tuple[Any, ...] = None, None, departed_ms, False, late, 0, b"", b"", {}, 0
+    added += ({}, "", ""), 0, ()
     return _pack((*history[:4], [], *history[5:-1], *added))
 
 

@@ -81,6 +81,7 @@ def _converted(data: bytes, old_places: Callable[[], tuple[list[str], Array]]) -
             history.drop_places()
     if history.n_visits:
         roles.judge(history.places.rows, history.visits.rows)
+        history.judge_labels()
     return codec.encode_history(history)
 
 

@@ -6,7 +6,7 @@ Its values are encoded in the same way as those in Redis.
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from roamcast.models.errors import RoamcastError
 from roamcast.models.history.history import ModelState
 from roamcast.models.settings import Settings
 from roamcast.state import codec, sqlite_file
+from roamcast.state.backlog import Backlog
 from roamcast.state.format_mark import check_mark, new_mark, raised_mark
 from roamcast.state.recount import recount
 from roamcast.state.store import SCAN, Commit, digest
@@ -48,6 +49,7 @@ class SqliteStore:
 
     def __init__(self, db: apsw.Connection, name: object) -> None:
         self._db, self._name = db, name
+        self.backlog = Backlog(db)
         self._is_mark_current, self._erasures = False, 0
 
     @classmethod
@@ -116,6 +118,10 @@ class SqliteStore:
         with self._db:
             self._write("meta", {name: data})
 
+    def transaction(self) -> AbstractContextManager[object]:
+        """Return a context within which all writes are made at once or not at all."""
+        return self._db
+
     def commit(self, commit: Commit, forecasts: Mapping[str, bytes] | None = None) -> None:
         """Write a commit and users' latest forecasts to disk, all at once or not at all.
 
@@ -146,6 +152,7 @@ class SqliteStore:
             if commit.erased:
                 for table in _BY_USER:
                     db.executemany(f"DELETE FROM {table} WHERE name = ?", zip(commit.erased))
+                self.backlog.forget(commit.erased)
                 self._erasures += 1
 
     def scrub(self) -> None:
@@ -180,9 +187,10 @@ class SqliteStore:
         rows = self._db.execute("SELECT * FROM meta WHERE name LIKE ?", (f"{_FORGOTTEN}%",))
         return {name.removeprefix(_FORGOTTEN).encode(): int(time_ms) for name, time_ms in rows}
 
-    def use_with(self, options: Mapping[str, object]) -> None:
+    def use_with(self, settings: Settings) -> None:
         """Record the settings in use. If they have changed, delete the stored forecasts."""
-        if options != self.options():
+        options = settings.options | ({"areas": settings.areas_checksum} if settings.places else {})
+        if options != orjson.loads(self.meta("settings") or "{}"):
             with self._db:
                 self._db.execute("DELETE FROM forecasts")
                 self._write("meta", {"settings": orjson.dumps(options)})
@@ -263,7 +271,7 @@ class SqliteStore:
         except apsw.Error as error:
             if isinstance(error, apsw.BusyError):
                 raise RoamcastError(
-                    f"{self._name} is in use: stop `roamcast serve`, or ask it over HTTP"
+                    f"{self._name} is in use: stop `roamcast serve`, or ask it over HTTP (--server)"
                 ) from None
             raise RoamcastError(f"cannot use {self._name} as roamcast's state: {error}") from None
 

@@ -126,15 +126,18 @@ class Crowd:
         if is_first:
             counts.append((VISITORS, key, 0))
         if is_first or key not in self._rows:
-            place = CrowdPlace.of(visit.place, visit.lat, visit.lon, category)
-            self._describe(key, place)
-            category = self.places.rows["category"].item(self._rows[key])  # Its first visitor's.
-            added.places[key] = CrowdPlace(*place[:3], category)
+            self.introduce(key, CrowdPlace.of(visit.place, visit.lat, visit.lon, category), added)
         self.recount(dict.fromkeys(counts, 1), added)
         if visit.explored and self.places.rows["visitors"][self._rows[key]] >= TIMED_VISITORS:
             lane = history.n_visits % LANES
             added.latest_ms[key, lane] = max(added.latest_ms.get((key, lane), 0), visit.since_ms)
             self._note_exploration(self._rows[key], lane, visit.since_ms)
+
+    def introduce(self, key: int, place: CrowdPlace, added: CrowdCounts) -> None:
+        """Make a place known, both in this crowd and in `added`, before anything counts it."""
+        self._describe(key, place)
+        category = self.places.rows["category"].item(self._rows[key])  # Its first visitor's.
+        added.places[key] = CrowdPlace(*place[:3], category)
 
     def recount(self, changes: dict[CountKey, int], added: CrowdCounts) -> None:
         """Change some counts of known places, both in this crowd and in `added`, for storing."""

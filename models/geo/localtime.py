@@ -29,10 +29,14 @@ def daypart(time_ms: int, utc_offset_min: int) -> int:
 
 def utc_offset_min(lat: float, lon: float, time_ms: int) -> int:
     """Return the UTC offset of civil time at a position and a time, summer time included."""
-    # A place's position shifts a little with each stay, which must not defeat the cache.
-    zone = _time_zone(round(lat, 3), round(lon, 3))
-    offset = datetime.fromtimestamp(time_ms / SECOND_MS, zone).utcoffset()
+    offset = datetime.fromtimestamp(time_ms / SECOND_MS, time_zone(lat, lon)).utcoffset()
     return int(offset.total_seconds()) // 60 if offset else 0
+
+
+def time_zone(lat: float, lon: float) -> ZoneInfo:
+    """Return the time zone at a position."""
+    # A place's position shifts a little with each stay, which must not defeat the cache.
+    return _time_zone(round(lat, 3), round(lon, 3))
 
 
 @lru_cache(maxsize=1 << 16)

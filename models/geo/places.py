@@ -46,6 +46,8 @@ class NamedPlaces:
         self.file, self.by_name = file, by_name
         self._places = [by_name[area.name] for area in by_size]
         self._keys = np.array([crc32(area.name.encode()) >> 1 or 1 for area in by_size], np.int32)
+        outlines = (area.name.encode() + area.shape.wkb for area in by_size)
+        self.checksum = crc32(b"".join(outlines)) or 1  # It changes with any name or outline.
         self._tree = shapely.STRtree([area.shape for area in by_size])
         # An area may reach across the antimeridian, and a point then has two longitudes.
         west, _, east, _ = shapely.total_bounds(self._tree.geometries)

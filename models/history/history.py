@@ -5,15 +5,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from msgspec.structs import astuple
+from msgspec.structs import astuple, replace
 
 from roamcast.models.geo import grid, localtime
+from roamcast.models.history import roles
 from roamcast.models.history.arrival import Arrival, Step, category_key, place_key
 from roamcast.models.history.dropped import DroppedPlaces
+from roamcast.models.history.labels import NO_LABELS, Labels
 from roamcast.models.history.late import LateEvents
 from roamcast.models.history.purpose import Ieip, Stmp
 from roamcast.models.history.route import ROUTE_POINT, Route
-from roamcast.models.history.transitions import TRANSITION, recount
+from roamcast.models.history.transitions import TRANSITION, merged, recount
 from roamcast.models.jit import jit
 from roamcast.models.tables import Array, Table
 from roamcast.models.tracking.stays import MAX_SILENCE_MS
@@ -27,6 +29,7 @@ MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take 
 # places. They would reach 0 at this many, which is well over what it can remember.
 NO_ROOM_DROPPED = 40_000
 MAX_TRANSITIONS = 768
+KEPT_OUTCOMES = 10
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.
 # A stay is given up once no fix has been noted for this long. One a day is, while any come.
 GIVEN_UP_MS = MAX_SILENCE_MS + DAY_MS
@@ -36,6 +39,8 @@ type PlainSpot = tuple[str, float, float]
 type ModelState = tuple[int, bytes]  # A model's `state_version`, and the bytes it wrote.
 # Whether a forecast expected an exploration, and the id of its likeliest place.
 type Expectation = tuple[bool, str]
+# When a visit began, and whether the forecast before it had the right place and the right decision.
+type Outcome = tuple[int, bool, bool]
 
 OWN_PLACE = np.dtype(
     [
@@ -84,12 +89,15 @@ class History:
     departed_ms: int = 0  # When the end of the current visit was announced, or 0 if it was not.
     is_resumed: bool = False  # Whether the current visit went on after its end was announced.
     late: LateEvents = field(default_factory=LateEvents)
-    revision: int = 0  # How many times late events have changed the visits.
+    revision: int = 0  # How many times late events or a merger have changed the visits.
     route: Route = field(default_factory=lambda: Route(np.empty(0, ROUTE_POINT)))
     enroute: bytes = b""  # The JSON of the forecast at the latest waypoint, while its trip lasts.
     # The state that each model keeps for this user, by the model's name.
     model_states: dict[str, ModelState] = field(default_factory=dict)
     seen_ms: int = 0  # The time of a fix during a stay, of which about one a day is noted.
+    labels: Labels = NO_LABELS
+    areas_checksum: int = 0  # That of the named places which the user's places were compared with.
+    outcomes: tuple[Outcome, ...] = ()  # Those of the latest moves that had a forecast.
 
     # These fields are derived from the tables, and are kept because they are quicker to read.
     rows: dict[str, int] = field(init=False)  # The row of each place, by its id.
@@ -184,6 +192,15 @@ class History:
             return True  # The current place is the usual one, and saves a scan of the others.
         return _has_near(self.places.rows, lat, lon, radius_m)
 
+    def row_of(self, place: str) -> int:
+        """Return the row of the place that has an id or a label, or -1 if none has."""
+        rows = self.rows
+        return rows[place] if place in rows else rows.get(self.labels.places.get(place, ""), -1)
+
+    def judge_labels(self) -> None:
+        """Decide afresh which places are the user's home and work."""
+        self.labels = self.labels.judged(self.names, self.visits.rows)
+
     def recognise(self, step: Step) -> Arrival | None:
         """Return the visit that a located step begins, or None if it repeats the current one.
 
@@ -209,7 +226,8 @@ class History:
 
     def drop_places(self) -> None:
         """Drop the least used places, and remember only that the user has been to them."""
-        keep = self._worth_keeping(self.places, "visits")
+        is_named = np.array([name in self.labels.shown for name in self.names])
+        keep = self._worth_keeping(self.places, "visits", is_named)
         self.dropped = self.dropped.including(self.names[row] for row in np.flatnonzero(~keep))
         self._keep_places(keep)
         self.route.trim(self._room)
@@ -289,6 +307,36 @@ class History:
         place["lat"], place["lon"], place["error_m"] = lat, lon, int(error_m)
         self.spots[row] = self.names[row], lat, lon
 
+    def merge_place(self, old: str, into: PlainSpot) -> None:
+        """Make a place part of another, which may be new, as if all its visits had been there."""
+        row, (new, lat, lon) = self.rows[old], into
+        if new in self.rows:
+            self.n_explorations -= 1
+        else:
+            _, _, _, category, _, _, error_m, _ = self.places.rows.item(row)
+            self._add_place(new, (place_key(*into), lat, lon, category, 0, 0, error_m, 0))
+        places, visits, target = self.places.rows, self.visits.rows, self.rows[new]
+        gone, kept = places[row], places[target]
+        kept["visits"] += gone["visits"]
+        kept["last"] = max(kept["last"], gone["last"])
+        if (role := max(kept["role"], gone["role"])) >= roles.LODGER:
+            kept["role"] = role
+        at = np.flatnonzero((visits["place"] == row) | (visits["place"] == target))
+        visits["place"][at], visits["key"][at] = target, kept["key"]
+        # Only the first visit was an exploration, and that may no longer be remembered.
+        visits["explored"][at[int(len(at) >= kept["visits"]) :]] = False
+        self.chain = Table(merged(self.chain.rows, row, target))
+        self._keep_places(np.arange(len(places)) != row)
+        self._read_visits()
+        self.labels, self.revision = self.labels.merged(old, new), self.revision + 1
+        self.expected, self.expected_if_presumed = (
+            (each[0], new) if each and each[1] == old else each
+            for each in (self.expected, self.expected_if_presumed)
+        )
+        if self.presumed and self.presumed.place == old:
+            self.presumed = replace(self.presumed, place=new)
+        self.enroute = b""
+
     def keep_visits(self, n_rows: int) -> None:
         """Take back all but the first rows of `visits`, and the places that only they went to.
 
@@ -302,6 +350,10 @@ class History:
         # A place that had been dropped and was then returned to is still one of the user's.
         found = visits["place"][n_rows:][visits["explored"][n_rows:]]
         self._keep_places((places["visits"] > 0) | ~np.isin(np.arange(len(places)), found))
+        self._read_visits()
+
+    def _read_visits(self) -> None:
+        """Set all that follows from the visits, after earlier ones have changed."""
         self._read_latest_visit()
         self.stmp, self.ieip = Stmp(), Ieip()
         for explored, since_ms in self.visits.rows[["explored", "since_ms"]].tolist():
@@ -322,14 +374,15 @@ class History:
         self._name_bytes += len(name.encode())
         return self.places.append(place)
 
-    def _worth_keeping(self, table: Table, count: str) -> Array:
+    def _worth_keeping(self, table: Table, count: str, is_favoured: Array | int = 0) -> Array:
         """Return a mask of the rows that are used most often or most lately.
 
-        `count` names the column that counts a row's uses. The row used last is always kept.
+        `count` names the column that counts a row's uses. The row used last is always kept, and
+        those in the mask `is_favoured` come next.
         """
         age = self.n_visits - table.rows["last"].astype(float)
         with np.errstate(divide="ignore"):
-            order = np.argsort(-(table.rows[count] / age), kind="stable")
+            order = np.argsort(-(table.rows[count] / age + 2.0**32 * is_favoured), kind="stable")
         keep = np.zeros(len(table), bool)
         keep[order[: int(len(table) * KEPT_SHARE)]] = True
         return keep

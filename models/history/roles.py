@@ -29,7 +29,6 @@ OPEN_VISIT_MS = 16 * HOUR_MS
 KNOWN_VISITS, KNOWN_DAYS = 8, 3
 SETTLED_MS = 8 * HOUR_MS  # Someone who first came more lately than this may yet sleep there.
 RESIDENT_VISITS, RESIDENT_NIGHTS = 3, 2  # The least evidence that a user lives at a place.
-HOME_VISITS = 100  # `home_of` goes by this many of the latest visits.
 HOME_M = 250.0  # A place this near to where a user lives may be their home under another id.
 
 # How a user has used one place, in the visits that are remembered.
@@ -65,14 +64,21 @@ def judge(places: Array, visits: Array) -> list[tuple[int, int, int, int]]:
     return changes
 
 
-@jit
-def home_of(places: Array, visits: Array) -> int:
-    """Return the row of the place where a user has lately slept most, or -1 if they never did."""
-    uses, home = _uses(len(places), visits[-HOME_VISITS:])[0], -1
-    for row in range(len(places)):
-        if uses[row].nights > (uses[home].nights if home >= 0 else 0):
-            home = row
-    return home
+@jit_inner
+def length_and_nights(visits: Array, i: int) -> tuple[int, int, bool]:
+    """Return a visit's length, the nights that it may have been slept in, and if those were seen.
+
+    A visit with no known end lasts until the next.
+    """
+    visit, following = visits[i], visits[min(i + 1, len(visits) - 1)]
+    since_ms, has_end = visit.since_ms, visit.stay_s >= 0
+    length_ms = visit.stay_s * SECOND_MS if has_end else following.since_ms - since_ms
+    day = day_of(since_ms, visit.utc_offset_min)
+    nights = day_of(since_ms + length_ms, visit.utc_offset_min) - day
+    if not nights or length_ms < NIGHT_MS or not (has_end or length_ms <= OPEN_VISIT_MS):
+        return length_ms, 0, False
+    is_evening = day_of(since_ms + EVENING_MS, visit.utc_offset_min) > day
+    return length_ms, nights, has_end or (is_evening and following.place == visit.place)
 
 
 @jit_inner
@@ -114,21 +120,16 @@ def _uses(n_places: int, visits: Array) -> tuple[Array, int]:
     """Return a `_USE` row for each place, and when the latest night that was seen began."""
     uses, slept_ms = np.zeros(n_places, _USE), 0
     for i in range(len(visits)):
-        visit, following = visits[i], visits[min(i + 1, len(visits) - 1)]
+        visit = visits[i]
         if visit.place < 0:
             continue
-        use, since_ms, has_end = uses[visit.place], visit.since_ms, visit.stay_s >= 0
-        length_ms = visit.stay_s * SECOND_MS if has_end else following.since_ms - since_ms
-        use.first_ms = since_ms if visit.explored else use.first_ms
-        use.time_ms += length_ms if has_end else min(length_ms, OPEN_VISIT_MS)
+        use, (length_ms, nights, is_seen) = uses[visit.place], length_and_nights(visits, i)
+        use.first_ms = visit.since_ms if visit.explored else use.first_ms
+        use.time_ms += length_ms if visit.stay_s >= 0 else min(length_ms, OPEN_VISIT_MS)
         use.longest_ms = max(use.longest_ms, length_ms)
-        day = day_of(since_ms, visit.utc_offset_min)
-        nights = day_of(since_ms + length_ms, visit.utc_offset_min) - day
-        if nights and length_ms >= NIGHT_MS and (has_end or length_ms <= OPEN_VISIT_MS):
-            use.nights += nights
-            is_evening = day_of(since_ms + EVENING_MS, visit.utc_offset_min) > day
-            if has_end or (is_evening and following.place == visit.place):
-                use.seen_nights, slept_ms = use.seen_nights + nights, since_ms
+        use.nights += nights
+        if is_seen:
+            use.seen_nights, slept_ms = use.seen_nights + nights, visit.since_ms
     return uses, slept_ms
 
 

@@ -42,21 +42,21 @@ class Span:
 class Difference(NamedTuple):
     """Says what became of one visit. `was` and `now` are the same if it is new or is gone."""
 
-    kind: Literal["retracted", "resumed", "found", "revised"]
+    kind: Literal["retracted", "resumed", "found", "revised", "merged"]
     was: Span
     now: Span
 
 
-def spans(history: History, first: int) -> list[Span]:
-    """Return a history's visits from a row on, none of whose places may have been dropped."""
+def spans(history: History, first: int, end: int | None = None) -> list[Span]:
+    """Return a history's visits in a range of rows, none of whose places may have been dropped."""
     errors_m, found = history.places.rows["error_m"].tolist(), []
-    for visit in history.visits.rows[first:].tolist():
+    for visit in history.visits.rows[first:end].tolist():
         _, since_ms, unknown_s, stay_s, category, row, offset_min, explored, found_late = visit
         times_ms = since_ms, since_ms + stay_s * SECOND_MS if stay_s >= 0 else 0
         spot: PlainSpot = history.spots[row]
         rest = unknown_s * SECOND_MS, errors_m[row], category, offset_min, found_late
         found.append(Span(*spot, *times_ms, *rest, is_whole=True, explored=explored))
-    if found and history.is_staying:
+    if found and history.is_staying and end in (None, len(history.visits)):
         found[-1].until_ms = ONGOING
     return found
 

@@ -22,3 +22,13 @@ def recount(chain: Array, origin: int, target: int, visit: int) -> bool:
             transition.last = visit
             return True
     return False
+
+
+def merged(chain: Array, row: int, into: int) -> Array:
+    """Return a chain in which the moves from and to one place count for another."""
+    totals: dict[tuple[int, int], tuple[int, int]] = {}
+    for origin, target, count, last in chain.tolist():
+        ends = (into if origin == row else origin), (into if target == row else target)
+        earlier, latest = totals.get(ends, (0, 0))
+        totals[ends] = earlier + count, max(latest, last)
+    return np.array([(*ends, *total) for ends, total in totals.items()], TRANSITION)

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from roamcast.cli import admin, backup, demo, evaluate, hgarn, pubsub, replay, serve, worker
+from roamcast.cli import admin, backup, demo, evaluate, hgarn, pubsub, relay, replay, serve, worker
 from roamcast.cli.groups import ungrouped
 from roamcast.models.errors import RoamcastError
 
@@ -32,6 +32,7 @@ for command in (
     pubsub.publish,
     pubsub.subscribe,
     worker.worker,
+    relay.relay,
     admin.rebuild,
     admin.export,
     admin.forget,

@@ -1,97 +1,46 @@
-"""The `replay` command, which forecasts from files, backfills Redis or sends events to Kafka."""
+"""The `replay` command, which forecasts from files, or imports them into a service."""
 
+import shlex
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Annotated, NamedTuple, cast
+from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
 
 from roamcast.cli import options as o
 from roamcast.cli.admin import opened
+from roamcast.cli.groups import Group
 from roamcast.cli.inputs import Input, Traces
+from roamcast.cli.outputs import Outputs, Paths, area_writer, writing
 from roamcast.cli.pubsub import run
+from roamcast.cli.remembered import as_last_time, remember_places
+from roamcast.cli.remote import Token, asking, full_token
 from roamcast.cli.terminal import progress, say
 from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import Settings
-from roamcast.models.units import MINUTE_MS
+from roamcast.models.settings import Labeller, Settings
 from roamcast.training.loading import load_engine
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from roamcast.replay import Pauses
-    from roamcast.stream.engine.announcer import ForecastSink
+    from roamcast.backfill import Backfill
+    from roamcast.file_import import FileImport
+    from roamcast.replay import AnyEngine
     from roamcast.stream.engine.core import Engine
     from roamcast.stream.engine.output import Output
     from roamcast.stream.engine.summary import Summary
     from roamcast.stream.kafka.cluster import Cluster
     from roamcast.traces.external_sort import Trace
     from roamcast.traces.rejections import RejectionLog
-    from roamcast.traces.write import Files
-
-AREAS_EVERY_MS = 15 * MINUTE_MS
-
-
-class _Paths(NamedTuple):
-    """The files to write, if any."""
-
-    forecasts: Path | None
-    enroute: Path | None
-    visits: Path | None
-    stays: Path | None
-    corrections: Path | None
-    areas: Path | None
 
 
 def replay(
     *,
+    context: typer.Context,
     traces: Input,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Write the forecasts to this .jsonl, .csv, .parquet or .geojson file instead of "
-            "standard output."
-        ),
-    ] = None,
-    enroute_out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Also write the forecasts on the way, of where and when each trip will end, to "
-            "this .jsonl, .csv, .parquet or .geojson file."
-        ),
-    ] = None,
-    visits_out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Also write each visit as it was announced to this .jsonl, .csv, .parquet or "
-            ".geojson file. A presumed visit is there even if it was retracted afterwards."
-        ),
-    ] = None,
-    stays_out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Also write the stays as they are finally known, each with its start and end, to "
-            "this .jsonl, .csv, .parquet or .geojson file."
-        ),
-    ] = None,
-    corrections_out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Also write the corrections to announced visits, such as retractions, to this "
-            ".jsonl, .csv, .parquet or .geojson file."
-        ),
-    ] = None,
-    areas_out: Annotated[
-        Path | None,
-        typer.Option(
-            help="Also write the present and expected load of every area that has five users or "
-            "more, at each quarter of an hour, to this .jsonl, .csv, .parquet or .geojson file."
-        ),
-    ] = None,
-    # Neither --kafka nor --state is read from the environment, because a trial replay must never
-    # reach a live system by accident.
+    paths: Outputs,
+    # --kafka, --state and --server are not read from the environment, because a trial replay must
+    # never reach a live system by accident.
     kafka: Annotated[
         str | None,
         typer.Option(
@@ -116,32 +65,43 @@ def replay(
     state: Annotated[
         str | None,
         typer.Option(
-            help="Store what is learned in this Redis server, so that workers can carry on from "
-            "it. Set --partitions no higher than the Kafka topic's.",
-            metavar="redis://…",
+            help="Store what is learned in this state file of a stopped `serve`, or in this Redis "
+            "server for workers. For Redis, set --partitions no higher than the Kafka topic's.",
+            metavar="FILE|redis://…",
         ),
     ] = None,
+    server: Annotated[
+        str | None,
+        typer.Option(
+            help="Send the events to this running `serve` or worker, instead of forecasting here.",
+            metavar="URL",
+        ),
+    ] = None,
+    token: Annotated[Token, Group(full_token)],
     hgarn: o.Hgarn = None,
     settings: o.Forecasting,
     namespace: o.Namespace = o.NAMESPACE,
     partitions: o.Partitions = o.PARTITIONS,
 ) -> None:
-    """Make forecasts from recorded location files, or send their events to Kafka.
+    """Make forecasts from recorded location files, or import them into a service.
 
     Events are replayed in time order. Forecasts go to standard output as JSON
-    lines unless you pass --out, and a summary goes to standard error.
+    lines unless you pass --out or a state file, and a summary goes to standard
+    error.
     """
-    paths = _Paths(out, enroute_out, visits_out, stays_out, corrections_out, areas_out)
+    if sum(map(bool, (kafka, state, server))) > 1:
+        raise RoamcastError("pass only one of --state, --server or --kafka")
     if kafka and (any(paths) or hgarn):
         raise RoamcastError(
             "with --kafka the workers make the forecasts: drop --hgarn and the output files, "
             "and read the results with `roamcast subscribe`"
         )
-    if kafka and state:
+    if server and (any(paths) or hgarn or _has_settings(context)):
         raise RoamcastError(
-            "--state backfills Redis without Kafka: pass --state or --kafka, not both"
+            "with --server that server makes the forecasts, with its own settings: drop the "
+            "output files, and the options of models, visits and places"
         )
-    if state and areas_out:
+    if state and paths.areas:
         raise RoamcastError(
             "--areas-out would leave out the users who are already in --state: replay without it"
         )
@@ -155,45 +115,111 @@ def replay(
         if settings.places:
             say("with --kafka the workers name the places: pass --places to them too")
         _to_kafka(traces, settings, Cluster(kafka, namespace, partitions), speed, append)
-        return
+    elif server:
+        _to_server(traces, settings, server, token)
+    elif state and "://" in state:
+        from roamcast.backfill import Backfill
 
+        batch_model = load_engine(hgarn, settings)
+        with opened(state, namespace) as store:
+            backfill = Backfill(settings, store, partitions, batch_model, bool(paths.enroute))
+            _forecast(traces, paths, settings, backfill.engine, backfill)
+        say(f"stored in namespace {namespace}: workers will carry on from here")
+    elif state:
+        _to_file(traces, paths, settings, hgarn, state, context)
+    else:
+        from roamcast.stream.engine.core import Engine
+        from roamcast.stream.engine.enroute import enroute_host
+        from roamcast.stream.fleet.personal import outlook_host
+
+        # Trips are followed only if their forecasts are written.
+        enroute = enroute_host(settings) if paths.enroute or paths.areas else None
+        outlook = outlook_host(settings) if paths.areas else None
+        batch_model = load_engine(hgarn, settings)
+        engine = Engine(settings, enroute=enroute, outlook=outlook, batch_model=batch_model)
+        _forecast(traces, paths, settings, engine)
+
+
+def _has_settings(context: typer.Context) -> bool:
+    """Tell whether the command line sets an option of models, visits or places."""
+    sources = map(context.get_parameter_source, vars(Settings()))
+    return any(source and source.name == "COMMANDLINE" for source in sources)
+
+
+def _forecast(
+    traces: Traces,
+    paths: Paths,
+    settings: Settings,
+    engine: AnyEngine,
+    storing: Backfill | FileImport | None = None,
+    prints: bool = True,
+) -> None:
+    """Run the input files through an engine, write the outputs, and store what it has learned."""
+    from roamcast.models.history.history import History
     from roamcast.replay import run_engine
-    from roamcast.stream.engine.core import Engine
-    from roamcast.stream.engine.enroute import enroute_host
-    from roamcast.stream.fleet.personal import outlook_host
 
-    batch_model = load_engine(hgarn, settings)
-    with ExitStack() as stack:
-        backfill = None
-        if state:
-            from roamcast.backfill import Backfill
+    def labeller_of(user: str) -> Labeller:
+        return settings.labeller((engine.history(user) or History()).labels)
 
-            store = stack.enter_context(opened(state, namespace))
-            backfill = Backfill(settings, store, partitions, batch_model, bool(enroute_out))
-        # Trips are followed only if their forecasts are written, or what they teach is stored.
-        enroute = enroute_host(settings) if enroute_out or areas_out else None
-        outlook = outlook_host(settings) if areas_out else None
-        engine = (
-            backfill.engine
-            if backfill
-            else Engine(settings, enroute=enroute, outlook=outlook, batch_model=batch_model)
-        )
-        with (
-            _writing(traces.outputs(settings), paths, settings) as (keep, write, areas),
-            traces.read(settings) as (trace, rejections),
-        ):
-            tables = (backfill.admit(rows, rejections) for rows in trace) if backfill else trace
-            pauses = _area_writer(cast(Engine, engine), settings, areas) if areas else None
-            outputs = run_engine(engine, tables, rejections, keep, pauses)
-            summary = summed(outputs, len(trace), write, bar=bool(out) or not sys.stdout.isatty())
-            _add_unread(summary, rejections)
-            if backfill and summary.rejections.total() == summary.events:
-                raise RoamcastError(f"nothing was stored, as every event was {summary.rejected()}")
-        say(summary)
-        if backfill:
-            with progress("storing", None):
-                backfill.finish()
-            say(f"stored in namespace {namespace}: workers will carry on from here")
+    stdout = sys.stdout.buffer if prints and not paths.forecasts else None
+    with (
+        writing(traces.outputs(settings), paths, stdout, labeller_of) as (keep, write, areas),
+        traces.read(settings) as (trace, rejections),
+    ):
+        tables = (storing.admit(rows, rejections) for rows in trace) if storing else trace
+        pauses = area_writer(cast("Engine", engine), settings, areas) if areas else None
+        outputs = run_engine(engine, tables, rejections, keep, pauses)
+        summary = summed(outputs, len(trace), write, bar=not (stdout and sys.stdout.isatty()))
+        _add_unread(summary, rejections)
+        if storing and summary.rejections.total() == summary.events:
+            raise RoamcastError(f"nothing was stored, as every event was {summary.rejected()}")
+    say(summary)
+    if storing:
+        with progress("storing", None):
+            storing.finish()
+
+
+def _to_file(
+    traces: Traces,
+    paths: Paths,
+    settings: Settings,
+    hgarn: Path | None,
+    state: str,
+    context: typer.Context,
+) -> None:
+    """Learn the input files into a state file, with the settings that it was last used with."""
+    import apsw
+
+    from roamcast.file_import import FileImport
+    from roamcast.state.sqlite import SqliteStore
+
+    with closing(SqliteStore.open(Path(state), settings.visit_rule)) as store:
+        settings = as_last_time(store, state, settings, context)
+        traces.outputs(settings).spare(Path(state))
+        try:
+            storing = FileImport(settings, store, load_engine(hgarn, settings), bool(paths.enroute))
+            remember_places(store, settings)
+            _forecast(traces, paths, settings, storing.engine, storing, prints=False)
+        except apsw.Error as error:
+            raise RoamcastError(f"cannot write {state}: {error}") from None
+    say(f"stored in {state}: `roamcast serve --state {shlex.quote(state)}` carries on from here")
+
+
+def _to_server(traces: Traces, settings: Settings, server: str, token: Token) -> None:
+    """Read the input files, post their events to a server and print the counts."""
+    import orjson
+
+    from roamcast.replay import as_posts
+    from roamcast.stream.engine.summary import Summary
+
+    summary = Summary()
+    with traces.read(settings) as (trace, rejections), progress("sending", len(trace)) as advance:
+        for n, body in as_posts(trace):
+            with asking(server, token, "/locations?notify=false", body) as reply:
+                summary.rejections.update(orjson.loads(reply.read()).get("reasons"))
+            advance(n)
+    _add_unread(summary, rejections)
+    say(f"{len(trace):,} events sent to {server}\n{summary.rejected()}")
 
 
 def summed(
@@ -218,65 +244,6 @@ def _add_unread(summary: Summary, rejections: RejectionLog) -> None:
     """Count the rows that could not be read as rejections in the summary."""
     for reason, n in rejections.unread.items():
         summary.reject_unread(reason, n)
-
-
-@contextmanager
-def _writing(
-    files: Files, paths: _Paths, settings: Settings
-) -> Iterator[tuple[ForecastSink, Callable[[Output], None], IO[bytes] | None]]:
-    """Open the files, and yield a sink for forecasts, a writer of batches and the areas' file."""
-    from roamcast.stream.engine.stays import Ledger
-    from roamcast.stream.messages.encoding import encode, encode_lines
-    from roamcast.traces.output_schemas import AREAS, CORRECTIONS, ENROUTE, FORECASTS, STAYS, VISITS
-
-    lines: list[bytes] = []
-    ledger = Ledger(settings)
-
-    def write(output: Output) -> None:
-        forecasts.write(b"\n".join([*lines, b""]))
-        lines.clear()
-        if enroute:
-            enroute.write(encode_lines(output.enroute))
-        if visits:
-            visits.write(encode_lines(output.visits))
-        if corrections:
-            corrections.write(encode_lines(output.corrections))
-        if stays:
-            ledger.follow(output.news)
-
-    with ExitStack() as stack:
-        layouts = FORECASTS, ENROUTE, VISITS, STAYS, CORRECTIONS, AREAS
-        out, enroute, visits, stays, corrections, areas = (
-            stack.enter_context(files.lines(path, layout)) if path else None
-            for path, layout in zip(paths, layouts, strict=True)
-        )
-        forecasts = out or sys.stdout.buffer
-        yield lambda forecast: lines.append(encode(forecast)), write, areas
-        forecasts.flush()
-        if stays:
-            stays.write(encode_lines(ledger.final()))
-
-
-def _area_writer(engine: Engine, settings: Settings, file: IO[bytes]) -> Pauses:
-    """Return the pauses at which the areas' loads that may be shared are written to a file."""
-    from roamcast.models.history.history import GIVEN_UP_MS
-    from roamcast.replay import Pauses
-    from roamcast.stream.fleet.fleet import Fleet
-    from roamcast.stream.fleet.loads import SHARED_USERS
-    from roamcast.stream.messages.encoding import encode_lines
-
-    def write(now_ms: int) -> None:
-        # In a trace of years most users are long gone, and would add nothing but time.
-        active = {
-            user: history
-            for user, history in engine.users.histories.items()
-            if history.presumed or max(history.heard_ms, history.left_ms) > now_ms - GIVEN_UP_MS
-        }
-        if len(active) >= SHARED_USERS:
-            fleet = Fleet.of(engine.subjects(active), settings, now_ms)
-            file.write(encode_lines(fleet.loads.shared(now_ms)))
-
-    return Pauses(AREAS_EVERY_MS, write)
 
 
 def _to_kafka(

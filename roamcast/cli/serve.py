@@ -1,7 +1,6 @@
 """The `serve` command, and the HTTP options that it shares with workers."""
 
 import gc
-import os
 import signal
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
@@ -12,9 +11,10 @@ import typer
 
 from roamcast.cli import options as o
 from roamcast.cli.groups import Group
+from roamcast.cli.relaying import Relaying, with_secret
+from roamcast.cli.remembered import as_last_time, remember_places
 from roamcast.cli.terminal import say
 from roamcast.models.errors import RoamcastError
-from roamcast.models.settings import Settings, inherited_options
 from roamcast.training.loading import load_engine
 from roamcast.web.access import PORT, TILES, Access, tokens_in
 
@@ -103,12 +103,14 @@ def serve(
     hgarn: o.Hgarn = None,
     settings: o.Forecasting,
     access: Http,
+    destinations: Relaying,
 ) -> None:
     """Accept location events over HTTP, and show forecasts on a live map.
 
     It runs as one process, with no Kafka and no Redis. Tokens, named places, and
     model and visit options that you omit keep the values last used with the
-    state file, but a model of your own and --hgarn must be given each time.
+    state file, but a model of your own, --hgarn, --mqtt and --webhook must be
+    given each time.
     """
     if "://" in state:
         raise RoamcastError(
@@ -124,43 +126,29 @@ def serve(
     if not Path(state).exists():  # Only a file that exists can remember a token.
         access.refuse_open_host()
     store = SqliteStore.open(Path(state), settings.visit_rule)
-    sources = {name: context.get_parameter_source(name) for name in settings.options}
-    given = [name for name, source in sources.items() if not source or source.name != "DEFAULT"]
-    if reset_options:  # The visit options stay, since the state is bound to them.
-        given += ["model", "zone_m", "explore_threshold"]
-    else:
-        settings, access = _as_last_time(store, settings, access)
+    if not reset_options:
+        access = _with_last_tokens(store, access)
     access.refuse_open_host()
-    settings = replace(settings, **inherited_options(store.options(), given, state))
+    settings = as_last_time(store, state, settings, context, reset_options)
     models, batch_model = [host_for(settings)], load_engine(hgarn, settings)
-    service = EmbeddedService(EmbeddedEngine(store, settings, models, batch_model))
+    embedded = EmbeddedEngine(store, settings, models, batch_model)
+    service = EmbeddedService(embedded, with_secret(destinations, state))
     store.set_meta("tokens", ":".join(access.hashes))
-    store.set_meta(
-        "places", os.fsencode(settings.places.file.absolute()) if settings.places else b""
-    )
+    remember_places(store, settings)
+    for option in set(str(store.meta("relayed") or "").split()) - set(destinations.options):
+        say(f"The last start had {option}, and this one has not. Give it each time to keep it.")
+    store.set_meta("relayed", " ".join(destinations.options))
     warm_up(settings)
     until_stopped(service, access)
     say(service.monitor.summary)
 
 
-def _as_last_time(
-    store: SqliteStore, settings: Settings, access: Access
-) -> tuple[Settings, Access]:
-    """Fill in the named places and the tokens that are not given, from the last start."""
+def _with_last_tokens(store: SqliteStore, access: Access) -> Access:
+    """Fill in the tokens that are not given, from the last start."""
     full, _, posting = str(store.meta("tokens") or "").partition(":")
     if (full and not access.token) or (posting and not access.post_token):
         say("The tokens of the last start still hold. Pass --reset-options to drop them.")
-    if not settings.places and (file := store.meta("places")):
-        from roamcast.traces.places import read_places
-
-        try:
-            settings = replace(settings, places=read_places(Path(os.fsdecode(file))))
-        except RoamcastError as error:
-            raise RoamcastError(
-                f"{error}; those were the last --places: give others, or pass --reset-options "
-                "with your tokens, since it drops those too"
-            ) from None
-    return settings, replace(access, remembered=(full, posting))
+    return replace(access, remembered=(full, posting))
 
 
 def until_stopped(
@@ -173,26 +161,33 @@ def until_stopped(
     `beside` starts a task that runs alongside the server, as the demo's simulation does. With such
     a task and no port given, the first free port is used.
     """
-    import asyncio
-
     import uvloop
 
     from roamcast.web.server import application, listening
 
     async def run() -> None:
-        stopping = asyncio.Event()
-        for stop_signal in signal.SIGTERM, signal.SIGINT:
-            asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
         app = application(access, service.monitor, service)
-        async with (
-            listening(app, access, or_next=bool(beside)) as url,
-            asyncio.TaskGroup() as tasks,
-        ):
-            say(f"The map is at {url}, and events go to {url}/locations. Ctrl-C stops it.")
-            work = [tasks.create_task(start()) for start in (service.keep_time, beside) if start]
-            await stopping.wait()
-            for task in work:
-                task.cancel()
+        async with listening(app, access, or_next=bool(beside)) as url:
+            greeting = f"The map is at {url}, and events go to {url}/locations. Ctrl-C stops it."
+            relaying = service.relay.run if service.relay else None
+            await run_until_signal(greeting, service.keep_time, beside, relaying)
 
     gc.freeze()
     uvloop.run(run())
+
+
+async def run_until_signal(
+    greeting: str, *jobs: Callable[[], Coroutine[Any, Any, None]] | None
+) -> None:
+    """Print a greeting, and run those of some jobs that are given until SIGTERM or Ctrl-C."""
+    import asyncio
+
+    stopping = asyncio.Event()
+    for stop_signal in signal.SIGTERM, signal.SIGINT:
+        asyncio.get_running_loop().add_signal_handler(stop_signal, stopping.set)
+    say(greeting)
+    async with asyncio.TaskGroup() as tasks:
+        work = [tasks.create_task(start()) for start in jobs if start]
+        await stopping.wait()
+        for task in work:
+            task.cancel()

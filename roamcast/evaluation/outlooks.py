@@ -87,7 +87,7 @@ class Outlooks:
     def _scored_places(self, visits: pl.DataFrame) -> list[str]:
         used = visits.group_by("place").agg(users=pl.n_unique("user"), visits=pl.len())
         places = used.sort("users", "visits", "place", descending=True)["place"].to_list()
-        return (list(filter(self._settings.label_of, places)) or places)[:PLACES]
+        return (list(filter(self._settings.is_named, places)) or places)[:PLACES]
 
     def _ask(self, engine: Engine, now_ms: int) -> None:
         histories = engine.users.histories

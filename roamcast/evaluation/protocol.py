@@ -76,7 +76,7 @@ def visits_in(events: pl.DataFrame | Trace, settings: Settings) -> tuple[pl.Data
     A visit's `time` is its start, `announced` is when that became known, and `left` is its end if
     a departure was seen.
     """
-    ledger, summary = Ledger(settings), Summary()
+    ledger, summary = Ledger(), Summary()
     for output in run_engine(Engine(settings, models=[]), events):
         summary.add(output.summary)
         ledger.follow(output.news)

@@ -50,9 +50,21 @@ def _answer(coordinate: str) -> pl.Expr:
     return pl.coalesce(pl.when(pl.col("decision") == "explore").then(zone), place, zone)
 
 
+def _with_trackintel_columns(stays: pl.LazyFrame) -> pl.LazyFrame:
+    """Repeat some columns of stays under the names by which the library trackintel reads them."""
+    # It needs an end for every stay, and pandas needs all times to have the same number of digits.
+    last_known = pl.coalesce("until", "announced", "since")
+    return stays.with_columns(
+        user_id="user",
+        started_at=pl.col("since").dt.truncate("1s"),
+        finished_at=last_known.dt.truncate("1s"),
+        geom=pl.format("POINT ({} {})", "lon", "lat"),
+    )
+
+
 FORECASTS = Layout(_schema(Forecast), _flat_forecasts, (_answer("lat"), _answer("lon")))
 ENROUTE = Layout(_schema(Enroute), _flat_forecasts)
 VISITS = Layout(_schema(Visit))
-STAYS = Layout(_schema(Stay))
+STAYS = Layout(_schema(Stay), _with_trackintel_columns)
 AREAS = Layout(_schema(AreaLoad))
 CORRECTIONS = Layout(_schema(Correction))

@@ -98,6 +98,16 @@ class RejectionLog:
         self._record(found)
         return rows.filter(~bad)
 
+    def without_forgotten(
+        self, rows: pl.DataFrame, users: list[str], forgotten_ms: list[int]
+    ) -> pl.DataFrame:
+        """Count and leave out the rows from before their user's erasure, which is 0 for never."""
+        if not any(forgotten_ms):
+            return rows
+        old = rows["time"] <= rows["user"].replace_strict(users, forgotten_ms)
+        self.unread.update({"forgotten": int(old.sum())} if old.any() else {})
+        return rows.filter(~old)
+
     def add_rejected_events(self, rows: pl.DataFrame, rejected: Sequence[tuple[int, str]]) -> None:
         """Log the events that the engine rejected, given as pairs of row index and reason."""
         if rejected and (self._write or {why for _, why in rejected} - self._reasons_shown):

@@ -4,11 +4,14 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 import orjson
 from aiohttp import web
 
+from roamcast.stream.engine.stays import own_places
 from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.stream.messages.events import END_OF_TIME_MS, parse_time
+from roamcast.stream.messages.schema import OwnPlace
 from roamcast.web.access import Access
 from roamcast.web.auth import Refusal, may_read
 from roamcast.web.broadcast import Listener, Stream
@@ -20,6 +23,12 @@ HEARTBEAT_S = 15  # How long a stream may be quiet before its position is sent.
 PAGE, MAX_PAGE = 100, 1000  # The usual and the largest number of items on a page of a list.
 NO_VISIT = "no visit of this user is known"
 UNKNOWN = "nothing is held about this user"
+
+
+class Name(msgspec.Struct):
+    """The name to give a place. With null, the place loses the name that it was given."""
+
+    name: str | None
 
 
 def json_reply(body: Any, status: int = 200) -> web.Response:
@@ -39,7 +48,7 @@ class Api:
     async def post(self, request: web.Request) -> web.Response:
         """Take in posted locations, and reply once they are durable."""
         post = Post(request, await request.read())
-        rejected = await self._service.post(post.decoded)
+        rejected = await self._service.post(post.decoded, request.query.get("notify") != "false")
         # A client that may only post is not told of the engine's rejections, because `late` and
         # `too_fast` would reveal when and where a user was last seen. It still hears of those that
         # the event alone explains.
@@ -73,6 +82,25 @@ class Api:
         last = rest[limit - 1].since if len(rest) > limit else None
         page = [stay for stay in rest if not last or stay.since <= last]
         return json_reply(encode({"stays": page, "next": last if len(page) < len(rest) else None}))
+
+    async def places(self, request: web.Request) -> web.Response:
+        """Reply with the user's places, the most visited first."""
+        return json_reply(encode({"places": await self._places(request.match_info["user"])}))
+
+    async def name_place(self, request: web.Request) -> web.Response:
+        """Give one of the user's places the name in the body, and reply with that place."""
+        try:
+            name = msgspec.json.decode(await request.read(), type=Name).name
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
+            raise Refusal(400, 'the body must be JSON such as {"name": "Gym"}') from None
+        user = request.match_info["user"]
+        place = await self._service.name_place(user, request.match_info["place"], name)
+        named = (each for each in await self._places(user) if each.place == place)
+        return json_reply(encode(next(named, None)))
+
+    async def _places(self, user: str) -> list[OwnPlace]:
+        history = await self._service.history(user)
+        return own_places(history, self._service.settings) if history else []
 
     async def export(self, request: web.Request) -> web.Response:
         """Reply with all that is stored about the user, or with 404 if nothing is."""

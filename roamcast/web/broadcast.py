@@ -1,9 +1,9 @@
-"""Delivery of forecasts and corrections to streaming clients, and of verdicts to the map."""
+"""Delivery of forecasts and corrections to streaming clients."""
 
 import asyncio
 import re
 import secrets
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
@@ -12,12 +12,10 @@ from roamcast.models.units import HOUR_MS
 from roamcast.stream import clock
 from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.stream.messages.schema import Correction, Enroute, Forecast
-from roamcast.stream.monitoring.accuracy import Scores, Verdict
+from roamcast.stream.monitoring.accuracy import Scores
 
 Stream = Literal["predictions", "enroute", "corrections"]
 
-# How many verdicts are kept for each user, and for how many users.
-VERDICTS, USERS = 12, 20_000
 BACKLOG_BYTES = 16 << 20  # A listener with more unsent bytes than this is disconnected.
 # How much of each stream is remembered, and for how long. It must fit well within a backlog.
 MEMORY_BYTES, MEMORY_MS = 8 << 20, HOUR_MS
@@ -125,17 +123,13 @@ class Memory:
 
 
 class Broadcast:
-    """Sends records to listeners, and keeps each user's latest verdicts for the map.
-
-    A verdict compares one move with the last forecast before it.
-    """
+    """Sends records to listeners, and holds the `scores` of the forecasts that have passed."""
 
     def __init__(self, scores: Scores) -> None:
         self.scores = scores
         self.listeners: set[Listener] = set()
         # A stream has no memory until someone listens, since nobody could hold one of its ids.
         self.memories: dict[Stream, Memory] = {}
-        self.verdicts: OrderedDict[str, deque[Verdict]] = OrderedDict()
 
     def send(self, stream: Stream, records: Sequence[Forecast | Enroute | Correction]) -> None:
         """Remember each record, and queue it for the listeners to its stream who want it."""
@@ -147,21 +141,10 @@ class Broadcast:
         for listener in listeners:
             listener.offer(events[listener.user])
 
-    def show(self, forecasts: Sequence[Forecast], verdicts: Sequence[Verdict]) -> None:
-        """Send forecasts to their listeners, and record the verdicts."""
-        self.send("predictions", forecasts)
-        for verdict in verdicts:
-            theirs = self.verdicts.pop(verdict.user, None) or deque(maxlen=VERDICTS)
-            theirs.append(verdict)
-            self.verdicts[verdict.user] = theirs
-        while len(self.verdicts) > USERS:
-            self.verdicts.popitem(last=False)
-
     def forget(self, user: str) -> None:
-        """Drop the user's remembered events, verdicts, and forecasts that are not yet scored."""
+        """Drop the user's remembered events, and their forecasts that are not yet scored."""
         for memory in self.memories.values():
             memory.forget({user: clock.now_ms()})
-        self.verdicts.pop(user, None)
         self.scores.forget(user)
 
     def interrupt(self, stream: Stream) -> None:

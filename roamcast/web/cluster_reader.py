@@ -76,14 +76,17 @@ class ClusterReader:
         numbers = self._job.store.partitions()
         return [user for n in numbers for user in self._partition(n).users_with_histories()]
 
+    def erasures(self) -> int:
+        """Return the partitions' erasures in all."""
+        return sum(self._partition(n).erasures() for n in self._job.store.partitions())
+
     def revisions(self) -> tuple[int, float]:
         """Return the partitions' erasures in all, and the steps of their models of outlooks."""
-        erasures, steps = 0, 0.0
+        steps = 0.0
         for number in self._job.store.partitions():
             _, checksum = self._partition(number).histories_and_models_checksum([])
-            erasures += self._partition(number).erasures()
             steps += self._outlook(number, checksum).steps
-        return erasures, steps
+        return self.erasures(), steps
 
     def _outlook(self, number: int, checksum: bytes) -> OutlookModel:
         """Return a partition's model of outlooks, which is replaced and so needs no lock."""

@@ -26,6 +26,7 @@ from roamcast.stream.engine.core import Engine
 from roamcast.stream.fleet.personal import Subject
 from roamcast.stream.kafka import clients, sending
 from roamcast.stream.kafka.cluster import Cluster
+from roamcast.stream.kafka.namings import naming_record
 from roamcast.stream.messages.decoding import Decoded
 from roamcast.stream.messages.encoding import decode_correction, decode_enroute, decode_forecast
 from roamcast.stream.messages.schema import Stay
@@ -65,20 +66,14 @@ class ClusterService(Service):
         self._sender: sending.Sender | None = None
         self._positions: dict[int, PositionReader] = {}
         self._watches: defaultdict[Stream, _Watch] = defaultdict(_Watch)
-        self._forgetting_ms = 0  # The last erasure that the map's caches have been cleared for.
         self._engine = Engine(job.settings, models=[])  # It reads histories, and learns nothing.
         self._reader = ClusterReader(job, cluster.partitions)
         self.settings, self.keeper = job.settings, FleetKeeper(self)
 
-    async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+    async def post(self, decoded: Decoded, notifies: bool = True) -> Sequence[tuple[int, str]]:
         """Send events to Kafka, and return no rejections, since a worker judges them later."""
         async with self._kafka():
-            async with self._connecting:
-                if self._sender is None:
-                    self._sender = await self._stack.enter_async_context(
-                        sending.sender(self._cluster)
-                    )
-            await clients.publish(self._sender, decoded)
+            await clients.publish(await self._connected(), decoded)
         return ()
 
     async def rejections(self, user: str | None) -> list[Rejection]:
@@ -119,6 +114,15 @@ class ClusterService(Service):
         """Return the numbers of erasures and of the weights' steps, summed over the partitions."""
         return await self._redis(self._reader.revisions)
 
+    async def erasures(self) -> int:
+        """Return a number that changes whenever a user is erased or expires."""
+        return await self._redis(self._reader.erasures)
+
+    async def forgotten_ms(self, users: Sequence[str]) -> dict[str, int]:
+        """Return when each of some users was last erased, or 0 if they never were."""
+        times_ms = await self._redis(lambda: self._store.forgotten_ms(list(map(digest, users))))
+        return dict(zip(users, times_ms, strict=True))
+
     async def report_changes(
         self, changed: Callable[[Iterable[str]], None], started: asyncio.Event
     ) -> None:
@@ -149,6 +153,22 @@ class ClusterService(Service):
         """Return the stays that the user's history remembers, oldest first."""
         history = await self._redis(lambda: self._reader.history(user))
         return self._engine.stays(user, history) if history else []
+
+    async def name_place(self, user: str, place: str, name: str | None) -> str:
+        """Send a naming to the user's partition, and return the place's id once it is applied."""
+        history = await self._redis(lambda: self._reader.history(user))
+        place, _ = self._engine.labels_with(history or History(), place, name)
+        owners = await self._redis(lambda: self._store.owned([user]))
+        async with self._kafka():
+            sender = await self._connected()
+            await sender.send(naming_record(user, place, name, number) for number in owners)
+        deadline = time.monotonic() + PATIENCE_S
+        while (known := await self.history(user)) and known.labels.given.get(place) != name:
+            if time.monotonic() > deadline:
+                raise Unavailable("the name is on its way, but the user's worker is behind")
+            await asyncio.sleep(erasure.POLL_S)
+        self.keeper.note([user])
+        return place
 
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
@@ -208,6 +228,13 @@ class ClusterService(Service):
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stack.aclose(), 1)
 
+    async def _connected(self) -> sending.Sender:
+        """Return the sender to the locations topic, which is opened when it is first needed."""
+        async with self._connecting:
+            if self._sender is None:
+                self._sender = await self._stack.enter_async_context(sending.sender(self._cluster))
+            return self._sender
+
     async def _follow(self, stream: Stream, watch: _Watch) -> None:
         """Pass a topic's records to `broadcast`, until nobody has watched for `WATCHED_S`.
 
@@ -221,7 +248,9 @@ class ClusterService(Service):
                     if time.monotonic() - watch.watched_at > WATCHED_S:
                         break
                     if stream == "predictions":
-                        await self._show(batch)
+                        forecasts = list(map(decode_forecast, batch))
+                        self.broadcast.scores.update(forecasts)
+                        self.broadcast.send(stream, forecasts)
                     else:
                         decode = decode_enroute if stream == "enroute" else decode_correction
                         self.broadcast.send(stream, [decode(record) for record in batch])
@@ -233,24 +262,13 @@ class ClusterService(Service):
         finally:
             self.broadcast.interrupt(stream)
             if stream == "predictions":
-                self.broadcast.verdicts.clear()
                 self._positions = {}
 
     async def _sweep(self, stream: Stream) -> None:
         """Drop from a stream's memory the users whom another worker or a command has erased."""
         if memory := self.broadcast.memories.get(stream):
-            users = memory.users()
-            times_ms = await self._redis(lambda: self._store.forgotten_ms(list(map(digest, users))))
-            memory.forget({user: ms for user, ms in zip(users, times_ms, strict=True) if ms})
-
-    async def _show(self, batch: Iterable[bytes]) -> None:
-        """Broadcast forecasts, having dropped what the map may hold of a user just erased."""
-        last_ms = await self._redis(self._store.last_forgetting_ms)
-        if last_ms != self._forgetting_ms:
-            self.broadcast.verdicts.clear()
-            self._forgetting_ms = last_ms
-        forecasts = list(map(decode_forecast, batch))
-        self.broadcast.show(forecasts, self.broadcast.scores.update(forecasts))
+            erased_ms = await self.forgotten_ms(list(memory.users()))
+            memory.forget({user: ms for user, ms in erased_ms.items() if ms})
 
     async def _redis[Result](self, work: Callable[[], Result]) -> Result:
         """Run blocking Redis work on another thread, and raise `Unavailable` if Redis fails."""

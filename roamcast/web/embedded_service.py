@@ -14,6 +14,9 @@ import numpy as np
 
 from roamcast.models.errors import BadRequest, ModelError, RoamcastError
 from roamcast.models.history.history import History
+from roamcast.relay.destinations import Destinations
+from roamcast.relay.notifications import Record
+from roamcast.relay.relay import Relay
 from roamcast.state.position_reader import PositionReader, UserPositions
 from roamcast.stream import clock
 from roamcast.stream.engine import timers
@@ -43,19 +46,22 @@ class _Batch:
     """
 
     outputs: list[tuple[Output, float]] = field(default_factory=list)
+    unrelayed: list[Output] = field(default_factory=list)  # What the relay has yet to store.
     is_lost: bool = False
 
 
 class EmbeddedService(Service):
     """A `Service` that runs the engine in this process, and commits before it answers a post."""
 
-    def __init__(self, embedded: EmbeddedEngine) -> None:
+    def __init__(self, embedded: EmbeddedEngine, destinations: Destinations | None = None) -> None:
         self.settings, self.keeper = embedded.settings, FleetKeeper(self)
         self._changed: Callable[[Iterable[str]], None] | None = None
         self.monitor = Monitor()
         self.broadcast = Broadcast(self.monitor.scores)
         self._embedded, self._positions = embedded, PositionReader(embedded.store)
         self._batch, self._rejections = _Batch(), LatestRejections()
+        self.relay = Relay(destinations, embedded.store.backlog, self) if destinations else None
+        embedded.with_each_commit = self._store_for_relay
 
     def take(self, events: Events, *, is_trace: bool = False) -> Output:
         """Process and commit events that did not come over HTTP, and return the output."""
@@ -82,7 +88,7 @@ class EmbeddedService(Service):
                     log.exception("timers cannot be fired")
                 self.monitor.problems["timers"] = "timers cannot be fired: see the log"
 
-    async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+    async def post(self, decoded: Decoded, notifies: bool = True) -> Sequence[tuple[int, str]]:
         """Process and commit events, and return the index and reason of each rejected one."""
         is_forgotten = self._embedded.is_forgotten(decoded)
         forgotten, kept = np.flatnonzero(is_forgotten).tolist(), np.flatnonzero(~is_forgotten)
@@ -90,6 +96,9 @@ class EmbeddedService(Service):
             self.monitor.summary.reject_unread("forgotten", len(forgotten))
             decoded = decoded.take(kept.tolist())
         output, batch = self._process(decoded.events) if decoded.sources else (Output(), None)
+        if batch and not notifies and self.relay:
+            batch.unrelayed.pop()
+            self.relay.renew(decoded.events.users)
         # These are kept before the pause below, so that an erasure during it finds them.
         self._rejections.add(decoded, output.rejected)
         if batch:
@@ -107,12 +116,7 @@ class EmbeddedService(Service):
 
     async def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Return the user's latest forecast as JSON, or one for a move at `at_ms`."""
-        with self._state() as embedded:
-            try:
-                return embedded.forecast(user, at_ms)
-            except (BadRequest, ModelError) as error:
-                refusal = error  # Asking changes nothing, so other requests' events must stay.
-        raise refusal
+        return self._refusable(lambda embedded: embedded.forecast(user, at_ms))
 
     async def enroute(self, user: str) -> bytes | None:
         """Return the user's latest forecast on the way as JSON, or None if no trip is under way."""
@@ -158,6 +162,15 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             return embedded.stays(user)
 
+    async def name_place(self, user: str, place: str, name: str | None) -> str:
+        """Name the user's place that has an id or a label, commit, and return the place's id."""
+        place = self._refusable(lambda embedded: embedded.name_place(user, place, name))
+        self._commit(self._batch)
+        self.keeper.note([user])
+        if self.relay:
+            self.relay.renew([user])
+        return place
+
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""
         with self._state() as embedded:
@@ -174,6 +187,8 @@ class EmbeddedService(Service):
         self._rejections.forget(user)
         with self._state() as embedded:
             was_known = embedded.forget(user, clock.now_ms())
+        if self.relay:
+            self.relay.renew([user])
         await self.keeper.forget(user)
         return was_known
 
@@ -210,6 +225,7 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             output = embedded.process(events, is_trace=is_trace)
             self._batch.outputs.append((output, started_s))
+            self._batch.unrelayed.append(output)
         if self._changed:  # Late events that are held change a user's answers, but cause no record.
             histories = embedded.users.histories
             self._changed(u for u in events.users if u in histories and histories[u].late.held)
@@ -229,16 +245,34 @@ class EmbeddedService(Service):
         self._batch = _Batch()
         for output, started_s in batch.outputs:
             self._report_model(output)
-            verdicts = self.monitor.note(output.summary, output.forecasts, output.enroute)
+            self.monitor.note(output.summary, output.forecasts, output.enroute)
             if self._changed:
                 news = output.visits, output.forecasts, output.enroute, output.corrections
                 self._changed({record.user for some in news for record in some} | output.stale)
             self.broadcast.send("corrections", output.corrections)
             self.broadcast.send("enroute", output.enroute)
-            self.broadcast.show(output.forecasts, verdicts)
+            self.broadcast.send("predictions", output.forecasts)
             if embedded.hgarn and output.visits:
                 self.monitor.hgarn_batch.observe(len(output.visits))
             self.monitor.latency_s.observe(time.perf_counter() - started_s)
+
+    def _store_for_relay(self) -> None:
+        """Have the relay store its messages in the same transaction as what they came of."""
+        outputs, self._batch.unrelayed = self._batch.unrelayed, []
+        if self.relay:
+            records: list[Record] = []
+            for output in outputs:
+                records += *output.corrections, *output.forecasts, *output.enroute
+            self.relay.note(records, self._embedded.users.histories)
+
+    def _refusable[Result](self, work: Callable[[EmbeddedEngine], Result]) -> Result:
+        """Do work that changes nothing if it is refused, so that other requests' events stay."""
+        with self._state() as embedded:
+            try:
+                return work(embedded)
+            except (BadRequest, ModelError) as error:
+                refusal = error
+        raise refusal
 
     def _report_model(self, output: Output) -> None:
         """Show a model's failure in the log and in `/healthz`, until it copes with a visit.

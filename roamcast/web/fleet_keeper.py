@@ -75,6 +75,11 @@ class FleetKeeper:
             raise Unavailable("the users' sums are out of date: try again")
         return upkeep.fleet
 
+    def note(self, users: Iterable[str]) -> None:
+        """Renew some users, whose histories have changed in a way that no record tells of."""
+        if self._upkeep:
+            self._upkeep.note(users)
+
     async def forget(self, user: str) -> None:
         """Take an erased user out at once."""
         if self._upkeep:

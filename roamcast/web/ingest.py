@@ -1,6 +1,7 @@
 """Decoding of posted locations, and the reply that each kind of tracking app expects."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -82,10 +83,12 @@ class Post:
         # clear once the key is gone. iOS shows the error and drops it, whereas after a 5xx it would
         # send the same bytes for ever, since it encrypts a message before queuing it.
         failed = unusable and not decoded.sources and not (self._is_query or decoded.adapted)
+        counts = Counter([each.reason.name.lower() for each in unusable] + [r for _, r in rejected])
         return 400 if failed else 200, {
             **({"error": unusable[0].detail} if failed else {"result": "ok"}),
             "accepted": len(decoded.events) - len(rejected),
             "rejected": len(unusable) + len(rejected),
+            "reasons": counts,
             "rejections": list(islice(rejections_in(decoded, rejected), SHOWN_REJECTIONS)),
         }
 

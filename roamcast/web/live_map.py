@@ -12,10 +12,11 @@ import numpy as np
 import orjson
 from aiohttp import web
 
+from roamcast.models.geo import localtime
 from roamcast.models.history.purpose import profile
 from roamcast.models.tracking.tracker import TRACKER
 from roamcast.models.units import HOUR_MS, SECOND_MS
-from roamcast.stream.engine.stays import remembered
+from roamcast.stream.engine.stays import own_places, remembered
 from roamcast.stream.messages.encoding import encode, to_epoch_ms
 from roamcast.web.api import json_reply
 from roamcast.web.auth import Refusal
@@ -78,19 +79,22 @@ class LiveMap:
         stays = remembered(user, history, service.settings)
         start_ms = now_ms - STRIP_BEHIND_H * HOUR_MS
         stays = [s for s in stays[-STRIP_STAYS:] if not s.until or to_epoch_ms(s.until) > start_ms]
-        places = zip(history.spots, history.places.rows["visits"].tolist(), strict=True)
+        _, lat, lon = history.spots[history.here]
+        # The zone knows of clock changes, but the events may have given another offset than its.
+        is_civil = localtime.utc_offset_min(lat, lon, history.since_ms) == history.utc_offset_min
         return json_reply(
             {
                 "profile": profile(history.exploration_ratio),
                 "visits": history.n_visits,
                 "explorations": history.n_explorations,
-                "utc_offset_min": int(history.visits.rows["utc_offset_min"][-1]),
-                "places": [(*spot, visits) for spot, visits in places],
+                "utc_offset_min": history.utc_offset_min,
+                "time_zone": localtime.time_zone(lat, lon).key if is_civil else None,
+                "places": orjson.Fragment(encode(own_places(history, service.settings))),
                 "forecast": orjson.Fragment(forecast),
                 "enroute": orjson.Fragment(await service.enroute(user) or b"null"),
                 "stays": orjson.Fragment(encode(stays)),
                 "outlook": orjson.Fragment(encode(next(iter(ahead), None))),
-                "verdicts": [v._asdict() for v in service.broadcast.verdicts.get(user, ())],
+                "outcomes": history.outcomes,
             }
         )
 

@@ -2,7 +2,8 @@
 
 from aiohttp import web
 
-from roamcast.stream.fleet.personal import HOME, HOURS, WITHIN_MIN, Subject
+from roamcast.models.history.labels import HOME
+from roamcast.stream.fleet.personal import HOURS, WITHIN_MIN, Subject
 from roamcast.stream.messages.encoding import encode
 from roamcast.web.api import NO_VISIT, json_reply, page_size
 from roamcast.web.auth import Refusal
@@ -29,7 +30,11 @@ class OutlookApi:
         asked = request.query["place"], whole_number(request, "within_min", WITHIN_MIN)
         if found := subject.time_to(service.settings, service.now_ms(), *asked):
             return json_reply(encode(found))
-        why = "has not been seen to spend a night" if asked[0] == HOME else "has not been there"
+        why = (
+            "has not been seen to spend a night"
+            if asked[0] == HOME
+            else "has none with that id or label"
+        )
         raise Refusal(404, f"no such place is known: the user {why}")
 
     async def users(self, request: web.Request) -> web.Response:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import prometheus_client
 from aiohttp import web
 
-from roamcast.models.errors import BadRequest, ModelError, RoamcastError
+from roamcast.models.errors import BadRequest, ModelError, RoamcastError, UnknownPlace
 from roamcast.stream.messages.decoding import MAX_RECORD_BYTES
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.web import auth, specs
@@ -84,6 +84,10 @@ def application(access: Access, monitor: Monitor, service: Service | None) -> we
             web.get("/users/{user:(?s:.+)}/outlook", guarded("read", ahead.outlook)),
             web.get("/users/{user:(?s:.+)}/eta", guarded("read", ahead.eta)),
             web.get("/users/{user:(?s:.+)}/stays", guarded("read", api.stays)),
+            web.get("/users/{user:(?s:.+)}/places", guarded("read", api.places)),
+            web.put(
+                "/users/{user:(?s:.+?)}/places/{place:(?s:.+)}", guarded("read", api.name_place)
+            ),
             web.get("/users/{user:(?s:.+)}", guarded("read", api.export)),
             web.delete("/users/{user:(?s:.+)}", guarded("read", api.forget)),
             web.get("/users", guarded("read", ahead.users)),
@@ -190,7 +194,7 @@ async def _errors_as_json(request: web.Request, handler: Handler) -> web.StreamR
     except web.RequestPayloadError, ConnectionError:
         status, why = 400, "the body could not be read"
     except BadRequest as error:
-        status, why = 400, str(error)
+        status, why = 404 if isinstance(error, UnknownPlace) else 400, str(error)
     except ModelError as error:
         logging.getLogger("roamcast.web").error("%s", error)
         status, why = 503, MODEL_FAILED

@@ -28,10 +28,11 @@ class Service(FleetSource, Protocol):
     broadcast: Broadcast
     keeper: FleetKeeper
 
-    async def post(self, decoded: Decoded) -> Sequence[tuple[int, str]]:
+    async def post(self, decoded: Decoded, notifies: bool = True) -> Sequence[tuple[int, str]]:
         """Take in events, and return once they are durable.
 
-        Returns the index and reason of each event that is already known to be rejected.
+        Returns the index and reason of each event that is already known to be rejected. Without
+        `notifies`, a relay in this process is told nothing of what comes of the events.
         """
 
     async def rejections(self, user: str | None) -> list[Rejection]:
@@ -54,6 +55,12 @@ class Service(FleetSource, Protocol):
 
     async def stays(self, user: str) -> list[Stay]:
         """Return the stays that the user's history remembers, oldest first."""
+
+    async def name_place(self, user: str, place: str, name: str | None) -> str:
+        """Name the user's place that has an id or a label, and return its id once that is stored.
+
+        With None, take its name away. Raises `BadRequest` as `Engine.labels_with` does.
+        """
 
     async def export(self, user: str) -> dict[str, Any] | None:
         """Return all that is stored about the user, or None if nothing is."""

@@ -22,13 +22,21 @@ from roamcast.stream.messages.outlooks import (
     TimeToPlace,
     UserPage,
 )
-from roamcast.stream.messages.schema import Correction, Enroute, Event, Forecast, Stay, Visit
-from roamcast.web.api import MAX_PAGE, PAGE
+from roamcast.stream.messages.schema import (
+    Correction,
+    Enroute,
+    Event,
+    Forecast,
+    OwnPlace,
+    Stay,
+    Visit,
+)
+from roamcast.web.api import MAX_PAGE, PAGE, Name
 from roamcast.web.rejections import LISTED, Rejection
 
 
 class Receipt(msgspec.Struct):
-    """The reply to a post, which counts the events that were accepted and rejected.
+    """The reply to a post, which counts the events that were accepted and rejected, and why.
 
     On a worker, or with the token for posting, `accepted` events are sound in themselves. They may
     still be rejected in the light of their user's other events.
@@ -37,6 +45,7 @@ class Receipt(msgspec.Struct):
     result: Literal["ok"]
     accepted: int
     rejected: int
+    reasons: dict[str, int]
     rejections: list[Rejection]
 
 
@@ -45,6 +54,12 @@ class StayPage(msgspec.Struct):
 
     stays: list[Stay]
     next: datetime | None
+
+
+class OwnPlaces(msgspec.Struct):
+    """A user's places, the most visited first."""
+
+    places: list[OwnPlace]
 
 
 class Failure(msgspec.Struct):
@@ -60,6 +75,8 @@ _TYPES = (
     Visit,
     Correction,
     StayPage,
+    OwnPlaces,
+    Name,
     Receipt,
     Rejection,
     Failure,
@@ -146,7 +163,7 @@ def _outlook_paths(user: list[dict[str, Any]]) -> dict[str, Any]:
     eta = _operation(
         "Get when the user will next arrive at a place",
         _ref("TimeToPlace"),
-        query={"place": "The id of one of the user's places, or `home`", **within},
+        query={"place": "The id or the label of one of the user's places", **within},
     )
     eta["parameters"][0]["required"] = True
     outlook = _operation(
@@ -206,7 +223,8 @@ def openapi() -> dict[str, Any]:
                     receipt,
                     query={
                         "user": "The user to assign to OwnTracks' messages, and to other device "
-                        "messages that name no user"
+                        "messages that name no user",
+                        "notify": "With `false`, `serve` relays nothing of these events",
                     },
                     requestBody=body,
                 ),
@@ -241,6 +259,18 @@ def openapi() -> dict[str, Any]:
                         "after": "List only the stays that began after this time",
                         "limit": _LIMIT,
                     },
+                ),
+            },
+            "/users/{user}/places": {
+                "parameters": user,
+                "get": _operation("Get the user's places, with their labels", _ref("OwnPlaces")),
+            },
+            "/users/{user}/places/{place}": {
+                "parameters": [*user, user[0] | {"name": "place"}],
+                "put": _operation(
+                    "Name the place that has this id or label",
+                    _ref("OwnPlace"),
+                    requestBody={"content": {"application/json": {"schema": _ref("Name")}}},
                 ),
             },
             "/users/{user}": {

@@ -10,8 +10,9 @@ from roamcast.models.errors import BadRequest, ModelError
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
 from roamcast.models.privacy import UserInCrowd
+from roamcast.models.settings import Settings
 from roamcast.stream.engine.output import Output
-from roamcast.stream.engine.records import CurrentVisit, forecast_record, visit_record
+from roamcast.stream.engine.records import CurrentVisit, Departure, forecast_record, visit_record
 from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
@@ -37,25 +38,34 @@ class Announcer:
     """Puts one batch's visits and forecasts into its `output`."""
 
     def __init__(
-        self, crowd: Crowd, plan: QueryPlan | None, output: Output, sink: ForecastSink | None = None
+        self,
+        settings: Settings,
+        crowd: Crowd,
+        plan: QueryPlan | None,
+        output: Output,
+        sink: ForecastSink | None = None,
     ) -> None:
         """Without a `plan` no model is asked. A `sink` gets the forecasts in the output's stead."""
         self.output, self._crowd, self._plan = output, crowd, plan
-        self._sink = sink or output.forecasts.append
+        self._labeller, self._sink = settings.labeller, sink or output.forecasts.append
 
     def arrival(
         self, user: str, history: History, time_ms: int, category: str | None, presumed: bool
     ) -> None:
         """Announce the latest visit in a history."""
-        current, time = CurrentVisit.in_history(user, history, presumed), to_datetime(time_ms)
+        current, time = self._current(user, history, presumed), to_datetime(time_ms)
         self.output.news.append(visit_record(current, time, history, category))
         self.output.summary.visits += 1
         self._ask(history, current, "arrived", time_ms, time)
 
-    def departure(self, history: History, current: CurrentVisit) -> None:
-        """Announce the end of the latest visit in a history."""
-        time_ms = history.departed_ms
-        self._ask(history, current, "departed", time_ms, to_datetime(time_ms))
+    def departure(self, user: str, history: History) -> None:
+        """Note the end of the latest visit in a history, and announce it if it has a time."""
+        current, time_ms = self._current(user, history), history.departed_ms
+        self.output.news.append(Departure(current.id, history.left_ms))
+        if time_ms:
+            self._ask(history, current, "departed", time_ms, to_datetime(time_ms))
+        else:
+            self.output.stale.add(user)
 
     def emit(self, forecast: Forecast) -> None:
         """Put a forecast out."""
@@ -70,8 +80,11 @@ class Announcer:
             raise BadRequest("that time is before the user's current visit began")
         time_ms = at_ms or max(history.left_ms, history.known_ms)
         trigger: Trigger = "departed" if history.left_ms else "arrived"
-        current, query = CurrentVisit.in_history(user, history, presumed), Query(time_ms, at_ms)
+        current, query = self._current(user, history, presumed), Query(time_ms, at_ms)
         return self._predict(host, query, history, current, trigger, to_datetime(time_ms))
+
+    def _current(self, user: str, history: History, presumed: bool = False) -> CurrentVisit:
+        return CurrentVisit.in_history(user, history, self._labeller(history.labels), presumed)
 
     def _ask(
         self,
@@ -110,6 +123,7 @@ class Announcer:
             trigger, time = "asked", to_datetime(query.start_ms)
         prediction = host.predict(history, self._crowd, query)
         audience = UserInCrowd(history, self._crowd, host.model.shares_positions)
+        label_of = self._labeller(history.labels)
         return forecast_record(
-            current, trigger, time, host.name, prediction, audience, query.n_places
+            current, trigger, time, host.name, prediction, audience, query.n_places, label_of
         )

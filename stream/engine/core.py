@@ -15,7 +15,9 @@ import numpy as np
 from roamcast.models.base import Query
 from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
+from roamcast.models.errors import UnknownPlace
 from roamcast.models.history.history import History
+from roamcast.models.history.labels import Labels
 from roamcast.models.host import ModelHost
 from roamcast.models.outlook.model import OutlookModel
 from roamcast.models.registry import host_for
@@ -133,7 +135,7 @@ class Engine:
         """
         output, reasons = Output(), tracked.reasons
         if tracked.movers:
-            self._apply(tracked, Announcer(self.crowd, self._plan, output, sink))
+            self._apply(tracked, Announcer(self._settings, self.crowd, self._plan, output, sink))
         summary = output.summary
         if len(rejected := reasons.nonzero()[0]):
             names = list(map(_REASONS.__getitem__, reasons[rejected].tolist()))
@@ -151,7 +153,7 @@ class Engine:
         known = self.as_known(history)
         if not known.n_visits:
             return None
-        announcer = Announcer(self.crowd, None, Output())
+        announcer = Announcer(self._settings, self.crowd, None, Output())
         return announcer.answer(self.models[0], user, known, bool(history.presumed), at_ms)
 
     def subjects(self, histories: Mapping[str, History]) -> list[Subject]:
@@ -168,13 +170,44 @@ class Engine:
         """Return the visits that a user's history remembers, oldest first. Nothing changes."""
         return stays.remembered(user, self.as_known(history), self._settings)
 
+    def history(self, user: str) -> History | None:
+        """Return a user's history as it is known now, if they have one in memory."""
+        history = self.users.histories.get(user)
+        return history and self.as_known(history)
+
     def as_known(self, history: History) -> History:
-        """Return a history, or a copy of it that includes its late events and its presumed stay."""
-        if history.late.held:
-            history, announcer = history.copy(), Announcer(self.crowd, None, Output())
-            learner = Learner(self.crowd, False, [], announcer.output)
-            Recorder(self._settings, self._rules, learner, announcer).amend("", history, 0)
+        """Return a history, or a copy with its late events, presumed stay and new named places."""
+        if history.late.held or history.areas_checksum != self._settings.areas_checksum:
+            announcer = Announcer(self._settings, self.crowd, None, Output())
+            history, learner = history.copy(), Learner(self.crowd, False, [], announcer.output)
+            recorder = Recorder(self._settings, self._rules, learner, announcer)
+            recorder.follow_named_places("", history, 0)
+            if history.late.held:
+                recorder.amend("", history, 0)
         return history.with_presumed() if history.presumed else history
+
+    def labels_with(self, history: History, place: str, name: str | None) -> tuple[str, Labels]:
+        """Return the id of a place, and the user's labels if it had a name, or with None had none.
+
+        `place` may be a label. Nothing changes. Raises `UnknownPlace` if the user has no such
+        place, and `BadRequest` if the name is not allowed.
+        """
+        known = self.as_known(history)
+        if (row := known.row_of(place)) >= 0:
+            place = known.names[row]
+        elif name is not None or place not in known.labels.given:
+            raise UnknownPlace("the user has no place with that id or label")
+        labels = history.labels
+        return place, Labels(
+            known.labels.with_name(place, name, known.rows).given, labels.home, labels.work
+        )
+
+    def name_place(self, user: str, history: History, place: str, name: str | None) -> str:
+        """Give one of a user's places a name, as `labels_with` says, and return the place's id."""
+        place, history.labels = self.labels_with(history, place, name)
+        if history.enroute and self.enroute and history.is_on_the_way:
+            history.enroute = encode(enroute_record(self.enroute, self._settings, user, history))
+        return place
 
     def _apply(self, tracked: Tracked, announcer: Announcer) -> None:
         """Apply a batch's changes to the histories."""

@@ -1,6 +1,6 @@
 """The engine on SQLite, with no Kafka and no Redis, for `serve` and the Python API."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from roamcast.models.crowd.crowd import Crowd
@@ -16,7 +16,7 @@ from roamcast.state.store import digest, is_cancelled
 from roamcast.state.tracker_cache import idle_users
 from roamcast.state.users import Users
 from roamcast.stream.admin import erasure, export
-from roamcast.stream.engine.announcer import BatchModel
+from roamcast.stream.engine.announcer import BatchModel, ForecastSink
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.output import Output
@@ -44,9 +44,12 @@ class EmbeddedEngine:
         Without `announces_enroute`, the forecasts on the way are left out of each batch's output.
         """
         store.check(settings.visit_rule)
-        store.use_with(settings.options)
+        if models:
+            store.use_with(settings)
         self.store, self.settings, self.hgarn, self._models = store, settings, hgarn, models
-        self._announces_enroute = announces_enroute
+        self.announces_enroute = announces_enroute
+        # What this writes to the store is committed together with what has been learned.
+        self.with_each_commit: Callable[[], object] = lambda: None
         self.resume()
 
     def resume(self) -> None:
@@ -60,7 +63,7 @@ class EmbeddedEngine:
             crowd,
             self._models,
             enroute=enroute_host(self.settings) if self._models else None,
-            announces_enroute=self._announces_enroute,
+            announces_enroute=self.announces_enroute,
             outlook=outlook_host(self.settings) if self._models else None,
             batch_model=self.hgarn,
         )
@@ -72,14 +75,19 @@ class EmbeddedEngine:
     @property
     def users(self) -> Users:
         """The users who are in memory, among whom are all that have a timer running."""
-        return self._stateful.engine.users
+        return self._stateful.users
 
     def process(
-        self, events: Events, lines: list[bytes] | None = None, *, is_trace: bool = False
+        self,
+        events: Events,
+        sink: ForecastSink | None = None,
+        *,
+        is_trace: bool = False,
+        lines: list[bytes] | None = None,
     ) -> Output:
         """Learn from a batch. What it changes is not stored until `commit`.
 
-        If `lines` is given, the forecasts are appended to it as JSON, and left out of the output.
+        The forecasts are in the output, unless they go to a `sink` or as JSON into `lines`.
         """
         if self._stateful.is_full:
             self.commit()
@@ -90,7 +98,7 @@ class EmbeddedEngine:
             if forecast.model == self._models[0].name:
                 self._latest[forecast.user] = json
             if lines is None:
-                forecasts.append(forecast)
+                (sink or forecasts.append)(forecast)
             else:
                 lines.append(json)
 
@@ -101,7 +109,9 @@ class EmbeddedEngine:
 
     def commit(self) -> None:
         """Store all that has been learned since the last commit."""
-        self.store.commit(self._stateful.changes(), self._latest)
+        with self.store.transaction():
+            self.with_each_commit()
+            self.store.commit(self._stateful.changes(), self._latest)
         self._latest = {}
 
     def everyone(self) -> list[str]:
@@ -111,13 +121,18 @@ class EmbeddedEngine:
 
     def history(self, user: str) -> History | None:
         """Return a user's history with their presumed stay and late events, if they have one."""
-        history = self._stored_history(user)
-        return history and self._stateful.engine.as_known(history)
+        return self._stateful.history(user)
 
     def stays(self, user: str) -> list[Stay]:
         """Return the visits that a user's history remembers, oldest first."""
         history = self._stored_history(user)
         return self._stateful.engine.stays(user, history) if history else []
+
+    def name_place(self, user: str, place: str, name: str | None) -> str:
+        """Give one of a user's places a name, or with None take it away, and return its id."""
+        place = self._stateful.name_place(user, place, name)
+        self._latest[user] = b""
+        return place
 
     def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
         """Return the user's latest forecast as JSON, or None if they have made no visit.
@@ -156,6 +171,8 @@ class EmbeddedEngine:
         """Commit, and return all that is stored about a user, or None if nothing is."""
         self.commit()
         held = export.held_in(self.store, user)
+        if held and (unsent := self.store.backlog.of(user)):
+            held["unsent"] = [{"topic": m.topic, "message": m.body.decode()} for m in unsent]
         return export.of(user, held, self._published(user))
 
     def is_forgotten(self, decoded: Decoded) -> Array:

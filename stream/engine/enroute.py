@@ -21,12 +21,11 @@ def enroute_record(host: ModelHost, settings: Settings, user: str, history: Hist
     """Return the forecast at the latest waypoint of a history that `is_on_the_way`."""
     p_explore, ranked, zone = cast(EnrouteModel, host.model).predict_end(history, settings.zone_m)
     origin, (time_ms, lat, lon) = history.names[history.here], history.route.latest()
-    places = []
+    places, label_of = [], settings.labeller(history.labels)
     for row, p, left_ms in ranked:
         name, place_lat, place_lon = history.spots[row]
         eta = Eta(*[to_datetime(time_ms + each_ms) for each_ms in left_ms])
-        label = settings.label_of(name)
-        places.append(Destination(name, label, place_lat, place_lon, p, False, eta))
+        places.append(Destination(name, label_of(name), place_lat, place_lon, p, False, eta))
     return Enroute(
         f"{visit_id(user, history.since_ms, origin)}/enroute/{time_ms}/{Adaptive.name}",
         user,
@@ -35,7 +34,7 @@ def enroute_record(host: ModelHost, settings: Settings, user: str, history: Hist
         Adaptive.name,
         lat,
         lon,
-        Origin(origin, to_datetime(history.trip_start_ms)),
+        Origin(origin, to_datetime(history.trip_start_ms), label_of(origin)),
         p_explore,
         places,
         zone,

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from roamcast.models.crowd import counts
-from roamcast.models.crowd.counts import CountKey, CrowdCounts
+from roamcast.models.crowd.counts import CountKey, CrowdCounts, CrowdPlace
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.errors import ModelError
 from roamcast.models.history import roles
 from roamcast.models.history.amend import Amendment
 from roamcast.models.history.arrival import Arrival, Step, category_key
-from roamcast.models.history.history import SPARE_VISITS, History
+from roamcast.models.history.history import SPARE_VISITS, History, PlainSpot
 from roamcast.models.history.spans import ONGOING
 from roamcast.models.host import ModelHost
 from roamcast.stream.engine.output import Output
@@ -93,6 +93,14 @@ class Learner:
             for _, was, now in amendment.differences
         )
 
+    def merge(self, history: History, old: str, into: PlainSpot) -> None:
+        """Make one of a user's places part of another, which may be new to them."""
+        with self._recounting(history):
+            history.merge_place(old, into)
+            if self._counts_crowd:
+                key, category = history.places.rows[["key", "category"]].item(history.rows[into[0]])
+                self._crowd.introduce(key, CrowdPlace.of(*into, category), self.added)
+
     def _teach(self, models: Iterable[ModelHost], history: History, arrival: Arrival) -> None:
         for model in models:
             try:
@@ -117,6 +125,7 @@ class Learner:
 
     def _judge_roles(self, history: History) -> None:
         """Decide afresh where a user lives. It takes a night to tell, so once a day is enough."""
+        history.judge_labels()
         lost, gained = [], []
         for row, key, old, new in roles.judge(history.places.rows, history.visits.rows):
             lost += counts.of_role(old, key, history.spots[row])
@@ -125,7 +134,7 @@ class Learner:
 
     @contextmanager
     def _recounting(self, history: History) -> Iterator[None]:
-        """Have the crowd follow whatever the block takes out of a history."""
+        """Have the crowd follow whatever the block changes in a history."""
         before = counts.of_history(history) if self._counts_crowd else ()
         yield
         if before:

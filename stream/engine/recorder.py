@@ -1,14 +1,16 @@
 """Applying each change that a tracker found to its user's history."""
 
+import dataclasses
 import math
+from collections.abc import Iterable
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from roamcast.models.history import amend, locate
+from roamcast.models.history import amend, locate, merging
 from roamcast.models.history.amend import Amendment
 from roamcast.models.history.arrival import Step
-from roamcast.models.history.history import KEPT_VISITS, History
+from roamcast.models.history.history import KEPT_OUTCOMES, KEPT_VISITS, History
 from roamcast.models.history.late import MAX_HELD, Device, HeldEvent
 from roamcast.models.history.spans import Difference, spans
 from roamcast.models.settings import Settings
@@ -32,7 +34,7 @@ from roamcast.models.tracking.tracker import (
 from roamcast.models.units import HOUR_MS, SECOND_MS
 from roamcast.stream.engine.announcer import Announcer
 from roamcast.stream.engine.learner import Learner
-from roamcast.stream.engine.records import CurrentVisit, Departure, correction_record
+from roamcast.stream.engine.records import correction_record
 from roamcast.stream.messages.schema import CorrectionKind
 
 SPARSE_MS = HOUR_MS  # Stays cannot be told from journeys if most fixes are further apart than this.
@@ -97,6 +99,7 @@ class Recorder:
 
     def apply(self, user: str, history: History, change: Change) -> Reason:
         """Apply a change, and return the reason if the history shows its event to be unusable."""
+        self.follow_named_places(user, history, change.time_ms)
         # Waypoints change nothing else, so the visits are the same with them and without.
         flags = change.flags & ~(WAYPOINT | SEEN)
         if change.flags & (SEEN | REWOUND):
@@ -138,6 +141,23 @@ class Recorder:
             user, history, amend.amendment(history, self._settings, self._rules), now_ms
         )
 
+    def follow_named_places(self, user: str, history: History, time_ms: int) -> None:
+        """If the named places have changed, give them the user's places that lie in them."""
+        if history.areas_checksum != (checksum := self._settings.areas_checksum):
+            history.areas_checksum = checksum
+            self._merge(user, history, merging.newly_named(history, self._settings), time_ms)
+
+    def _merge(
+        self, user: str, history: History, mergers: Iterable[merging.Merger], time_ms: int
+    ) -> None:
+        """Merge places, and publish each merger with the latest visit that it changes, if any."""
+        for old, into in list(mergers):
+            at = (history.visits.rows["place"] == history.rows[old]).nonzero()[0].tolist()
+            self._learner.merge(history, old, into)
+            for now in spans(history, at[-1], at[-1] + 1) if at else ():
+                was = dataclasses.replace(now, place=old)
+                self._publish(user, history, Difference("merged", was, now), time_ms)
+
     def _end(self, user: str, history: History, change: Change) -> None:
         """Apply all of a change that comes before the beginning of a visit."""
         flags, summary = change.flags, self._output.summary
@@ -176,8 +196,13 @@ class Recorder:
             return False
         if history.expected:
             explore, place = history.expected
-            self._output.summary.score(place == arrival.place, explore == arrival.explored)
+            rights = place == arrival.place, explore == arrival.explored
+            self._output.summary.score(*rights)
+            history.outcomes = (*history.outcomes, (arrival.since_ms, *rights))[-KEPT_OUTCOMES:]
         self._learner.enter(history, arrival, step.error_m)
+        if better:
+            mergers = merging.drawn_together(history, self._settings)
+            self._merge(user, history, mergers, step.time_ms)
         if is_news:
             self._announcer.arrival(user, history, step.time_ms, step.category, False)
         if better:
@@ -209,12 +234,7 @@ class Recorder:
         """End the current visit, and announce that at `time_ms` unless it is 0."""
         history.depart(left_ms)
         history.departed_ms = time_ms
-        current = CurrentVisit.in_history(user, history)
-        self._output.news.append(Departure(current.id, history.left_ms))
-        if time_ms:
-            self._announcer.departure(history, current)
-        else:
-            self._output.stale.add(user)
+        self._announcer.departure(user, history)
 
     def _correct(self, kind: CorrectionKind, user: str, history: History, time_ms: int) -> None:
         """Publish a correction of the latest visit in a history."""

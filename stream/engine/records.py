@@ -12,6 +12,7 @@ from roamcast.models.history.purpose import Profile, profile
 from roamcast.models.history.spans import ONGOING, Difference
 from roamcast.models.host import failure
 from roamcast.models.privacy import Audience, visible_places
+from roamcast.models.settings import Labeller
 from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import (
     At,
@@ -48,11 +49,13 @@ class CurrentVisit(msgspec.Struct, gc=False):
     departure: str = "departed"
 
     @classmethod
-    def in_history(cls, user: str, history: History, presumed: bool = False) -> CurrentVisit:
+    def in_history(
+        cls, user: str, history: History, label_of: Labeller, presumed: bool = False
+    ) -> CurrentVisit:
         """Describe the latest visit in a user's history."""
         place, lat, lon = history.spots[history.here]
         move: MoveKind = "explore" if history.stmp.exploring else "return"
-        at = At(place, lat, lon, to_datetime(history.since_ms), move, presumed)
+        at = At(place, lat, lon, to_datetime(history.since_ms), move, presumed, label_of(place))
         return cls(
             visit_id(user, history.since_ms, place),
             user,
@@ -65,7 +68,8 @@ class CurrentVisit(msgspec.Struct, gc=False):
     @classmethod
     def of(cls, visit: Visit) -> CurrentVisit:
         """Describe the visit that a record announces."""
-        at = At(visit.place, visit.lat, visit.lon, visit.since, visit.move, visit.presumed)
+        where = visit.place, visit.lat, visit.lon
+        at = At(*where, visit.since, visit.move, visit.presumed, visit.label)
         return cls(visit.id, visit.user, visit.visit, visit.profile, at)
 
 
@@ -94,6 +98,7 @@ def visit_record(
         category,
         at.presumed,
         history.revision,
+        at.label,
     )
 
 
@@ -113,6 +118,7 @@ def correction_record(user: str, difference: Difference, time_ms: int, revision:
         to_datetime(now.since_ms),
         to_datetime(now.until_ms) if 0 < now.until_ms < ONGOING else None,
         "explore" if now.explored else "return",
+        was.place if kind == "merged" else None,
     )
 
 
@@ -124,6 +130,7 @@ def forecast_record(
     prediction: Prediction,
     audience: Audience,
     n_places: int,
+    label_of: Labeller,
 ) -> Forecast:
     """Return a model's answer as a record, without what the audience may not see.
 
@@ -144,7 +151,7 @@ def forecast_record(
             current.at,
             "explore" if explore else "return",
             None if p_explore is None else _probability(p_explore),
-            _places(ranked, audience, n_places),
+            _places(ranked, audience, n_places, label_of),
             zone and audience.zone(_checked_zone(zone)),
             None if leave_ms is None else _leave(*leave_ms),
             activity and Activity(str(activity.category), _probability(activity.p)),
@@ -153,9 +160,11 @@ def forecast_record(
         raise failure(f"model {model} gave an invalid prediction", error) from error
 
 
-def _places(ranked: Sequence[tuple[Candidate, float]], audience: Audience, n: int) -> list[Place]:
+def _places(
+    ranked: Sequence[tuple[Candidate, float]], audience: Audience, n: int, label_of: Labeller
+) -> list[Place]:
     try:
-        return visible_places(ranked, audience, n)
+        return visible_places(ranked, audience, n, label_of)
     except (TypeError, ValueError) as error:
         raise ValueError(
             "places must be a list of (Spot, probability) pairs, likeliest first, whose "

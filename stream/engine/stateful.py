@@ -11,6 +11,7 @@ from roamcast.models.tables import Array, distinct
 from roamcast.state import codec
 from roamcast.state.store import Commit, UserStore
 from roamcast.state.tracker_cache import TrackerCache
+from roamcast.state.users import Users
 from roamcast.stream.engine.announcer import ForecastSink
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.output import Output
@@ -53,6 +54,21 @@ class StatefulEngine:
         self._added = CrowdCounts()
 
     @property
+    def users(self) -> Users:
+        """The users who are in memory, among whom are all that have a timer running."""
+        return self.engine.users
+
+    @property
+    def announces_enroute(self) -> bool:
+        """Whether the forecasts on the way are in each batch's output."""
+        return self.engine.announces_enroute
+
+    def history(self, user: str) -> History | None:
+        """Return a user's history with their presumed stay and late events, if they have one."""
+        self.histories([user])
+        return self.engine.history(user)
+
+    @property
     def is_full(self) -> bool:
         """Whether so much waits to be committed that the caches are over their limits."""
         waiting = max(len(self._slots), len(self._movers), len(self._added.totals) // 16)
@@ -86,6 +102,14 @@ class StatefulEngine:
         found = {user: self._histories[user] for user in users if user in self._histories}
         stored = self._stored.histories([user for user in users if user not in found])
         return found | {user: codec.decode_history(data) for user, data in stored.items()}
+
+    def name_place(self, user: str, place: str, name: str | None) -> str:
+        """Name one of a user's places as the engine does, and have the next commit store that."""
+        place = self.engine.name_place(
+            user, self.histories([user]).get(user) or History(), place, name
+        )
+        self._movers[user] = None
+        return place
 
     def changes(self) -> Commit:
         """Return all that has changed since the last call, and trim the caches to their limits."""

@@ -6,7 +6,7 @@ from roamcast.models.tracking.loop import screen
 from roamcast.models.units import DAY_MS
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
-from roamcast.stream.fleet.personal import HOME, outlook_host
+from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.messages.decoding import decode
 
 
@@ -21,6 +21,7 @@ def warm_up(settings: Settings) -> None:
     fix = b'{"user": "1", "time": %d, "lat": 45, "lon": %g}'
     records += [fix % (2 * 86_400 + 1200 + 180 * n, 1 + n / 100) for n in range(4)]
     records.append(stay % (1, 2 * 86_400 + 2000, 2 * 86_400 + 3000, 1))
+    records += [fix % (2 * 86_400 + 3600 + 600 * n, 0) for n in range(3)]  # They return to a cell.
     events = decode(records, 3 * DAY_MS).events
     screen(events.columns)
     engine = Engine(
@@ -28,5 +29,4 @@ def warm_up(settings: Settings) -> None:
     )
     engine.process(events)
     for subject in engine.subjects(engine.users.histories):
-        subject.time_to(settings, 3 * DAY_MS, HOME)
         subject.outlook(settings, 3 * DAY_MS)

@@ -49,6 +49,7 @@ class Contribution(NamedTuple):
     leave_s: list[int] | None  # Quantiles in seconds from `renewed_ms`.
     eta_s: list[int] | None
     approaches: dict[str, bytes]  # An `APPROACH` row for each of the user's likeliest places.
+    labelled: dict[str, bytes]  # The rows of those places that have a label, by that label.
     areas: list[Area]  # An area may be listed more than once.
     loads: Array  # A row of the load's columns for each of `areas`, in units of 1 / `CERTAIN`.
 
@@ -69,13 +70,21 @@ def contribution_of(subject: Subject, settings: Settings, now_ms: int) -> Contri
     found = model.prospects(history, renewed_ms, HORIZONS_MIN)
     spots = [history.spots[row] for row in found.rows.tolist()]
     heading, (place, lat, lon) = _heading(history, found, renewed_ms), history.spots[history.here]
-    where = place, settings.label_of(place), lat, lon, to_datetime(history.since_ms)
+    label_of, approaches = settings.labeller(history.labels), _approaches(spots, found, renewed_ms)
+    labelled = history.labels.places.items()
+    where = place, label_of(place), lat, lon, to_datetime(history.since_ms)
+    next_move = heading.decision, heading.place, heading.place and label_of(heading.place), None
     return Contribution(
-        UserSummary(user, state_of(found), *where, None, heading.decision, heading.place, None),
+        UserSummary(user, state_of(found), *where, None, *next_move),
         renewed_ms,
         subject.leaving_s(found, renewed_ms),
         heading.eta_s,
-        _approaches(spots, found, renewed_ms),
+        approaches,
+        {
+            label: approaches[at]
+            for label, at in labelled
+            if at in approaches and label not in history.rows
+        },
         *_loads(spots, found, heading, settings),
     )
 
@@ -84,7 +93,7 @@ def areas_of(spot: PlainSpot, settings: Settings) -> list[Area]:
     """Return the areas that a place counts in: its zone, and itself if it is a named place."""
     place, lat, lon = spot
     zone = grid.cell_of(lat, lon, settings.zone_m)
-    return [zone, place] if settings.label_of(place) else [zone]
+    return [zone, place] if settings.is_named(place) else [zone]
 
 
 def _heading(history: History, found: Prospects, renewed_ms: int) -> _Heading:

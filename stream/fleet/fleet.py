@@ -4,7 +4,7 @@ It keeps each user's contribution, so that a newer one replaces it and an erasur
 answer therefore has to go through all users.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -27,6 +27,7 @@ class Fleet:
         self.loads, self._settings = Loads(settings), settings
         self._users = Pages[Contribution]()
         self._places = Pages[Approaches]()
+        self._labelled = Pages[Approaches]()  # A label stands for each user's own such place.
 
     @classmethod
     def of(cls, subjects: Iterable[Subject], settings: Settings, now_ms: int) -> Fleet:
@@ -40,19 +41,22 @@ class Fleet:
         """Work out a user's contribution, in place of any earlier one."""
         user, new = subject.user, contribution_of(subject, self._settings, now_ms)
         old = self._users.get(user)
-        # The rows are kept by their places, so the user needs only the places' ids.
-        self._users.put(user, new._replace(approaches=dict.fromkeys(new.approaches, b"")))
+        # The rows are kept by their places, so the user needs only the places' ids and labels.
+        places, labels = dict.fromkeys(new.approaches, b""), dict.fromkeys(new.labelled, b"")
+        self._users.put(user, new._replace(approaches=places, labelled=labels))
         self.loads.add(new.areas, new.loads)
-        for place, approach in new.approaches.items():
-            (self._places.get(place) or self._places.put(place, Approaches())).put(user, approach)
         if old:
-            self._withdraw(user, old, old.approaches.keys() - new.approaches.keys())
+            self.loads.add(old.areas, old.loads, -1)
+        _replace(self._places, user, old.approaches if old else {}, new.approaches)
+        _replace(self._labelled, user, old.labelled if old else {}, new.labelled)
 
     def remove(self, user: str) -> None:
         """Take a user out of the fleet, if they are in it."""
         if old := self._users.get(user):
             self._users.remove(user)
-            self._withdraw(user, old, old.approaches)
+            self.loads.add(old.areas, old.loads, -1)
+            _replace(self._places, user, old.approaches, {})
+            _replace(self._labelled, user, old.labelled, {})
 
     def users(self, now_ms: int, after: str, limit: int) -> UserPage:
         """Return up to `limit` users whose ids follow `after`."""
@@ -74,7 +78,8 @@ class Fleet:
             users, rows = self._places[place].users, self._places[place].rows
             _, lat, lon, *_ = rows.item(rows["lat"].argmin())  # Users may differ on its position.
             counts = len(users), int(np.count_nonzero(rows["is_there"]))
-            summaries.append(PlaceSummary(place, self._settings.label_of(place), lat, lon, *counts))
+            label = place if self._settings.is_named(place) else None
+            summaries.append(PlaceSummary(place, label, lat, lon, *counts))
         return PlacePage(to_datetime(now_ms), summaries, following)
 
     def arrivals(
@@ -82,15 +87,19 @@ class Fleet:
     ) -> Arrivals | None:
         """Return who will arrive at a place in time, or None if nobody has it or has named it.
 
-        `after` is the `next` of the page before.
+        A label stands for each user's own place with that label. `after` is the `next` of the page
+        before.
         """
         check_within(within_min)
-        if place not in self._places and not self._settings.label_of(place):
+        parts = [part for kept in (self._places, self._labelled) if (part := kept.get(place))]
+        if not parts and not self._settings.is_named(place):
             return None
-        approaches = self._places.get(place) or Approaches()
-        rows = approaches.rows
+        first, *others = parts or [Approaches()]
+        users, rows = first.users, first.rows
+        for other in others:
+            users, rows = users + other.users, np.concatenate([rows, other.rows])
         chances = np.asarray(chance_by(rows["happened"].T, within_min))
-        likeliest = ranked(chances, approaches.users, after, limit and limit + 1)
+        likeliest = ranked(chances, users, after, limit and limit + 1)
         page = rows.take([i for _, _, i in likeliest[:limit]])
         times = zip(page["quantiles_s"].tolist(), page["renewed_ms"].tolist(), strict=True)
         listed = [
@@ -108,10 +117,14 @@ class Fleet:
             last and f"{-last[0]}/{last[1]}",
         )
 
-    def _withdraw(self, user: str, old: Contribution, places: Iterable[str]) -> None:
-        """Take back a contribution's loads, and its approaches to some places."""
-        self.loads.add(old.areas, old.loads, -1)
-        for place in places:
-            self._places[place].remove(user)
-            if not self._places[place].users:
-                self._places.remove(place)
+
+def _replace(
+    kept: Pages[Approaches], user: str, old: Mapping[str, bytes], new: Mapping[str, bytes]
+) -> None:
+    """Replace a user's approaches to some places with others."""
+    for place, approach in new.items():
+        (kept.get(place) or kept.put(place, Approaches())).put(user, approach)
+    for place in old.keys() - new.keys():
+        kept[place].remove(user)
+        if not kept[place].users:
+            kept.remove(place)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from zlib import crc32
 
 from roamcast.models.errors import BadRequest
-from roamcast.models.history import roles
 from roamcast.models.history.history import History
+from roamcast.models.history.labels import HOME
 from roamcast.models.host import ModelHost
 from roamcast.models.outlook.hazards import LEAVING
 from roamcast.models.outlook.inference import CERTAIN, chance_by
@@ -24,7 +24,6 @@ SLOT_MS = 30 * MINUTE_MS
 # then be kept, and still agree with each user's own answers.
 RENEWAL_MS = 5 * MINUTE_MS
 LEAST_LISTED = CERTAIN // 100  # A slot counts a place with less of a chance as elsewhere.
-HOME = "home"
 
 
 def outlook_host(settings: Settings) -> ModelHost:
@@ -70,7 +69,7 @@ class Subject(NamedTuple):
         ahead_min = [(time_ms - renewed_ms) / MINUTE_MS for time_ms in times_ms]
         found = self.model.prospects(self.history, renewed_ms, ahead_min)
         names = [self.history.names[row] for row in found.rows.tolist()]
-        labels, slots = list(map(settings.label_of, names)), []
+        labels, slots = list(map(settings.labeller(self.history.labels), names)), []
         orders = (-found.chances[:, : len(names)]).argsort(kind="stable").tolist()
         for time_ms, chances, order in zip(times_ms, found.chances.tolist(), orders, strict=True):
             moving, places = chances[-2], []
@@ -89,15 +88,19 @@ class Subject(NamedTuple):
     def time_to(
         self, settings: Settings, now_ms: int, place: str, within_min: int = WITHIN_MIN
     ) -> TimeToPlace | None:
-        """Return when the user will next arrive at a place, or None if it is none of theirs."""
+        """Return when the user will next arrive at a place, or None if it is none of theirs.
+
+        `place` is an id or a label.
+        """
         check_within(within_min)
-        history, renewed_ms = self.history, self.renewed_ms(now_ms)
-        row, now_ms = history.rows.get(place, -1), max(now_ms, renewed_ms)
+        history, labels, renewed_ms = self.history, self.history.labels, self.renewed_ms(now_ms)
+        row, now_ms = history.row_of(place), max(now_ms, renewed_ms)
         if row < 0 and place == HOME:
             so_far = history.copy()  # The nights of the stay under way count too.
             if self.model.is_staying(history, renewed_ms):
                 so_far.depart(renewed_ms)
-            row = roles.home_of(so_far.places.rows, so_far.visits.rows)
+            so_far.judge_labels()
+            labels, row = so_far.labels, so_far.row_of(HOME)
         if row < 0:
             return None
         found, place = self.model.prospects(history, renewed_ms, wanted=row), history.names[row]
@@ -105,7 +108,7 @@ class Subject(NamedTuple):
         p = int(chance_by(found.happened[at].tolist(), within_min)) / CERTAIN
         eta = when(found.quantiles_s[at].tolist(), renewed_ms, now_ms)
         by = to_datetime(renewed_ms + within_min * MINUTE_MS)
-        where = place, settings.label_of(place), within_min, by, is_there
+        where = place, settings.labeller(labels)(place), within_min, by, is_there
         return TimeToPlace(self.user, to_datetime(now_ms), *where, 1.0 if is_there else p, p, eta)
 
 

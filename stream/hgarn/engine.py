@@ -303,8 +303,9 @@ class HgarnEngine:
             own_spots, own_rows, user_state.been, self._location_at, self._is_public
         )
         current = CurrentVisit.of(visit)
+        label_of = {visit.place: visit.label}.get  # Only a history has the other places' labels.
         return forecast_record(
-            current, "arrived", visit.time, self.name, prediction, audience, len(ranked)
+            current, "arrived", visit.time, self.name, prediction, audience, len(ranked), label_of
         )
 
 

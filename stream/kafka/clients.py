@@ -32,6 +32,32 @@ Offsets = dict[TopicPartition, int]  # The offset of the next record in each par
 _Message = tuple[bytes, TopicPartition, int]  # A message, with its partition and offset.
 
 
+class Batch:
+    """Some messages from a topic. A group's position passes only those that have been dealt with.
+
+    Iterating over it passes each message once the next is asked for. A caller that deals with all
+    of them at once reads `messages` instead, and then calls `finish`.
+    """
+
+    def __init__(self, fresh: list[_Message], handled: Offsets, end: Offsets) -> None:
+        self._fresh, self._handled, self._end = fresh, handled, end
+
+    def __iter__(self) -> Iterator[bytes]:
+        for message, tp, offset in self._fresh:
+            yield message
+            self._handled[tp] = offset + 1
+        self.finish()
+
+    @property
+    def messages(self) -> list[bytes]:
+        """All the batch's messages."""
+        return [message for message, _, _ in self._fresh]
+
+    def finish(self) -> None:
+        """Pass the whole batch, with the records that were left out of it."""
+        self._handled |= self._end
+
+
 async def publish(sender: Sender, decoded: Decoded) -> None:
     """Send each event to the locations topic, keyed by its user.
 
@@ -59,13 +85,12 @@ async def subscribe(
     user: str | None = None,
     idle_s: float | None = None,
     started: Callable[[], object] = lambda: None,
-) -> AsyncGenerator[Iterator[bytes]]:
+) -> AsyncGenerator[Batch]:
     """Yield batches of a topic's JSON messages as they arrive, leaving out resent ones.
 
     Reading begins where `group` left off, or else at the end of the topic unless `from_start` is
-    set, and `started` is called once that position is fixed. The group's position passes a message
-    only when its batch is asked for the next, so finish with each message before that, and with
-    each batch before taking another.
+    set, and `started` is called once that position is fixed. Finish with each batch before taking
+    another.
 
     `user` selects one user's messages. While none arrive, an empty batch is yielded a few times a
     second. It stops once the topic has had no record, for any user, for `idle_s`.
@@ -94,7 +119,7 @@ async def subscribe(
                 fetched = await reader.fetch()
                 quiet_s = 0.0 if fetched else quiet_s + time.monotonic() - asked_at
                 fresh = _unseen(fetched, topic, key, seen)
-                yield _handing_over(fresh, handled, dict(reader.offsets))
+                yield Batch(fresh, handled, dict(reader.offsets))
 
 
 async def keys_on(
@@ -277,14 +302,6 @@ def _unseen(
     while len(seen) > REMEMBERED_IDS:
         seen.popitem(last=False)
     return fresh
-
-
-def _handing_over(fresh: list[_Message], handled: Offsets, end: Offsets) -> Iterator[bytes]:
-    """Yield a batch's messages, and move `handled` past each once the caller has come back."""
-    for message, tp, offset in fresh:
-        yield message
-        handled[tp] = offset + 1
-    handled |= end  # This passes the records that were left out.
 
 
 def _id_of(message: bytes) -> str:

@@ -16,6 +16,8 @@ FORWARDED = "roamcast-forwarded"
 FORGOTTEN = "roamcast-forgotten-ms"
 # This header gives the time of a tick; see ticks.py. The record's value is `NO_EVENTS` too.
 TICK_TIME = "roamcast-tick-ms"
+# This header holds a place and its new name as a JSON array; see namings.py.
+NAMING = "roamcast-naming"
 RECEIVED = "roamcast-received-ms"  # This header gives the time of receipt; see receipt.py.
 
 # This value holds no events. A null would be a tombstone, which compaction removes.

@@ -23,7 +23,7 @@ class When(msgspec.Struct, frozen=True, gc=False):
 
 
 class Presence(msgspec.Struct, frozen=True, gc=False):
-    """The chance `p` of being at a place. `label` is the name that the place was given, if any."""
+    """The chance `p` of being at a place."""
 
     place: str
     label: str | None
@@ -81,6 +81,7 @@ class UserSummary(msgspec.Struct, frozen=True, gc=False):
     leave: When | None
     decision: MoveKind | None
     next_place: str | None
+    next_label: str | None
     eta: When | None
 
 

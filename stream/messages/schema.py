@@ -14,7 +14,7 @@ from roamcast.models.history.purpose import Profile
 
 MoveKind = Literal["explore", "return"]
 Trigger = Literal["arrived", "departed", "asked"]
-CorrectionKind = Literal["retracted", "resumed", "found", "revised"]
+CorrectionKind = Literal["retracted", "resumed", "found", "revised", "merged"]
 
 
 class Event(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,6 +43,7 @@ class At(msgspec.Struct, frozen=True, gc=False):
     since: datetime
     move: MoveKind
     presumed: bool = False
+    label: str | None = None
 
 
 class Leave(msgspec.Struct, frozen=True, gc=False):
@@ -81,6 +82,7 @@ class Origin(msgspec.Struct, frozen=True, gc=False):
 
     place: str
     left: datetime
+    label: str | None = None
 
 
 class Eta(msgspec.Struct, frozen=True, gc=False):
@@ -94,7 +96,7 @@ class Eta(msgspec.Struct, frozen=True, gc=False):
 class Destination(msgspec.Struct, frozen=True, gc=False):
     """A place at which a trip may end, with its probability `p` and the time of arrival.
 
-    `label` is the name that the place was given, if any.
+    `label` is `home`, `work` or the name that the place was given, if it has one of those.
     """
 
     place: str
@@ -146,6 +148,7 @@ class Visit(msgspec.Struct, frozen=True, gc=False):
     category: str | None
     presumed: bool = False
     revision: Annotated[int, msgspec.Meta(ge=0, lt=2**32)] = 0
+    label: str | None = None
 
 
 class Correction(msgspec.Struct, frozen=True, gc=False):
@@ -154,6 +157,9 @@ class Correction(msgspec.Struct, frozen=True, gc=False):
     The visit with the id `visit_id` was `retracted`, since it never took place; or `resumed`, since
     the user came back from a short excursion; or `found` in late events; or `revised` by them.
     The remaining fields describe the visit as it is now known, or as it was if it is retracted.
+
+    If the kind is `merged`, the user's place `was` has become part of `place`, with all its visits.
+    The other fields then describe the latest of those.
     """
 
     id: str
@@ -167,14 +173,15 @@ class Correction(msgspec.Struct, frozen=True, gc=False):
     since: datetime
     until: datetime | None
     move: MoveKind
+    was: str | None = None
 
 
 class Stay(msgspec.Struct, gc=False):
     """A visit as it is finally known.
 
     `until` is null while the visit lasts, and for a check-in. `announced` is the time of its
-    `arrived` forecast, or null if it was found afterwards. `label` is the name that the place was
-    given, if any. The place and its position are null if the user's history has dropped the place.
+    `arrived` forecast, or null if it was found afterwards. The place and its position are null
+    if the user's history has dropped the place.
     """
 
     user: str
@@ -186,3 +193,13 @@ class Stay(msgspec.Struct, gc=False):
     until: datetime | None
     move: MoveKind
     announced: datetime | None
+
+
+class OwnPlace(msgspec.Struct, frozen=True, gc=False):
+    """One of a user's places, with its label and the number of their visits to it."""
+
+    place: str
+    label: str | None
+    lat: Lat
+    lon: Lon
+    visits: int

@@ -7,7 +7,7 @@ import prometheus_client as prometheus
 
 from roamcast.stream.engine.summary import Summary
 from roamcast.stream.messages.schema import Enroute, Forecast
-from roamcast.stream.monitoring.accuracy import Scores, Verdict
+from roamcast.stream.monitoring.accuracy import Scores
 
 # A worker that makes no progress for this long is reported as unhealthy.
 STUCK_S = 30.0
@@ -22,7 +22,7 @@ class Monitor:
         self.problems: dict[str, str] = {}  # Each current problem, keyed by the part that failed.
         # The monotonic time of the last progress, or None if the process has sent no heartbeat.
         self.alive_at: float | None = None
-        self._registry = registry = prometheus.CollectorRegistry()
+        self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
         registry.register(_Totals(self))
         self.lag_records = prometheus.Gauge(
@@ -45,13 +45,13 @@ class Monitor:
 
     def note(
         self, summary: Summary, forecasts: Iterable[Forecast], enroute: Iterable[Enroute] = ()
-    ) -> list[Verdict]:
-        """Count a committed batch, and return the verdicts on the moves that it reveals."""
+    ) -> None:
+        """Count a committed batch, and score the moves that it reveals."""
         self.summary.add(summary)
         if self.alive_at:
             self.alive_at = time.monotonic()
         self.scores.enroute.note(enroute)
-        return self.scores.update(forecasts)
+        self.scores.update(forecasts)
 
     def heartbeat(self) -> None:
         """Record that a worker is making progress, and clear its "work" problem."""
@@ -66,7 +66,7 @@ class Monitor:
 
     def metrics(self) -> bytes:
         """Return all metrics in Prometheus's text format."""
-        return prometheus.generate_latest(self._registry)
+        return prometheus.generate_latest(self.registry)
 
 
 class _Totals(prometheus.registry.Collector):

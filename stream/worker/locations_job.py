@@ -16,6 +16,7 @@ from roamcast.stream.engine.warmup import warm_up
 from roamcast.stream.fleet.personal import outlook_host
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.markers import markers_in
+from roamcast.stream.kafka.namings import cut_after_namings
 from roamcast.stream.kafka.records import KafkaRecord
 from roamcast.stream.monitoring.monitor import Monitor
 from roamcast.stream.worker.crowd_replica import CrowdReplica
@@ -86,9 +87,10 @@ class LocationsJob(Job):
         """Apply any markers of forgotten users, then process and commit each partition."""
         for number, fetched in records.items():
             erasure.apply_markers(self.store, markers_in(fetched))
-            with self.lock:
-                output = self._partitions[number].apply(fetched)
-            monitor.note(output.summary, output.forecasts, output.enroute)
+            for run in cut_after_namings(fetched):
+                with self.lock:
+                    output = self._partitions[number].apply(run)
+                monitor.note(output.summary, output.forecasts, output.enroute)
             self._reading_ms[number] = receipt.received_ms(fetched[-1])
 
     def run_periodic_tasks(self) -> None:

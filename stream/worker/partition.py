@@ -1,10 +1,12 @@
 """Processing one partition of the locations topic, with one commit for each batch of records."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import compress
 
 import numpy as np
 
+from roamcast.models.errors import BadRequest
 from roamcast.models.tracking.clock import CLOCK_SKEW_MS
 from roamcast.models.tracking.loop import TICK
 from roamcast.state.redis.namespace import RedisNamespace
@@ -17,6 +19,7 @@ from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.kafka import receipt
 from roamcast.stream.kafka.markers import marker
+from roamcast.stream.kafka.namings import naming_in
 from roamcast.stream.kafka.records import FORWARDED, KafkaRecord, OutgoingRecord, Topic
 from roamcast.stream.kafka.ticks import decode_with_ticks, tick_record
 from roamcast.stream.messages.decoding import Decoded
@@ -80,7 +83,8 @@ class Partition(Claim):
     def apply(self, records: Sequence[KafkaRecord]) -> Output:
         """Process records and commit the changes, leaving the records to publish in `unsent`.
 
-        Raises `ModelError` and commits nothing if a model fails.
+        Only the last record may be a naming. Raises `ModelError` and commits nothing if a model
+        fails.
         """
         received_ms, now_ms = receipt.all_received_ms(records), self._clock.now_ms()
         # A producer may omit the timestamp, or have a clock that is ahead.
@@ -100,6 +104,9 @@ class Partition(Claim):
         # Nothing is committed, so the records wait until the model is fixed.
         if output.model_error:
             raise output.model_error
+        if naming := naming_in(records[-1]):
+            with suppress(BadRequest):  # The place, or its user, may have gone since it was sent.
+                self.stateful.name_place(*naming)
         for unusable in decoded.unusable:
             output.summary.reject_unread(unusable.reason.name.lower())
         if forgotten:

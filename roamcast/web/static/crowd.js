@@ -5,6 +5,8 @@ const MAX_TRAILS = 4000;
 // A shorter step is GPS jitter, and a longer one is a jump.
 const TRAIL_STEPS = [1e-6, 1e-4];
 const PICK_PX = 18; // How close to a user a click must be to pick them, in pixels.
+const STACK_PX = 7; // Dots that are this close cannot be told apart.
+const MAX_COUNTED = 300; // With more users than this, the numbers of stacked dots would hide the map.
 
 // Return the colour that page.css defines under this name.
 export const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
@@ -41,24 +43,19 @@ export class Crowd {
       this.users.set(id, { fromX, fromY, x, y, lat: lat[i], lon: lon[i], staying: staying[i] });
       const last = before.get(id);
       const step = last && Math.hypot(x - last.x, y - last.y);
-      if (!staying[i] && step > TRAIL_STEPS[0] && step < TRAIL_STEPS[1]) this.#trails.push([last.x, last.y, x, y]);
+      if (!staying[i] && step > TRAIL_STEPS[0] && step < TRAIL_STEPS[1]) this.#trails.push([last.x, last.y, x, y, id]);
     });
-    this.#trails = this.#trails.slice(-MAX_TRAILS);
+    this.#trails = this.#trails.filter((step) => this.users.has(step[4])).slice(-MAX_TRAILS);
     this.#glideMs = Math.min(now - this.#movedAt, 2000);
     this.#movedAt = now;
     this.redraw(true);
   }
 
-  // Return the id of the user nearest to a point on the map, or null if none is within PICK_PX.
+  // Return the ids of the users whose dot is nearest to a point, if any is within PICK_PX.
   at({ x, y }) {
-    const place = this.#placer();
-    const progress = this.#progress(performance.now());
-    let [nearest, distance] = [null, PICK_PX];
-    for (const [id, user] of this.users) {
-      const [left, top] = place(...between(user, progress));
-      if (Math.hypot(left - x, top - y) < distance) [nearest, distance] = [id, Math.hypot(left - x, top - y)];
-    }
-    return nearest;
+    const near = this.#spots().map((spot) => [Math.hypot(spot.left - x, spot.top - y), spot]).filter(([px]) => px < PICK_PX);
+    const [[, nearest] = []] = near.toSorted(([a], [b]) => a - b);
+    return near.filter(([, spot]) => areStacked(spot, nearest)).map(([, { id }]) => id).sort();
   }
 
   // Redraw the dots on the next frame, and with `groundToo` the grid and the trails as well.
@@ -70,6 +67,31 @@ export class Crowd {
       this.groundIsStale = false;
       if (this.#drawDots() < 1) this.redraw();
     });
+  }
+
+  // Return where each user's dot is now, in pixels.
+  #spots() {
+    const [place, progress] = [this.#placer(), this.#progress(performance.now())];
+    return Array.from(this.users, ([id, user]) => {
+      const [left, top] = place(...between(user, progress));
+      return { id, left, top };
+    });
+  }
+
+  #drawCounts(pen) {
+    const stacks = [];
+    for (const spot of this.#spots()) {
+      const stack = stacks.find((other) => areStacked(other, spot));
+      if (stack) stack.n++;
+      else stacks.push({ ...spot, n: 1 });
+    }
+    Object.assign(pen, { font: "600 10px system-ui", textAlign: "center", textBaseline: "middle" });
+    for (const { left, top, n } of stacks.filter((stack) => stack.n > 1)) {
+      pen.fillStyle = colour("quiet");
+      dot(pen, left, top, 8);
+      pen.fillStyle = "#fff";
+      pen.fillText(n, left, top + 0.5);
+    }
   }
 
   #progress(now) {
@@ -128,6 +150,7 @@ export class Crowd {
         if (user.staying === staying) dot(pen, ...place(...between(user, progress)), radius);
       }
     }
+    if (this.users.size <= MAX_COUNTED) this.#drawCounts(pen);
     pen.globalAlpha = 1;
     if (this.users.has(this.picked)) {
       for (const [fill, size] of [["#fff", 10], [colour("ink"), 7]]) {
@@ -138,6 +161,8 @@ export class Crowd {
     return progress;
   }
 }
+
+const areStacked = (a, b) => Math.abs(a.left - b.left) < STACK_PX && Math.abs(a.top - b.top) < STACK_PX;
 
 // Return the point that a dot has reached when its glide is `progress` (0 to 1) complete.
 function between({ fromX, fromY, x, y }, progress) {

@@ -1,6 +1,6 @@
 // Draws the picked user's day as a strip: their latest stays, and then their outlook.
 
-import { $, element, percent } from "./text.js";
+import { $, element, HOUR, localTime, percent } from "./text.js";
 
 const HOUR_MS = 3_600_000;
 const SLOT_MS = HOUR_MS / 2;
@@ -8,12 +8,13 @@ const BEHIND_MS = 6 * HOUR_MS;
 const COLOURS = 4; // This many places get a colour of their own.
 
 // `label` gives the name of a place.
-export function showDay({ stays, outlook, utc_offset_min }, label) {
+export function showDay(user, label) {
+  const { stays, outlook, utc_offset_min } = user;
   $("day").hidden = !outlook;
   if (!outlook) return;
   const now = Date.parse(outlook.time);
   const [start, end] = [now - BEHIND_MS, Date.parse(outlook.slots.at(-1).time)];
-  const hour = (ms) => new Date(ms + utc_offset_min * 60_000).toISOString().slice(11, 16);
+  const hour = (ms) => localTime(user)(ms, HOUR);
   const across = (ms) => (100 * (Math.min(Math.max(ms, start), end) - start)) / (end - start);
   const placed = (part, from, to, title = "") => {
     Object.assign(part.style, { left: `${across(from)}%`, width: `${across(to) - across(from)}%` });

@@ -1,6 +1,7 @@
 // Shows the list of users, a place's expected arrivals, and the layer of expected load.
 // The server works these out only while they are asked for, so each is fetched only while shown.
 
+import { ask } from "./access.js";
 import { colour } from "./crowd.js";
 import { $, byTheMinute, count, element, link, percent, say } from "./text.js";
 import { placeName, square } from "./user.js";
@@ -14,9 +15,9 @@ export class Fleet {
   #polling = null;
   #shown = new Map(); // The latest reply for each part, so that an unchanged one is not redrawn.
 
-  // `ask` fetches JSON from the server, and `pickUser` shows a user.
-  constructor(map, ask, pickUser) {
-    Object.assign(this, { ask, pickUser, layer: L.layerGroup().addTo(map) });
+  // `pickUser` shows a user.
+  constructor(map, pickUser) {
+    Object.assign(this, { pickUser, layer: L.layerGroup().addTo(map) });
     const refresh = () => this.refresh().catch(() => {}); // The next poll reports any failure.
     $("fleet").ontoggle = $("place").onchange = $("within").onchange = $("load").onchange = $("horizon").oninput = refresh;
     $("load").checked = false; // A browser may have restored the tick from an earlier visit.
@@ -56,7 +57,7 @@ export class Fleet {
   // Fetch one part and draw it, unless it is unchanged, or its controls have changed meanwhile.
   async #show(part, pathNow, draw) {
     const path = pathNow();
-    const reply = path ? await this.ask(path) : null;
+    const reply = path ? await ask(path) : null;
     const state = JSON.stringify([path, reply], byTheMinute);
     if (path !== pathNow() || this.#shown.get(part) === state) return;
     this.#shown.set(part, state);
@@ -82,10 +83,10 @@ export class Fleet {
     this.#next = page?.next;
     $("earlier").disabled = this.#pages.length < 2;
     $("later").disabled = !this.#next;
-    const rows = (page?.users ?? []).map(({ user, state, place, leave, next_place, eta }) => {
-      const at = (id) => link(placeName(id), () => this.pickPlace(id));
-      const heading = !next_place ? ["on the way"] : ["to ", at(next_place)];
-      const where = { staying: ["at ", at(place)], moving: heading, elsewhere: ["last seen at ", at(place)] }[state];
+    const rows = (page?.users ?? []).map(({ user, state, place, label, leave, next_place, next_label, eta }) => {
+      const at = (id, name) => link(name ?? placeName(id), () => this.pickPlace(id));
+      const heading = !next_place ? ["on the way"] : ["to ", at(next_place, next_label)];
+      const where = { staying: ["at ", at(place, label)], moving: heading, elsewhere: ["last seen at ", at(place, label)] }[state];
       const when = leave?.p50 ? `leaves ${after(page.time, leave.p50)}` : eta?.p50 ? after(page.time, eta.p50) : "";
       return this.#row(user, element("i", `dot ${state === "moving" ? state : "staying"}`), element("span", "quiet", ...where), when);
     });

@@ -15,6 +15,16 @@ export function element(tag, className, ...children) {
 
 export const count = (n) => Math.round(n).toLocaleString("en");
 
+export const plural = (n, noun) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+// Return a function that spells a time as a user's own clock shows it, with `Intl`'s options.
+export const localTime = ({ time_zone, utc_offset_min }) => (time, style) => {
+  const shifted = new Date(time).getTime() + (time_zone ? 0 : utc_offset_min * 60_000);
+  return new Date(shifted).toLocaleString("en-GB", { timeZone: time_zone ?? "UTC", ...style });
+};
+
+export const HOUR = { hour: "2-digit", minute: "2-digit" };
+
 export const percent = (p) => (p > 0 && p < 0.005 ? "<1%" : p >= 0.995 && p < 1 ? ">99%" : `${Math.round(100 * p)}%`);
 
 // Return a button that looks like a link.

@@ -2,7 +2,8 @@
 
 import { colour } from "./crowd.js";
 import { showDay } from "./day.js";
-import { $, count, element, link, percent, say } from "./text.js";
+import { offerPlaces, startNaming } from "./naming.js";
+import { $, count, element, HOUR, link, localTime, percent, plural, say } from "./text.js";
 
 const M_PER_DEGREE = 111_195;
 const LISTED = 5; // How many of the forecast's places the side panel lists.
@@ -10,47 +11,43 @@ const CELL = /^cell-\d+-\d+$/;
 const COMPASS = ["N", "NE", "E", "SE", "S", "SW", "W", "NW"];
 
 // Show a user, and return bounds around where they are, their likeliest next places and their zone.
-// Returns nothing if `user` is null, which means that they have made no visit. `latest` is their
-// latest position, if that is known. `pickPlace` is called with a place that is clicked.
+// `latest` is their latest position, if that is known. `pickPlace` is called with a clicked place.
 export function showUser(user, latest, layer, pickPlace) {
-  layer.clearLayers();
-  $("forecast").hidden = !user;
-  say("profile", user?.profile ?? "");
-  if (!user) return say("now", "No visit yet. The first forecast comes once they have stayed somewhere.");
+  say("profile", user.profile);
   // On the way, the newer forecast replaces the one from the departure.
   const next = user.enroute ?? user.forecast;
   const from = user.enroute ? (latest ?? user.enroute) : user.forecast.at;
   $("forecast").dataset.id = next.id;
-  // A cell's id means nothing to a reader, so cells are numbered by how often they are visited.
-  const usual = user.places.toSorted((a, b) => b[3] - a[3]).map(([name]) => name);
-  const label = (name) => {
-    if (!CELL.test(name)) return name;
-    return usual.includes(name) ? `Place ${usual.indexOf(name) + 1}` : "A new place";
-  };
+  const labels = new Map(user.places.map(({ place, label }) => [place, label ?? placeName(place)]));
+  const label = (place) => labels.get(place) ?? (CELL.test(place) ? "A new place" : place);
+  offerPlaces(user.places, label);
   describe(user, next, from, label, pickPlace);
   showDay(user, label);
   return draw(user, next, from, label, layer);
 }
 
-function describe({ forecast, enroute, visits, explorations, verdicts, utc_offset_min, outlook }, next, from, label, pickPlace) {
+function describe(user, next, from, label, pickPlace) {
+  const { forecast, enroute, visits, explorations, outcomes, outlook } = user;
   const { at, trigger } = forecast;
   // Once the earliest time of leaving has passed, the outlook gives new ones.
   const isOutstayed = forecast.leave && outlook?.leave?.p90 && Date.parse(forecast.leave.p10) < Date.parse(outlook.time);
   const { leave } = isOutstayed ? outlook : forecast;
   const { zone, p_explore } = next;
-  const local = (time) => new Date(Date.parse(time) + utc_offset_min * 60_000);
+  const local = localTime(user);
+  const hour = (time) => local(time, HOUR);
   const clock = (time) => {
-    const days = (local(time) - local(forecast.time)) / 864e5;
-    const day = Math.abs(days) < 6 ? { weekday: "short" } : { day: "numeric", month: "short" };
-    return local(time).toLocaleString("en-GB", { timeZone: "UTC", hour: "2-digit", minute: "2-digit", ...day });
+    const days = (new Date(time) - new Date(forecast.time)) / 864e5;
+    return local(time, { ...HOUR, ...(Math.abs(days) < 6 ? { weekday: "short" } : { day: "numeric", month: "short" }) });
   };
 
-  const hour = (time) => local(time).toLocaleTimeString("en-GB", { timeZone: "UTC", hour: "2-digit", minute: "2-digit" });
-
-  const date = local(next.time).toLocaleDateString("en-GB", { timeZone: "UTC", dateStyle: "medium" });
+  const date = local(next.time, { dateStyle: "medium" });
   const where = trigger === "departed" ? `${enroute ? "on the way from" : "has left"} ${label(at.place)}` : `${at.presumed ? "probably " : ""}at ${label(at.place)} since ${clock(at.since)}`;
   const here = `${date}, in their local time: ${where}`;
-  say("now", `${here}. ${count(explorations)} of ${count(visits)} visits were explorations.`);
+  say("now", `${here}.`);
+  say("habit", `${count(explorations)} of ${plural(visits, "visit")} went to a new place.`);
+  const explores = enroute ? p_explore > enroute.places[0].p : forecast.decision === "explore";
+  say("decision", explores ? "expected to explore" : "expected to return");
+  $("decision").className = `tag ${explores ? "explore" : "return"}`;
   say("chance", p_explore === null ? (forecast.decision === "explore" ? "likely" : "unlikely") : percent(p_explore));
   if (enroute) {
     const [{ place, eta }] = enroute.places;
@@ -67,7 +64,8 @@ function describe({ forecast, enroute, visits, explorations, verdicts, utc_offse
       const bar = element("i", "");
       bar.style.width = `${100 * place.p}%`;
       const journey = `${way(from, place)}${place.eta ? ` · ${hour(place.eta.p50)}` : ""}`;
-      const parts = [element("span", "", link(label(place.place), () => pickPlace(place.place))), element("span", "quiet", journey)];
+      const naming = Object.assign(link("✎", () => startNaming(place.place)), { ariaLabel: "Name this place", hidden: place.new });
+      const parts = [element("span", "", link(label(place.place), () => pickPlace(place.place)), naming), element("span", "quiet", journey)];
       const item = element("li", place.new ? "explore" : "return", ...parts, element("b", "", percent(place.p)), bar);
       return Object.assign(item, { title: place.place });
     }),
@@ -75,16 +73,15 @@ function describe({ forecast, enroute, visits, explorations, verdicts, utc_offse
   const odds = zone?.p ? `, with a chance of ${percent(zone.p)}` : "";
   say("zone", zone ? `If they explore, it is likeliest in the dashed square${odds}.` : "");
 
-  const own = verdicts.filter(({ model }) => model === forecast.model).slice(-10);
   const row = (title, isHit) => {
-    const marks = own.map((verdict) => {
-      const mark = element("i", isHit(verdict) ? "hit" : "miss", isHit(verdict) ? "✓" : "✕");
-      return Object.assign(mark, { title: `${clock(verdict.since)}: went to ${label(verdict.place)}` });
+    const marks = outcomes.map((outcome) => {
+      const mark = element("i", isHit(outcome) ? "hit" : "miss", isHit(outcome) ? "✓" : "✕");
+      return Object.assign(mark, { title: `The move of ${clock(outcome[0])}` });
     });
     return element("div", "", element("span", "quiet", title), ...marks);
   };
-  const rows = [row("next place", (v) => v.expected === v.place), row("explore or return", (v) => v.decision === v.move)];
-  $("verdicts").replaceChildren(...(own.length ? rows : [element("p", "quiet", "No forecast has been scored yet.")]));
+  const rows = [row("next place", ([, place]) => place), row("explore or return", ([, , decision]) => decision)];
+  $("verdicts").replaceChildren(...(outcomes.length ? rows : [element("p", "quiet", "No forecast has been scored yet.")]));
 }
 
 function draw({ places }, { zone, places: next }, at, label, layer) {
@@ -96,7 +93,7 @@ function draw({ places }, { zone, places: next }, at, label, layer) {
     add(L.rectangle(corners, { color: colour("explore"), weight: 1.5, dashArray: "6 5", fillOpacity: 0.08 }));
     bounds.extend(corners);
   }
-  for (const [, lat, lon] of places) {
+  for (const { lat, lon } of places) {
     add(L.circleMarker(spot(lat, lon), { radius: 3.5, color: colour("return"), weight: 1.2, fillColor: "#fff", fillOpacity: 1 }));
   }
   next.forEach((place, rank) => {
@@ -105,10 +102,28 @@ function draw({ places }, { zone, places: next }, at, label, layer) {
     const circle = add(L.circleMarker(where, { radius, color, weight: 1.5, fillOpacity: 0.25 }));
     if (rank && place.p < 0.05) return;
     add(L.polyline([spot(at.lat, at.lon), where], { color, weight: 1 + 4 * place.p, opacity: 0.5 }));
-    circle.bindTooltip(element("span", "", `${label(place.place).slice(0, 24)} · ${percent(place.p)}`), { permanent: true, direction: "top", offset: [0, 4 - radius] });
+    circle.bindTooltip(element("span", "", `${label(place.place)} · ${percent(place.p)}`), { permanent: true });
     bounds.extend(where);
   });
   return bounds;
+}
+
+// Put each label on a side of its place where it covers no likelier place's, or else hide it.
+export function arrangeLabels(layer) {
+  const [view, ...taken] = [$("map"), $("all"), ...$("map").querySelectorAll(".leaflet-control")].map((part) => part.getBoundingClientRect());
+  const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const holds = (a, b) => a.left <= b.left && b.right <= a.right && a.top <= b.top && b.bottom <= a.bottom;
+  for (const circle of layer.getLayers().filter((shape) => shape.getTooltip())) {
+    const [label, gap] = [circle.getTooltip(), circle.getRadius() - 4];
+    const sides = { top: [0, -gap], bottom: [0, gap], right: [gap, 0], left: [-gap, 0], center: [0, 0] };
+    const fits = Object.entries(sides).some(([direction, offset]) => {
+      L.setOptions(label, { direction, offset });
+      label.update();
+      const box = label.getElement().getBoundingClientRect();
+      return holds(view, box) && !taken.some((other) => overlap(box, other)) && taken.push(box);
+    });
+    label.getElement().style.visibility = fits ? "" : "hidden";
+  }
 }
 
 // Return the south-west and north-east corners of a zone.
