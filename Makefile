@@ -2,14 +2,14 @@ PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 # Kafka's jars, and the programs that had to be installed from conda-forge.
 TOOLS := .tools
-export PATH := $(CURDIR)/$(TOOLS)/java/bin:$(PATH):$(CURDIR)/$(TOOLS)/redis/bin
+export PATH := $(CURDIR)/$(TOOLS)/java/bin:$(PATH):$(CURDIR)/$(TOOLS)/redis/bin:$(CURDIR)/$(TOOLS)/mosquitto/bin:$(CURDIR)/$(TOOLS)/mosquitto/sbin:/usr/sbin
 
-.PHONY: demo test lint bench redis java kafka chromium
+.PHONY: demo test lint bench redis java kafka mosquitto chromium
 
 demo: .venv/.base
 	$(BIN)/roamcast demo
 
-test: .venv/.dev redis kafka chromium
+test: .venv/.dev redis kafka mosquitto chromium
 	@# Compile once here, and not in each of the hundreds of processes that the tests start.
 	@$(BIN)/python -m compileall -q models state stream roamcast
 	@$(BIN)/roamcast demo --users 3 --days 3 >/dev/null 2>&1
@@ -21,7 +21,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy roamcast
 
-bench: .venv/.dev .venv/.bench redis kafka chromium
+bench: .venv/.dev .venv/.bench redis kafka mosquitto chromium
 	$(BIN)/python -m benchmarks.doors
 	$(BIN)/python -m benchmarks.stays $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
 	$(BIN)/python -m benchmarks.devices $(addprefix --geolife ,$(ROAMCAST_GEOLIFE)) \
@@ -54,6 +54,10 @@ endef
 redis:
 	@command -v redis-server >/dev/null && exit 0; \
 	$(call install,redis-server,redis-server,redis-server 6.2 or newer)
+
+mosquitto:
+	@command -v mosquitto >/dev/null && exit 0; \
+	$(call install,mosquitto,mosquitto,Mosquitto 2 or newer)
 
 java:
 	@has_jdk() { java --list-modules 2>/dev/null | grep -Eq '^jdk.compiler@(2[5-9]|[3-9][0-9])'; }; \

@@ -1,6 +1,6 @@
 """The relay's tables in SQLite: the messages that wait to be sent, and what it knows of users."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -123,11 +123,11 @@ class Backlog:
         """Return when each user was first noted."""
         return dict(self._db.execute("SELECT user, since_ms FROM relayed"))
 
-    def forget(self, users: Iterable[str]) -> None:
+    def forget(self, users: Sequence[str]) -> None:
         """Delete these users' messages, and all that is noted of them."""
         if self._db.table_exists("main", "backlog"):
-            query = "DELETE FROM backlog WHERE user = ?1; DELETE FROM relayed WHERE user = ?1"
-            self._db.executemany(query, zip(users))
+            for table in "backlog", "relayed":
+                self._db.executemany(f"DELETE FROM {table} WHERE user = ?", zip(users))
 
     def _drop(self, where: str, destination: str, number: int) -> None:
         self._db.execute(f"DELETE FROM backlog {where}", (destination, number))

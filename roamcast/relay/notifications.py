@@ -74,7 +74,9 @@ class Trips(msgspec.Struct, array_like=True):
         if end:
             self.ends = sorted({*self.ends, (time, end)})[-KEPT_ENDS:]
         for key, (approach, _) in self.approaches.items():
-            for ended, place in [each for each in self.ends if each[0] > approach.time][:1]:
+            later = [each for each in self.ends if each[0] > approach.time]
+            if 0 < len(later) < KEPT_ENDS:  # With more, the end of that trip may be forgotten.
+                ended, place = later[0]
                 yield from self._close(key, user, ended, place != approach.place)
 
     def _on_the_way(

@@ -242,7 +242,7 @@ def test_gaps_and_held_events_are_bounded():
 def test_the_corrections_and_the_crowd_agree_with_the_history(events):
     users = sorted({each["user"] for each in events})
     end = [event(0, user=user, place="end") | {"time": START_S + 10**7} for user in users]
-    (engine, result), ledger = learned(events + end), Ledger(Settings())
+    (engine, result), ledger = learned(events + end), Ledger()
     ledger.follow(result.output.news)
     counts = result.output.crowd_counts
     for user in users:
@@ -252,7 +252,7 @@ def test_the_corrections_and_the_crowd_agree_with_the_history(events):
             == data
         )
         stays = engine.stays(user, history)
-        told = [each for each in ledger.final() if each.user == user]
+        told = [each for each in ledger.final(lambda _: {}.get) if each.user == user]
         assert {(s.since, s.place, s.until) for s in told} == {
             (s.since, s.place, s.until) for s in stays
         }

@@ -2,6 +2,8 @@
 
 import shutil
 
+MARKUP = '<img src=x onerror="console.error(1)">/é'
+
 
 def chromium(playwright):
     found = map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))

@@ -155,10 +155,9 @@ def _comparable(users):
     trackers = users.trackers.rows.copy()
     trackers["heard_s"] = trackers["wake_s"] = 0
     trackers["amend_s"] = trackers["amend_s"] > 0
+    unforecast = {"expected": None, "expected_if_presumed": None, "outcomes": ()}
     histories = {
-        u: codec.encode_history(
-            replace(h, expected=None, expected_if_presumed=None, enroute=h.enroute.split(b",")[0])
-        )
+        u: codec.encode_history(replace(h, **unforecast, enroute=h.enroute.split(b",")[0]))
         for u, h in users.histories.items()
     }
     return dict(zip(users.names, trackers.tolist(), strict=True)), histories

@@ -10,6 +10,7 @@ import polars as pl
 from msgspec.structs import asdict
 
 from roamcast.models.history import late
+from roamcast.models.history.labels import Labels
 from roamcast.models.host import MAX_USER_STATE_BYTES
 from roamcast.models.settings import Settings
 from roamcast.stream.engine.core import Engine
@@ -137,8 +138,9 @@ def calls(addresses, kind, first=0):
 
 
 def fill_up(history, rng):
-    """Give a history as much as it can hold of a model's state, of gaps and of waypoints."""
+    """Give a history all that it can hold of a model's state, names, gaps and waypoints."""
     history.model_states["own"] = 1, rng.bytes(MAX_USER_STATE_BYTES)
+    history.labels = Labels({rng.bytes(9).hex(): rng.bytes(6).hex() for _ in range(100)})
     gaps = np.frombuffer(rng.bytes(late.MAX_GAPS * late.GAP.itemsize), late.GAP)
     history.late.set_gaps(gaps.copy())
     times_ms = history.since_ms + rng.integers(60_000, 10_000_000, 1024).cumsum()

@@ -2,27 +2,12 @@
 
 import orjson
 import polars as pl
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.support.browser import MARKUP
 from tests.support.helpers import errand, event, roamcast
 from tests.support.servers import serving
 from tests.support.vans import at_s, depot_file, ending_now, rounds, until
-
-MARKUP = '<img src=x onerror="console.error(1)">/é'
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as playwright:
-        page = chromium(playwright).new_page()
-        page.errors, page.asked = [], []
-        page.on("console", lambda said: said.type == "error" and page.errors.append(said.text))
-        page.on("pageerror", lambda error: page.errors.append(error))
-        page.on("request", lambda request: page.asked.append(request.url))
-        yield page
 
 
 def test_from_no_data_to_a_picked_user_whose_forecast_changes(page, tmp_path):

@@ -288,7 +288,7 @@ def test_any_worker_answers_for_any_user_even_one_without_a_partition(live):
         assert http.get(path_of("a/é") + "/forecast") == expected[-1]
         assert http.get(path_of("a/é"))["history"]["n_visits"] == 6
         assert http.get("/map/everyone")["users"] == ["a/é"]
-        assert len(http.get(f"/map/user?id={quote('a/é')}")["verdicts"]) == 5
+        assert len(http.get(f"/map/user?id={quote('a/é')}")["outcomes"]) == 5
     metrics = one.get("/metrics") + other.get("/metrics")
     assert (
         "roamcast_visits_total 6.0" in metrics and 'roamcast_accuracy{model="stmp-psp"' in metrics
