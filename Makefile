@@ -27,11 +27,13 @@ bench: .venv/.dev .venv/.bench redis kafka mosquitto chromium
 	$(BIN)/python -m benchmarks.devices $(addprefix --geolife ,$(ROAMCAST_GEOLIFE)) \
 		$(addprefix --studentlife ,$(wildcard $(ROAMCAST_DATA)/studentlife.parquet))
 	$(BIN)/python -m benchmarks.trips $(wildcard $(ROAMCAST_DATA)/cabspotting.parquet)
+	$(BIN)/python -m benchmarks.labels
 	$(BIN)/python -m benchmarks.replay $(wildcard $(ROAMCAST_DATA)/*.parquet)
 	$(BIN)/python -m benchmarks.files $(ROAMCAST_GEOLIFE)
 	$(BIN)/python -m benchmarks.worker
 	$(BIN)/python -m benchmarks.web
 	$(BIN)/python -m benchmarks.fleet
+	$(BIN)/python -m benchmarks.relay
 	$(BIN)/python -m benchmarks.map
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.scale

@@ -1,3 +1,4 @@
+import fcntl
 import os
 import uuid
 from contextlib import ExitStack
@@ -25,11 +26,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # its sums are not repeatable; see test_scorer.py
     for name in list(os.environ):
         if name.startswith("ROAMCAST_") and name not in ("ROAMCAST_DATA", "ROAMCAST_TEST_KAFKA"):
             del os.environ[name]
+    # Processes that run tests side by side inherit one broker, since each costs much to start.
+    if config.getoption("numprocesses", None) and "not servers" not in config.getoption("markexpr"):
+        config.add_cleanup((stack := ExitStack()).close)
+        os.environ["ROAMCAST_TEST_KAFKA"] = stack.enter_context(brokers.broker())
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
@@ -77,20 +82,30 @@ def long_trace(request):
     return request.param or request.getfixturevalue("check_ins")
 
 
-def simulate(tmp_path_factory, *options):
-    path = tmp_path_factory.mktemp("traces") / "simulated.parquet"
-    roamcast("simulate", *options, "--out", path)
-    return path
+@pytest.fixture(scope="session")
+def made(tmp_path_factory, worker_id):
+    """A function that gives the output of a command, which runs once for all test processes."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder if worker_id == "master" else folder.parent
+
+    def output_of(name, *arguments):
+        with (folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (folder / name).exists():
+                roamcast(*arguments, "--out", folder / name)
+        return folder / name
+
+    return output_of
 
 
 @pytest.fixture(scope="session")
-def check_ins(tmp_path_factory):
-    return simulate(tmp_path_factory, "--users", 80, "--days", 42, "--kind", "checkins")
+def check_ins(made):
+    return made("check-ins.parquet", "simulate", "--users", 80, "--days", 42, "--kind", "checkins")
 
 
 @pytest.fixture(scope="session")
-def simulated(tmp_path_factory):
-    return simulate(tmp_path_factory, "--users", 24, "--days", 10, "--interval-s", 180)
+def simulated(made):
+    return made("simulated.parquet", "simulate", "--users", 24, "--days", 10, "--interval-s", 180)
 
 
 @pytest.fixture(scope="session")
@@ -122,16 +137,14 @@ def live(kafka, state, namespace, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def town(tmp_path_factory):
-    return simulate(tmp_path_factory, "--users", 20, "--days", 21, "--kind", "checkins")
+def town(made):
+    return made("town.parquet", "simulate", "--users", 20, "--days", 21, "--kind", "checkins")
 
 
 @pytest.fixture(scope="session")
-def model_folder(town):
+def model_folder(made, town):
     """An HGARN that knows the first two thirds of each visitor's time in `town`."""
-    path = town.with_name("model")
-    roamcast("hgarn", "train", town, "--out", path, "--epochs", 3, "--hold-out", "stream")
-    return path
+    return made("model", "hgarn", "train", town, "--epochs", 3, "--hold-out", "stream")
 
 
 def pytest_addoption(parser):

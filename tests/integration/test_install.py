@@ -49,14 +49,18 @@ def test_the_wheel_holds_every_file_in_one_package(wheel):
 
 
 @pytest.fixture(params=["unpacked", "wheel", "git"])
-def model(request, wheel, tmp_path, monkeypatch):
-    """Has the tests' commands run an installed roamcast. Returns the options for its model."""
+def installed(request, wheel, tmp_path, monkeypatch):
+    """Has the tests' commands run an installed roamcast, and returns how it was installed."""
     place = tmp_path / "installed"
     if request.param == "unpacked":
         zipfile.ZipFile(wheel).extractall(place)
         (place / "torch.py").write_text("raise ImportError")
         (place / "sitecustomize.py").write_text("import sys; sys.modules['safetensors'] = None")
         monkeypatch.setenv("PYTHONPATH", str(place))
+        for cache in (ROOT / "models").rglob("__pycache__"):  # Compiling again would take minutes.
+            shutil.copytree(cache, target := place / "roamcast" / cache.relative_to(ROOT))
+            for source in cache.parent.glob("*.py"):  # Numba goes by a source's date.
+                shutil.copystat(source, target.with_name(source.name))
         python = sys.executable
     elif request.config.getoption("exhaustive"):
         subprocess.run([sys.executable, "-m", "venv", place], check=True)
@@ -71,17 +75,18 @@ def model(request, wheel, tmp_path, monkeypatch):
     assert where.startswith(bytes(place))
     original = servers.ROAMCAST[:]
     servers.ROAMCAST[:] = python, "-m", "roamcast"
-    yield ("--model", "markov") if request.param == "unpacked" else ()  # it compiles in seconds
+    yield request.param
     servers.ROAMCAST[:] = original
 
 
-def test_the_demo_a_replay_the_map_and_the_worker_run(model, live, tmp_path):
-    assert "Compiling" in roamcast("demo", "--users", 2, "--days", 2, *model).said
+def test_the_demo_a_replay_the_map_and_the_worker_run(installed, live, tmp_path):
+    said = roamcast("demo", "--users", 2, "--days", 2).said
+    assert "Compiling" in said or installed == "unpacked"
     roamcast("simulate", "--users", 2, "--days", 2, "--out", "city.csv")
-    replayed = roamcast("replay", "city.csv", *model)
+    replayed = roamcast("replay", "city.csv")
     assert replayed.lines and "Compiling" not in replayed.said
     assert "[hgarn]" in roamcast("hgarn", "train", "city.csv", "--out", "m", fails=True).said
-    http = live.worker(*model).http()
+    http = live.worker().http()
     assert "roamcast" in http.get("/") and "Leaflet" in http.get("/map/leaflet.js")
     http.post(event(0, place="a"))
     live.wait_for(1)

@@ -117,7 +117,9 @@ def test_a_deleted_topic_comes_back_whole_and_the_worker_carries_on(live, topic)
     assert worker.stop() == 0
 
 
-@pytest.mark.parametrize("worker_was", ["stopped", "running"])
+@pytest.mark.parametrize(
+    "worker_was", [pytest.param("stopped", marks=pytest.mark.exhaustive), "running"]
+)
 def test_no_record_is_skipped_after_a_power_cut_took_the_end_of_the_log(
     state, namespace, tmp_path, worker_was
 ):

@@ -29,7 +29,7 @@ def assert_equals_replay(live, trace, model, n_workers):
 
 
 # A plain run takes the start of each trace through one of these, and --exhaustive all through all.
-PLAIN_ROWS = 30_000
+PLAIN_ROWS = 10_000
 SETUPS = [("stmp-psp", 2), ("markov", 1), ("ieip-psp", 2), ("stmp-psp", 1)]
 SETUPS += [("markov", 2), ("ieip-psp", 1), ("stmp-jsp", 1), ("ieip-jsp", 1), ("adaptive", 1)]
 
@@ -51,6 +51,7 @@ def top_one(lines):
     return fmean(a["places"][0]["place"] == b["at"]["place"] for a, b in moves)
 
 
+@pytest.mark.exhaustive
 def test_adaptive_is_as_accurate_on_sixteen_partitions(live, long_trace):
     workers = live.workers(2, "--partitions", 16)
     live.command("replay", long_trace)

@@ -42,7 +42,9 @@ def named_in(folder):
     return set(map(int, re.findall(rb"(?:user|place)<(\d+)>", data)))
 
 
-@pytest.mark.parametrize("journal_bytes", [1_000_000, 200_000])
+@pytest.mark.parametrize(
+    "journal_bytes", [pytest.param(1_000_000, marks=pytest.mark.exhaustive), 200_000]
+)
 def test_no_byte_of_an_erased_user_is_left(tmp_path, monkeypatch, journal_bytes):
     monkeypatch.setattr(tracker_cache, "JOURNAL_BYTES", journal_bytes)
     with closing((engine := opened(tmp_path / "state.db")).store):

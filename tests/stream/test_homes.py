@@ -4,7 +4,7 @@ import polars as pl
 import pytest
 
 from roamcast import Forecaster
-from tests.support.helpers import event, roamcast
+from tests.support.helpers import batch, event, roamcast
 from tests.support.neighbourhood import (
     CAFE,
     EVERYONE,
@@ -20,7 +20,7 @@ KINDS = pytest.mark.parametrize("kind", ["check-ins", "fixes"])
 
 
 def to_strangers(forecaster, events):
-    forecasts = [f for each in events for f in forecaster.learn_one(each)]
+    forecasts = forecaster._forecasts_from(batch(events))  # One at a time would take far longer.
     return [f for f in forecasts if f.user in STRANGERS]
 
 

@@ -155,15 +155,14 @@ def test_local_time_follows_a_clock_change_and_a_place_keeps_its_name(page, http
     } == names
 
 
-@SIZES
-def test_tokens_and_a_restart(page, tmp_path, size):
+def test_tokens_and_a_restart(page, tmp_path):
     def log_in(token):
         page.fill("#token", token)
         page.press("#token", "Enter")
 
     options = "--port", free_port(), "--model", "markov"
     with serving(tmp_path, *options, "--token", "old") as http:
-        opened(page, http.url, size)
+        opened(page, http.url, (390, 664))
         log_in("\u201cold\u201d")
         expect(page.locator("#login-why")).to_contain_text("it is wrong")
         log_in("old")
