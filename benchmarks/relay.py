@@ -65,9 +65,7 @@ def reading(folder, rows):
             wait_until(lambda: f"events_total {len(rows)}" in http.get("/metrics"), "roamcast")
             ours = len(rows) / (time.monotonic() - started_s)
     theirs = len(rows) / (times_s[-1] - times_s[0])
-    print(
-        f"MQTT: {ours:,.0f} fixes/s, {ours / theirs:.1f} times a plain client's {theirs:,.0f}"
-    )
+    print(f"MQTT: {ours:,.0f} fixes/s, {ours / theirs:.1f} times a plain client's {theirs:,.0f}")
 
 
 def posting(folder, rows, label, receiver=None):

@@ -22,11 +22,11 @@ def evaluate(
     *,
     traces: Input,
     protocol: Annotated[
-        Literal["stream", "amichi", "hgarn"],
+        Literal["stream", "amichi", "hgarn", "last"],
         typer.Option(
             help="How to filter the data and choose the moves to score: `stream` as in production, "
-            "`amichi` as in Amichi et al. (2021), or `hgarn` as in the HGARN paper (Tang et "
-            "al., 2022)."
+            "`amichi` as in Amichi et al. (2021), `hgarn` as in the HGARN paper (Tang et "
+            "al., 2022), or `last` for each user's final check-in."
         ),
     ] = "stream",
     model: Annotated[
@@ -85,7 +85,7 @@ def evaluate(
 
     import orjson
 
-    from roamcast.evaluation import amichi_protocol, hgarn_protocol, results, text
+    from roamcast.evaluation import amichi_protocol, hgarn_protocol, last_protocol, results, text
     from roamcast.evaluation.protocol import stream_trial
     from roamcast.evaluation.report import page as html
 
@@ -99,6 +99,8 @@ def evaluate(
                 chosen = amichi_protocol.trial(events.rows, settings, early, day_records)
             elif protocol == "hgarn":
                 chosen = hgarn_protocol.trial(events.rows, settings, early)
+            elif protocol == "last":
+                chosen = last_protocol.trial(events.rows, settings, early)
             else:
                 chosen = stream_trial(events, settings, early)
         chosen.counts.update({f"unread for {reason}": n for reason, n in rejections.unread.items()})
@@ -106,8 +108,12 @@ def evaluate(
             found = results.evaluate(
                 protocol, replace(chosen, sampled=bool(report)), names, trained, advance
             )
+        given = {"day_records": day_records} if protocol == "amichi" else {}
+        found.figures["settings"] |= given | (
+            {"places": settings.places.file.name} if settings.places else {}
+        )
         if write:
             write(results.with_dates(found.rows))
         if page:
-            page.write(html(found, ", ".join(path.name for path in traces.names[:3])))
+            page.write(html(found, [path.name for path in traces.names]))
     print(orjson.dumps(found.figures).decode() if as_json else text.report(found.figures))

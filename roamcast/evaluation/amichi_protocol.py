@@ -63,7 +63,9 @@ def trial(
     events = table.in_time_order(kept.select("user", "time", "lat", "lon", "utc_offset_min"))
     visits = with_a_third_scored(visits_in(events, settings)[0], early)
     counts["visits"] = len(visits)
-    return Trial(events, settings, visits, counts, ("given",), per_user=True, hides_homes=False)
+    return Trial(
+        events, settings, visits, counts, ("given",), per_user=True, hides_homes=False, early=early
+    )
 
 
 def _slots(events: pl.DataFrame) -> pl.DataFrame:

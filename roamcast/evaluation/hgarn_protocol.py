@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import polars as pl
 
-from roamcast.evaluation.protocol import Trial, visits_in
+from roamcast.evaluation.protocol import Trial, check_ins_in, visits_in
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS
 from roamcast.traces import table
@@ -25,12 +25,7 @@ def prepare(events: pl.DataFrame, settings: Settings) -> tuple[pl.DataFrame, dic
     number of its `session`, that session's `split` (training, validation or test), and `sample`,
     which says whether the row is the one to be forecast. A user's first session has no sample.
     """
-    if "place" not in events or events["place"].has_nulls():
-        events = visits_in(events, settings)[0]
-    if "category" not in events:
-        events = events.with_columns(category=pl.lit(None, pl.String))
-    rows = events.select("user", "time", "lat", "lon", "place", "category", "^utc_offset_min$")
-    rows = rows.sort("user", "time", maintain_order=True)
+    rows = check_ins_in(events, settings).sort("user", "time", maintain_order=True)
     counts = {"check-ins": len(rows)}
 
     def keep(condition: pl.Expr, why_not: str) -> None:
@@ -83,4 +78,4 @@ def trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Tria
     )
     visits = visits_in(events, settings)[0]
     visits = visits.join(roles, ["user", "time", "place"], "left", maintain_order="left")
-    return Trial(events, settings, visits, counts)
+    return Trial(events, settings, visits, counts, early=early)

@@ -16,6 +16,8 @@ from roamcast.models.units import HOUR_MS, MINUTE_MS
 # The values of K in recall@K and ndcg@K.
 CUTOFFS = (1, 5, 10, 20)
 RESAMPLES = 1000
+FEW_USERS = 10  # Resampling fewer users than this would give an interval that is far too tight.
+DIGITS = 9  # Figures are rounded only so far that the order of a sum does not show.
 CALIBRATION_BINS = 10
 NOTICE_MIN = 5  # A forecast that comes this many minutes ahead leaves time to act on it.
 AHEAD = f"ahead_{NOTICE_MIN}_min"
@@ -46,12 +48,15 @@ def credited(hit: pl.Expr, in_time: pl.Expr = IN_TIME) -> pl.Expr:
     return pl.when(hit.is_not_null()).then(hit & in_time)
 
 
+HIT = credited(pl.col("rank") == 1).fill_null(False)
+
+
 class Figure(TypedDict):
-    """A figure is a metric's `value`, with `low` and `high` as the ends of its 95% interval."""
+    """A figure is a metric's `value`, and the ends of its 95% interval if there are enough users."""
 
     value: float
-    low: float
-    high: float
+    low: float | None
+    high: float | None
 
 
 class Sample:
@@ -65,7 +70,9 @@ class Sample:
         self._rows, self._per_user = rows, per_user
         self._user = (rows["user"].rank("dense") - 1).to_numpy()
         n = int(self._user.max()) + 1
-        resamples = np.random.default_rng(0).multinomial(n, np.full(n, 1 / n), RESAMPLES)
+        resamples = np.random.default_rng(0).multinomial(
+            n, np.full(n, 1 / n), RESAMPLES * (n >= FEW_USERS)
+        )
         # Each row says how often each user is drawn. The first row is the sample as it is.
         self._weights = np.vstack([np.ones(n), resamples])
 
@@ -142,8 +149,9 @@ def _with_interval(drawn: Array) -> Figure | None:
     """Return the first value with the interval of all of them, or None if it is not finite."""
     if not np.isfinite(drawn[0]):
         return None
-    low, high = np.percentile(drawn[np.isfinite(drawn)], [2.5, 97.5]).round(4).tolist()
-    return {"value": round(float(drawn[0]), 4), "low": low, "high": high}
+    ends = np.percentile(drawn[np.isfinite(drawn)], [2.5, 97.5]).round(DIGITS).tolist()
+    low, high = ends if len(drawn) > 1 else (None, None)
+    return {"value": round(float(drawn[0]), DIGITS), "low": low, "high": high}
 
 
 def figures(sample: Sample, repeats_apart: bool) -> Figures:

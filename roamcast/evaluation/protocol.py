@@ -55,7 +55,7 @@ class Trial:
         per_user: Whether each user weighs the same in a figure, rather than each move.
         hides_homes: Whether the privacy rule applies. Without it, every place is public.
         sampled: Whether a sample of the unscored moves is forecast too, for learning curves.
-        early: Whether the middle of the trace is scored, in place of its end.
+        early: Whether an earlier part of the trace is scored, in place of its end.
     """
 
     events: pl.DataFrame | Trace
@@ -82,6 +82,15 @@ def visits_in(events: pl.DataFrame | Trace, settings: Settings) -> tuple[pl.Data
         ledger.follow(output.news)
     rows = [_row(visit, ledger.stays[visit.id].until) for visit in ledger.visits.values()]
     return pl.DataFrame(rows, _VISITS, orient="row").with_columns(activity="category"), summary
+
+
+def check_ins_in(events: pl.DataFrame, settings: Settings) -> pl.DataFrame:
+    """Return events as check-ins. Unless each names its place, they first become visits."""
+    if "place" not in events or events["place"].has_nulls():
+        events = visits_in(events, settings)[0]
+    if "category" not in events:
+        events = events.with_columns(category=pl.lit(None, pl.String))
+    return events.select("user", "time", "lat", "lon", "place", "category", "^utc_offset_min$")
 
 
 def _row(v: Visit, until: datetime | None) -> tuple[object, ...]:

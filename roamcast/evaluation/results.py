@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import polars as pl
 
-from roamcast.evaluation import amichi_protocol, metrics
-from roamcast.evaluation.metrics import Figures, Sample
+from roamcast.evaluation import amichi_protocol, limits, metrics
+from roamcast.evaluation.metrics import REPEAT, Figures, Sample
 from roamcast.evaluation.outlooks import Outlooks
 from roamcast.evaluation.protocol import Trial
 from roamcast.evaluation.runner import moves_of, run_trial
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
     from roamcast.models.hgarn.folder import Trained
 
 
+_NEEDS = {"hgarn": "five weeks at places with 11 visits", "last": "ten visits to places with ten"}
+
+
 class Results(NamedTuple):
     """The results of an evaluation are its figures and the forecasts behind them.
 
@@ -29,12 +32,14 @@ class Results(NamedTuple):
         throughout: Such rows for a sample of all moves, scored or not, for the learning curves. It
             is empty unless the trial is `sampled`.
         repeats_apart: Whether moves to the current place are left out of the `all` figures.
+        per_user: Whether each user weighs the same in a figure, rather than each move.
     """
 
     figures: Figures
     rows: pl.DataFrame
     throughout: pl.DataFrame
     repeats_apart: bool
+    per_user: bool
 
 
 def evaluate(
@@ -66,7 +71,7 @@ def evaluate(
     scored = trial.visits.filter("scored")
     if scored.is_empty():
         counts = ", ".join(f"{n:,} {what}" for what, n in trial.counts.items())
-        needs = "five weeks at places with 11 visits" if protocol == "hgarn" else "three visits"
+        needs = _NEEDS.get(protocol, "three visits")
         raise RoamcastError(
             f"there is no move to score: the {protocol} protocol needs a user with {needs} "
             f"({counts})"
@@ -86,8 +91,9 @@ def evaluate(
     parts = rows.partition_by("moment", "model", as_dict=True)
     moments = [moment for moment in trial.moments if (moment, names[-1]) in parts]
     settings = {k: v for k, v in trial.settings.options.items() if k != "model"}
-    figures = {
+    figures: Figures = {
         "protocol": protocol,
+        "early": trial.early,
         "settings": settings,
         "counts": trial.counts
         | {"moves scored": len(scored), "users scored": scored["user"].n_unique()},
@@ -110,15 +116,18 @@ def evaluate(
             if moment != "given"
         },
     }
+    compared = rows.filter(pl.col("model").is_in(names), pl.col("moment").is_in(moments[:1]))
+    compared = compared.filter(~REPEAT) if trial.repeats_apart else compared
+    figures["leader"] = limits.leader(compared, trial.per_user)
+    figures["limits"] = list(limits.of(figures))
     if trips:
         figures["enroute"] = trips.figures(rows.filter(model=Adaptive.name))
     if outlooks:
         figures["outlook"] = outlooks.figures()
     if extras:
         figures["paper"] = amichi_protocol.tables(rows.filter(~pl.col("model").is_in(names)))
-    return Results(
-        figures, rows.filter(pl.col("model").is_in(names)), throughout, trial.repeats_apart
-    )
+    rows = rows.filter(pl.col("model").is_in(names))
+    return Results(figures, rows, throughout, trial.repeats_apart, trial.per_user)
 
 
 def _trips(trial: Trial) -> Trips | None:
@@ -150,7 +159,7 @@ def _unseen_by(trained: Trained, trial: Trial, protocol: str) -> Trial:
     visits = visits.with_columns(activity=pl.coalesce("category", of_place))
     seen = len(trial.visits.filter("scored")) - len(visits.filter("scored"))
     if seen and not visits["scored"].any():
-        hint = f"--hold-out {protocol}" if protocol != "amichi" else "earlier traces"
+        hint = f"--hold-out {protocol}" if protocol in ("stream", "hgarn") else "earlier traces"
         raise RoamcastError(f"HGARN was trained on every visit to be scored: train it with {hint}")
     return replace(
         trial, visits=visits, counts=trial.counts | {"not scored, as HGARN knew them": seen}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import polars as pl
 
-from roamcast.evaluation.metrics import published_after
+from roamcast.evaluation.metrics import FEW_USERS, published_after
 from roamcast.evaluation.outlooks import Outlooks
 from roamcast.evaluation.protocol import Moment, Trial
 from roamcast.evaluation.trips import Trips
@@ -89,12 +89,15 @@ def moves_of(trial: Trial) -> pl.DataFrame:
     """
     following = pl.col("place", "lat", "lon", "time", "category", "explored", "scored", "activity")
     new_category = pl.struct("user", "category").is_first_distinct() & pl.col("explored")
+    # All moves of a few users are needed to chart them. A trial for tuning shows no held-out one.
+    is_sampled = _is_sampled() | (pl.col("user").n_unique() < FEW_USERS)
+    is_sampled &= ~(pl.col("held_out").shift(-1).over("user") & trial.early) & trial.sampled
     return (
         trial.visits.with_columns(
             following.shift(-1).over("user").name.prefix("next_"),
             next_category_is_new=new_category.shift(-1).over("user"),
         )
-        .with_columns(sampled=pl.col("next_place").is_not_null() & _is_sampled() & trial.sampled)
+        .with_columns(sampled=pl.col("next_place").is_not_null() & is_sampled)
         .filter(pl.col("next_scored") | pl.col("sampled"))
         .select(
             "user",

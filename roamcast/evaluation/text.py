@@ -1,7 +1,9 @@
 """This module formats an evaluation's figures as text tables, at most 100 columns wide."""
 
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
+from roamcast.evaluation import published
 from roamcast.evaluation.metrics import AHEAD, CUTOFFS, Figure, Figures
 from roamcast.evaluation.trips import SURE_P
 
@@ -35,6 +37,13 @@ LATER_RULES = {
     "histogram": "own histogram by hour",
     "regression": "weekly mean with a regression",
 }
+# What each protocol scores, without --early and with it.
+_SCORED = {
+    "stream": ("the last third of each user's visits", "the middle third of each user's visits"),
+    "amichi": ("the last third of each user's month", "the middle third of each user's month"),
+    "hgarn": ("the last visit of each week, in the last fifth", "earlier weeks' last visits"),
+    "last": ("each user's last check-in", "each user's last check-in before the last fifth"),
+}
 SPANS = {
     "after_start": "after the visit began",
     "before_end": "before the stay ended",
@@ -45,7 +54,8 @@ SPANS = {
 def report(figures: Figures) -> str:
     """Return the text that `roamcast evaluate` prints for `Results.figures`."""
     counts = [f"{n:>12,}  {what}" for what, n in figures["counts"].items()]
-    blocks = ["\n".join([f"Protocol: {figures['protocol']}", *counts])]
+    heading = f"Protocol: {figures['protocol']}", *map(_wrapped, (scope(figures), options(figures)))
+    blocks = ["\n".join([*heading, *counts])]
     for moment, models in figures["moments"].items():
         early = _timeliness(figures["timeliness"].get(moment, {}))
         blocks += [f"== {MOMENTS[moment]} ==", early, *_moment(models)]
@@ -55,12 +65,32 @@ def report(figures: Figures) -> str:
         blocks += ["== Hours ahead ==", *_outlook(figures["outlook"])]
     if "paper" in figures:
         blocks += ["== The comparisons of Amichi et al. (2021) ==", *_paper(figures["paper"])]
+    if limits := figures["limits"]:
+        blocks += ["== What cannot be judged ==", "\n".join(map(_wrapped, limits))]
     blocks.append(
         "Brackets hold the 95% interval, from a bootstrap over users. --json has every interval.\n"
         "A forecast that came too late counts as wrong, unless it was given the start time.\n"
         "A model is left out of a table in which it has no hit or no estimate."
     )
     return "\n\n".join(filter(None, blocks))
+
+
+def scope(figures: Figures) -> str:
+    """Return the sentences that say which moves were scored."""
+    last, early = _SCORED[figures["protocol"]]
+    if figures["early"]:
+        return f"With --early, it scores {early}. That is for choosing settings, and not final."
+    return f"The protocol {figures['protocol']} scores {last}."
+
+
+def options(figures: Figures) -> str:
+    """Return the settings of an evaluation, as the options that give them."""
+    settings = figures["settings"].items()
+    return " ".join(f"--{name.replace('_', '-')} {value}" for name, value in settings)
+
+
+def _wrapped(sentences: str) -> str:
+    return textwrap.fill(sentences, 100, break_on_hyphens=False)
 
 
 def _timeliness(spans: Figures) -> str:
@@ -150,7 +180,13 @@ def _paper(paper: Figures) -> Iterator[str]:
     for number, zones in (3, "personal"), (4, "joint"):
         rows = paper[f"table_{number}"]
         title = f"Table {number}: foreseen explorations in the right {zones} zone, by its side in m"
-        yield _table(title, rows, list(rows["stmp"]))
+        for name, theirs in published.AMICHI[f"table_{number}"].items():
+            rows = rows | {f"{name}, as published": {m: _exact(v) for m, v in theirs.items()}}
+        yield _table(title, dict(sorted(rows.items())), list(rows["stmp"]))
+
+
+def _exact(value: float) -> Figure:
+    return {"value": value, "low": None, "high": None}
 
 
 def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead: str = "") -> str:
@@ -174,6 +210,6 @@ def _table(title: str, rows: Mapping[str, Figures], columns: Sequence[str], lead
 def _cell(figure: Figure | None, with_interval: bool) -> str:
     if figure is None:
         return "-"
-    with_interval &= figure["low"] < figure["high"]  # A single user gives no interval.
+    with_interval &= figure["low"] != figure["high"]
     interval = f" [{figure['low']:.3f}, {figure['high']:.3f}]" if with_interval else ""
     return f"{figure['value']:.3f}{interval}"

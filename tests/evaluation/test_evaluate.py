@@ -8,7 +8,14 @@ import polars as pl
 import pytest
 from river import metrics as reference
 
-from roamcast.evaluation import amichi_protocol, hgarn_protocol, metrics, results
+from roamcast.evaluation import (
+    amichi_protocol,
+    hgarn_protocol,
+    last_protocol,
+    limits,
+    metrics,
+    results,
+)
 from roamcast.evaluation.protocol import stream_trial
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
@@ -237,3 +244,32 @@ def test_the_command(tmp_path):
     top = orjson.loads(line)["moments"]["arrived"]["markov"]["places"]["all"]["recall@1"]
     assert top["value"] == 1
     assert "no move to score" in roamcast("evaluate", path, "--protocol", "hgarn", fails=True).said
+
+
+@pytest.mark.parametrize(("early", "scored_visits"), [(False, [("a", 21)]), (True, [("a", 14)])])
+def test_last_scores_a_final_check_in_that_is_in_the_last_fifth(early, scored_visits):
+    events = [event(100 * i, user="a", place="xy"[i % 2]) for i in range(21)]
+    events += [event(10 * i, user="gone", place="x") for i in range(10)]
+    events += [event(1999, user="rare", place="x"), event(2001, user="a", place="rare")]
+    chosen = last_protocol.trial(rows_of(events), Settings(), early)
+    assert chosen.counts["dropped as rare"] == 2
+    assert chosen.visits.filter("scored").select("user", "visit").rows() == scored_visits
+
+
+def test_a_model_leads_only_by_more_than_chance():
+    def leader(hits):
+        rows = [
+            {
+                "user": f"u{n % 20}",
+                "visit": n,
+                "model": model,
+                "rank": 1 + (n >= right),
+                "too_late": False,
+            }
+            for model, right in hits.items()
+            for n in range(400)
+        ]
+        return limits.leader(pl.DataFrame(rows), per_user=False)
+
+    assert leader({"a": 100, "b": 140, "c": 0}) == "b"
+    assert leader({"a": 3, "b": 2}) is leader({"a": 0, "b": 0}) is None

@@ -32,7 +32,7 @@ def test_a_perfect_routine_is_scored_as_such():
     assert max(errors["outlook"], errors["regression"]) < 0.2 < errors["stays_put"]
 
     assert "== Hours ahead ==" in text.report(found.figures)
-    page = report.page(found, "vans").decode()
+    page = report.page(found, ["vans"]).decode()
     assert "How full an area will be" in page and place not in page
 
 

@@ -12,6 +12,7 @@ from msgspec import structs
 from roamcast import Model, Prediction
 from roamcast.evaluation import metrics, report, results, runner, text
 from roamcast.evaluation.protocol import stream_trial
+from roamcast.evaluation.report import charts
 from roamcast.models.base import Activity, Zone
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
@@ -169,21 +170,22 @@ def test_the_terminal_and_the_page_show_it_once_for_each_moment(delayed):
         "before the next visit 15.000 0.500 0.500",
         "before the next visit 40.000 1.000 0.000",
     ]
-    page = report.page(delayed, "route").decode().replace("</td><td>", "|")
+    page = report.page(delayed, ["route"]).decode().replace("</td><td>", "|")
     assert page.count("On arrival, before the stay ended|4|-25.0|25.0%|75.0%") == 1
     assert page.count("On departure, before the next visit|4|40.0|100.0%|0.0%") == 1
 
 
 def test_the_charts_give_no_credit_either(delayed, monkeypatch):
-    drawn, means = {}, report._means
-    monkeypatch.setattr(report, "_means", lambda *arguments: means(*arguments[:4], at_least=1))
-    monkeypatch.setattr(
-        report, "section", lambda title, _, x, y, lines, *a, **k: drawn.update({title: lines})
-    )
-    report.page(delayed, "route")
-    assert {hits for _, hits in drawn["Zone hits against area"]["Seer"]} == {0.5}
-    assert drawn["Calibration of exploring"]["Seer"] == [(0.1, 0), (0.7, 1)]
-    assert drawn["Learning curves"]["Seer"][-1] == (9.5, 0.25)  # Visits 8 to 11.
+    monkeypatch.setattr(charts, "MIN_MOVES", 1)
+    monkeypatch.setattr(charts, "FEW_USERS", 1)
+    drawn = {
+        title: next(line for line, names in chart.lines.items() if "Seer" in names)
+        for title, chart in charts.of(delayed).items()
+        if title in ("zone", "explore", "learning")
+    }
+    assert {hits for _, hits in drawn["zone"]} == {0.5}
+    assert drawn["explore"] == ((0.1, 0), (0.7, 1))
+    assert drawn["learning"][-1] == (9.5, 0.25)  # Visits 8 to 11.
 
 
 def test_check_ins_of_equal_time_are_not_too_late():
@@ -198,7 +200,7 @@ def test_check_ins_of_equal_time_are_not_too_late():
         "ahead_5_min": 0.5,
         "too_late": 0,
     }
-    assert b"before the stay ended" not in report.page(found, "check-ins")
+    assert b"before the stay ended" not in report.page(found, ["check-ins"])
 
 
 def asked(trial, visit):

@@ -1,11 +1,9 @@
-"""The map and the report, in headless Chromium."""
+"""The map, in headless Chromium."""
 
-import orjson
-import polars as pl
 from playwright.sync_api import expect
 
 from tests.support.browser import MARKUP
-from tests.support.helpers import errand, event, roamcast
+from tests.support.helpers import errand, event
 from tests.support.servers import serving
 from tests.support.vans import at_s, depot_file, ending_now, rounds, until
 
@@ -87,18 +85,3 @@ def test_the_demo_goes_on_live(page, tmp_path):
         page.click("#anyone")
         expect(page.locator("#chance")).to_contain_text("%")
         assert not page.errors
-
-
-def test_the_report_stands_alone_and_changes_no_figure(page, town, tmp_path):
-    trace, report = tmp_path / "town.parquet", tmp_path / "report.html"
-    pl.read_parquet(town).with_columns(pl.col("user") + MARKUP).write_parquet(trace)
-    figures = roamcast("evaluate", trace, "--json", "--report", report).lines
-    assert figures == roamcast("evaluate", trace, "--json").lines
-    page.goto(report.as_uri())
-    adaptive = orjson.loads(figures[0])["moments"]["arrived"]["adaptive"]
-    expect(page.locator("tr").nth(1)).to_contain_text(
-        f"{adaptive['places']['all']['recall@1']['value']:.1%}"
-    )
-    assert page.locator("svg").count() == 6
-    assert MARKUP in page.locator("circle.faint title").first.text_content()
-    assert not page.errors and page.asked == [report.as_uri()]
