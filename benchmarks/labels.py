@@ -16,7 +16,7 @@ from benchmarks import inputs
 from roamcast.models.settings import Settings
 from roamcast.models.units import DAY_MS, MINUTE_MS
 from roamcast.relay.destinations import Destinations
-from roamcast.relay.notifications import Trips
+from roamcast.relay.notifications import Watcher
 from roamcast.replay import run_engine
 from roamcast.simulation import simulate
 from roamcast.simulation.devices import DEVICES, reports_of
@@ -57,7 +57,7 @@ def right_labels(device):
 
 def approaches(device):
     rows, truth = city(device, APPROACHING_PEOPLE, 28)
-    engine, trips = Engine(Settings(), enroute=enroute_host(Settings())), defaultdict(Trips)
+    engine, trips = Engine(Settings(), enroute=enroute_host(Settings())), defaultdict(Watcher)
     start_ms, sent = simulate.START_MS + 14 * DAY_MS, defaultdict(list)
     for output in run_engine(engine, rows):
         records = [*output.corrections, *output.forecasts, *output.enroute]

@@ -87,10 +87,12 @@ def run_engine(
             raise output.model_error
         return output
 
+    senders: dict[str, None] = {}
     batches = chain.from_iterable(table.batches(whole, most_rows) for whole in tables)
     for rows in pauses.between(batches, received_ms) if pauses else batches:
         if isinstance(rows, pl.DataFrame):
-            output = processed(table.to_events(rows, received_ms))
+            output = processed(events := table.to_events(rows, received_ms))
+            senders.update(dict.fromkeys(events.users))
             if rejections:
                 rejections.add_rejected_events(rows, output.rejected)
             yield output
@@ -98,6 +100,9 @@ def run_engine(
             if len(ticks := timers.passed(engine.users, rows + 1)[0]):
                 yield processed(ticks)
             pauses.ask(rows)
+    # A trace may be older than the state that it is added to, and no more of it will come.
+    if len(ticks := timers.amending(engine.users, senders)):
+        yield processed(ticks)
 
 
 def as_records(rows: pl.DataFrame) -> list[OutgoingRecord]:

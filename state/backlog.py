@@ -103,12 +103,14 @@ class Backlog:
 
     def of(self, user: str) -> list[Message]:
         """Return all of a user's messages that wait."""
-        if not self._db.table_exists("main", "backlog"):
+        if not self._exists():
             return []
         return [Message(*row) for row in self._db.execute(f"{_SELECT} WHERE user = ?", (user,))]
 
     def memory(self, user: str) -> bytes | None:
-        """Return what the relay has noted of a user, if anything."""
+        """Return what the relay has noted of a user as JSON, if anything."""
+        if not self._exists():
+            return None
         data: bytes | None = self._db.execute(
             "SELECT data FROM relayed WHERE user = ?", (user,)
         ).get
@@ -125,9 +127,12 @@ class Backlog:
 
     def forget(self, users: Sequence[str]) -> None:
         """Delete these users' messages, and all that is noted of them."""
-        if self._db.table_exists("main", "backlog"):
+        if self._exists():
             for table in "backlog", "relayed":
                 self._db.executemany(f"DELETE FROM {table} WHERE user = ?", zip(users))
+
+    def _exists(self) -> bool:
+        return self._db.table_exists("main", "backlog")
 
     def _drop(self, where: str, destination: str, number: int) -> None:
         self._db.execute(f"DELETE FROM backlog {where}", (destination, number))

@@ -3,6 +3,7 @@
 Its values are encoded in the same way as those in Redis.
 """
 
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -117,6 +118,12 @@ class SqliteStore:
         """Write a named value to the `meta` table, and commit it."""
         with self._db:
             self._write("meta", {name: data})
+
+    def identity(self) -> str:
+        """Return a random name of this store, which its copies share."""
+        if not self.meta("identity"):
+            self.set_meta("identity", secrets.token_hex(6))
+        return str(self.meta("identity"))
 
     def transaction(self) -> AbstractContextManager[object]:
         """Return a context within which all writes are made at once or not at all."""

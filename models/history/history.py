@@ -201,6 +201,11 @@ class History:
         """Decide afresh which places are the user's home and work."""
         self.labels = self.labels.judged(self.names, self.visits.rows)
 
+    def drop_stray_names(self) -> None:
+        """Drop the names of places that have turned out never to have been visited."""
+        presumed = [self.presumed.place or ""] if self.presumed else []
+        self.labels = self.labels.only_of({*self.rows, *presumed})
+
     def recognise(self, step: Step) -> Arrival | None:
         """Return the visit that a located step begins, or None if it repeats the current one.
 

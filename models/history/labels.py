@@ -42,7 +42,10 @@ class Labels:
     def __init__(self, given: Mapping[str, str], home: str = "", work: str = "") -> None:
         self.given, self.home, self.work = given, home, work
         self.places = {label: place for label, place in ((WORK, work), (HOME, home)) if place}
-        self.places |= {name: place for place, name in given.items()}
+        for place, name in given.items():
+            self.places[name] = place
+            if name.lower() in (HOME, WORK):
+                self.places[name.lower()] = place
         self.shown = {place: label for label, place in self.places.items()} | dict(given)
 
     def judged(self, ids: Sequence[str], visits: Array) -> Labels:
@@ -78,6 +81,11 @@ class Labels:
                 "remove a name first, or use --places"
             )
         return Labels(given, self.home, self.work)
+
+    def only_of(self, ids: Container[str]) -> Labels:
+        """Return these labels without the names of places that are not among some ids."""
+        given = {place: name for place, name in self.given.items() if place in ids}
+        return self if given == self.given else Labels(given, self.home, self.work)
 
     def merged(self, old: str, new: str) -> Labels:
         """Return these labels after one place has become part of another, which keeps its name."""

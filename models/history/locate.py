@@ -31,21 +31,23 @@ SNAP_ERRORS = 1.3  # A stay may be at a place that is this many times their erro
 def located(history: History, step: Step, settings: Settings) -> Step:
     """Return a step with the id of its place.
 
-    If it names none, it is at the named place that holds it. Failing that, it is at the likeliest
-    of the user's places that are near enough, or else at its grid cell.
+    A check-in keeps the place that it names. A stay is at the named place that holds it. Failing
+    that, it is at the place that it names, at the likeliest of the user's places that are near
+    enough, or else at its grid cell.
     """
+    named = settings.places
     if step.place is not None:
-        return step
+        inside = named.at(step.lat, step.lon) if named and step.until_ms else None
+        return _at(inside, step) if inside else step
     lat, lon = round(step.lat, 6), round(step.lon, 6)
     radius_m = 0.0 if settings.visits == "cells" else float(settings.radius_m)
-    known, named = history.places.rows, settings.places
+    known = history.places.rows
     if named:  # A named place is known by its outline, and not by a position.
         known = known.copy()
         known["lat"][[name in named.by_name for name in history.names]] = np.nan
     row = _likeliest(known, lat, lon, radius_m, step.error_m)
     if named and (place := _named_place(history, step, row, named)):
-        category = place.category or step.category
-        return replace(step, place=place.name, lat=place.lat, lon=place.lon, category=category)
+        return _at(place, step)
     name = (
         history.names[row] if row >= 0 else _cell_name(history, lat, lon, min(radius_m, DROPPED_M))
     )
@@ -81,6 +83,11 @@ def better_position(
     if named and named.at(lat, lon):
         return None  # Its later stays would go to that named place.
     return lat, lon, error_m * math.sqrt(1 - share)
+
+
+def _at(place: NamedPlace, step: Step) -> Step:
+    category = place.category or step.category
+    return replace(step, place=place.name, lat=place.lat, lon=place.lon, category=category)
 
 
 def _cell_name(history: History, lat: float, lon: float, reach_m: float) -> str:

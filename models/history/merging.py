@@ -16,16 +16,19 @@ type Merger = tuple[str, PlainSpot]  # The id of a place, and the place that it 
 
 
 def newly_named(history: History, settings: Settings) -> Iterator[Merger]:
-    """Yield the places that were found in fixes, and lie in a named place that has another id.
+    """Yield the places that have had stays, and lie in a named place that has another id.
 
     Such places are left from before `--places` had that area, or gave it that name.
     """
     if not (named := settings.places):
         return
     errors_m = history.places.rows["error_m"].tolist()
-    for (place, lat, lon), error_m in zip(history.spots, errors_m, strict=True):
-        # A check-in's place has no error, and keeps its own id wherever it lies.
-        if (error_m or place.startswith(grid.CELL_PREFIX)) and place not in named.by_name:
+    visits = history.visits.rows
+    with_stays = set(visits["place"][visits["stay_s"] >= 0].tolist())
+    for row, ((place, lat, lon), error_m) in enumerate(zip(history.spots, errors_m, strict=True)):
+        # A place of check-ins alone keeps its own id wherever it lies.
+        has_stays = error_m or row in with_stays or place.startswith(grid.CELL_PREFIX)
+        if has_stays and place not in named.by_name:
             beyond_m = error_m - 2 * EDGE_M  # A first stay is given the same allowance.
             near = named.near(lat, lon, beyond_m) if beyond_m > 0 else []
             if area := named.at(lat, lon) or next(iter(near), None):

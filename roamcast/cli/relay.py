@@ -7,7 +7,7 @@ from typing import Annotated
 
 from roamcast.cli import options as o
 from roamcast.cli.pubsub import run
-from roamcast.cli.relaying import Relaying, with_secret
+from roamcast.cli.relay_options import Relaying, with_secret
 from roamcast.cli.serve import Http, run_until_signal
 from roamcast.models.errors import RoamcastError
 
@@ -56,18 +56,19 @@ def relay(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.ERROR)
     logging.getLogger("roamcast").setLevel(logging.INFO)
     cluster, monitor = Cluster(kafka, namespace, partitions), Monitor()
-    monitor.problems["relay"] = "waiting for Kafka and Redis"
 
     async def relay_until_stopped(store: SqliteStore) -> None:
         # The job is never run. The service reads the workers' state through it.
         job = LocationsJob(settings, RedisNamespace(state, namespace))
         service = ClusterService(job, cluster, monitor)
-        relay = Relay(with_secret(destinations, backlog), store.backlog, service)
+        relay = Relay(
+            with_secret(destinations, backlog), store.backlog, service, f"{namespace}-{group}"
+        )
         follower = Follower(relay, store, service)
         try:
             async with listening(application(access, monitor, None), access, or_next=True) as url:
                 greeting = f"The relay's metrics are at {url}/metrics. Ctrl-C stops it."
-                await run_until_signal(greeting, relay.run, lambda: follower.run(cluster, group))
+                await run_until_signal(greeting, lambda: follower.run(cluster, group))
         finally:
             await service.close()
 

@@ -44,7 +44,7 @@ def asking(
             raise RoamcastError(f"there is no file {file}: correct --token-file")
         secret = tokens_in(file)[0]
     try:
-        request = Request(server.rstrip("/") + path, body)
+        request = Request(server.rstrip("/").removesuffix("/locations") + path, body)
         if secret:
             request.add_unredirected_header("Authorization", f"Bearer {secret}")
         with build_opener(ProxyHandler({})).open(request, timeout=PATIENCE_S) as reply:

@@ -3,7 +3,7 @@
 import shlex
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -105,6 +105,8 @@ def replay(
         raise RoamcastError(
             "--areas-out would leave out the users who are already in --state: replay without it"
         )
+    if state and state.startswith(("http://", "https://")):
+        raise RoamcastError("--state takes a file or Redis: pass a running server as --server")
     if append and not kafka:
         raise RoamcastError("--append goes with --kafka")
     if speed is not None and not (kafka and speed > 0):
@@ -193,15 +195,25 @@ def _to_file(
     from roamcast.file_import import FileImport
     from roamcast.state.sqlite import SqliteStore
 
-    with closing(SqliteStore.open(Path(state), settings.visit_rule)) as store:
-        settings = as_last_time(store, state, settings, context)
-        traces.outputs(settings).spare(Path(state))
+    is_new, is_stored = not (path := Path(state)).exists(), False
+    with closing(SqliteStore.open(path, settings.visit_rule)) as store:
+        last_settings = store.meta("settings") or ""
         try:
+            settings = as_last_time(store, state, settings, context)
+            traces.outputs(settings).spare(path)
             storing = FileImport(settings, store, load_engine(hgarn, settings), bool(paths.enroute))
-            remember_places(store, settings)
             _forecast(traces, paths, settings, storing.engine, storing, prints=False)
+            remember_places(store, settings)
+            is_stored = True
         except apsw.Error as error:
             raise RoamcastError(f"cannot write {state}: {error}") from None
+        finally:  # A failed import must not decide the settings of the next.
+            if not is_stored and is_new:
+                store.close()
+                path.unlink()
+            elif not is_stored:
+                with suppress(apsw.Error):
+                    store.set_meta("settings", last_settings)
     say(f"stored in {state}: `roamcast serve --state {shlex.quote(state)}` carries on from here")
 
 
@@ -219,7 +231,9 @@ def _to_server(traces: Traces, settings: Settings, server: str, token: Token) ->
                 summary.rejections.update(orjson.loads(reply.read()).get("reasons"))
             advance(n)
     _add_unread(summary, rejections)
-    say(f"{len(trace):,} events sent to {server}\n{summary.rejected()}")
+    say(f"{len(trace):,} events sent to {server}")
+    if summary.rejections:  # A worker, and the token for posting, are not told of all.
+        say(summary.rejected())
 
 
 def summed(

@@ -11,7 +11,7 @@ import typer
 
 from roamcast.cli import options as o
 from roamcast.cli.groups import Group
-from roamcast.cli.relaying import Relaying, with_secret
+from roamcast.cli.relay_options import Relaying, with_secret
 from roamcast.cli.remembered import as_last_time, remember_places
 from roamcast.cli.terminal import say
 from roamcast.models.errors import RoamcastError
@@ -125,6 +125,7 @@ def serve(
 
     if not Path(state).exists():  # Only a file that exists can remember a token.
         access.refuse_open_host()
+        say(f"There is no {state} here, so this is a fresh start.")
     store = SqliteStore.open(Path(state), settings.visit_rule)
     if not reset_options:
         access = _with_last_tokens(store, access)

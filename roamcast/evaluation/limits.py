@@ -32,18 +32,18 @@ def leader(rows: pl.DataFrame, per_user: bool) -> str | None:
 
 def of(figures: Figures) -> Iterator[str]:
     """Yield a sentence for each thing that cannot be judged from an evaluation's figures."""
-    models = next(iter(figures["moments"].values()), {})
+    models: Figures = next(iter(figures["moments"].values()), {})
     places = next(iter(models.values()))["places"] if models else {}
     moves, explorations = (
         places.get(kind, {"moves": 0})["moves"] for kind in ("all", "explorations")
     )
     if figures["counts"]["users scored"] < FEW_USERS:
         yield (
-            f"With fewer than {FEW_USERS} users there are no intervals, and the figures say nothing "
-            "of other people."
+            f"With fewer than {FEW_USERS} users there are no intervals, and the figures say "
+            "nothing of other people."
         )
     if moves < FEW_MOVES:
-        yield f"The models cannot be ranked on fewer than {FEW_MOVES} moves, and there are {moves:,}."
+        yield f"The models cannot be ranked on under {FEW_MOVES} moves, and there are {moves:,}."
     elif len(models) > 1 and not figures["leader"]:
         yield "No model's first guess is better than all the others' by more than chance."
     if explorations < FEW_EXPLORATIONS:

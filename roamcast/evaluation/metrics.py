@@ -52,7 +52,7 @@ HIT = credited(pl.col("rank") == 1).fill_null(False)
 
 
 class Figure(TypedDict):
-    """A figure is a metric's `value`, and the ends of its 95% interval if there are enough users."""
+    """A figure is a metric's `value`, with the ends of its 95% interval if users are enough."""
 
     value: float
     low: float | None

@@ -4,16 +4,18 @@ import asyncio
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from urllib.parse import quote, unquote
 
-from paho.mqtt.client import MQTTMessage
+from msgspec.structs import replace
+from paho.mqtt.client import MQTTMessage, topic_matches_sub
 
 from roamcast.models.errors import ModelError
 from roamcast.models.tracking.loop import Reason
 from roamcast.models.units import SECOND_MS
 from roamcast.relay import home_assistant, mqtt
-from roamcast.relay.delivery import Delivery
+from roamcast.relay.delivery import Delivery, Failure
 from roamcast.relay.destinations import Destinations
 from roamcast.state.backlog import Message
 from roamcast.stream import clock
@@ -27,16 +29,18 @@ FORECAST, STATE, ENROUTE, EVENTS = "forecast", "state", "enroute", "events"
 RETAINED = FORECAST, STATE
 CHUNK = 32  # This many users are renewed at a time, and requests are answered in between.
 PAUSE_S = 0.1  # The pause when no user waits to be renewed.
-TAKEN_AT_ONCE = 1000  # The most messages that are stored with one commit.
+DENIED = "the broker denies publishing: allow writing to homeassistant/device/# and {}/#"
 
 
 class Bridge:
     """Reads OwnTracks' positions from a broker, and keeps each user's topics there up to date."""
 
-    def __init__(self, destinations: Destinations, delivery: Delivery, service: Service) -> None:
+    def __init__(
+        self, destinations: Destinations, delivery: Delivery, service: Service, instance: str
+    ) -> None:
         self._destinations, self._tls = destinations, mqtt.tls_context(destinations)
         self._delivery, self._service = delivery, service
-        self._prefix = destinations.mqtt_prefix
+        self._prefix, self._instance = destinations.mqtt_prefix, instance
         self._status_topic = f"{self._prefix}/status"
         self._stale: dict[str, None] = {}  # The users whose state is to be renewed, in order.
         self.states: dict[str, bytes] = {}  # What this connection last published of each user.
@@ -49,23 +53,19 @@ class Bridge:
         """Connect and do all the work, until the connection or the store fails."""
         url, self.states = self._destinations.mqtt or "", {}
         async with (
-            mqtt.connected(url, self._tls, self._prefix, self._status_topic) as broker,
+            mqtt.connected(
+                url, self._tls, f"{self._prefix}-{self._instance}", self._status_topic
+            ) as broker,
             asyncio.TaskGroup() as tasks,
         ):
-
-            async def publish(message: Message) -> None:
-                topic = self._topic(message.user, message.topic)
-                await broker.publish(topic, message.body, message.topic in RETAINED)
-
             tasks.create_task(broker.watch())
             tasks.create_task(self._read(broker))
             await broker.subscribe(self._destinations.mqtt_topic, 1)
             # What the broker has retained shows whose topics to clear, however they were erased.
-            for level in RETAINED:
-                await broker.subscribe(f"{self._prefix}/+/{level}", 0)
-            await broker.publish(self._status_topic, mqtt.ONLINE, retain=True)
+            await broker.subscribe(f"{self._prefix}/+/{STATE}", 0)
             self._delivery.report(None)
-            tasks.create_task(self._delivery.run(publish))
+            await self._retain(broker, self._status_topic, mqtt.ONLINE)
+            tasks.create_task(self._delivery.run(partial(self._send, broker)))
             tasks.create_task(self._keep_states(broker))
 
     def _topic(self, user: str, level: str) -> str:
@@ -76,15 +76,14 @@ class Bridge:
         """Store the positions that arrive, and only then acknowledge them."""
         while True:
             messages = [await broker.messages.get()]
-            waiting = min(broker.messages.qsize(), TAKEN_AT_ONCE)
-            messages += [broker.messages.get_nowait() for _ in range(waiting)]
+            messages += [broker.messages.get_nowait() for _ in range(broker.messages.qsize())]
             positions = []
             for message in messages:
-                first, _, rest = message.topic.partition("/")
-                if first != self._prefix and message.payload:
-                    positions.append(message)
-                elif message.retain and message.payload:
-                    self.renew([unquote(rest.partition("/")[0])])
+                # The session may still have the subscription of an earlier --mqtt-topic.
+                if topic_matches_sub(self._destinations.mqtt_topic, message.topic):
+                    positions += [message] * bool(message.payload)
+                elif message.retain and home_assistant.source_of(message.payload) == self._instance:
+                    self.renew([unquote(message.topic.split("/")[1])])
             if positions:
                 await self._service.post(_decoded(positions))
             for message in messages:
@@ -100,14 +99,27 @@ class Bridge:
             users = list(islice(self._stale, CHUNK))
             for user in users:
                 del self._stale[user]
-            found = (
-                {each.user: each for each in await self._service.subjects(users)} if users else {}
-            )
-            for user in users:
-                await (
-                    self._show(broker, found[user]) if user in found else self._clear(broker, user)
-                )
+            await self._publish_states(broker, users)
             await asyncio.sleep(0 if users else PAUSE_S)
+
+    async def _send(self, broker: mqtt.Connection, message: Message) -> Failure | None:
+        """Publish a message from the backlog."""
+        user, is_retained = message.user, message.topic in RETAINED
+        if is_retained and user not in self.states:  # Only a state shows what to clear later.
+            await self._publish_states(broker, [user])
+            if user not in self.states:  # The user has no visit any more.
+                return None
+        is_accepted = await broker.publish(
+            self._topic(user, message.topic), message.body, is_retained
+        )
+        return None if is_accepted else Failure(DENIED.format(self._prefix))
+
+    async def _publish_states(self, broker: mqtt.Connection, users: Sequence[str]) -> None:
+        subjects = await self._service.subjects(users) if users else []
+        for subject in subjects:
+            await self._show(broker, subject)
+        for user in set(users) - {subject.user for subject in subjects}:
+            await self._clear(broker, user)
 
     async def _show(self, broker: mqtt.Connection, subject: Subject) -> None:
         """Publish a user's state if it has changed, and their device if it is not announced yet."""
@@ -115,25 +127,35 @@ class Bridge:
         with suppress(ModelError):  # The service reports that, and the rest of the state holds.
             forecast = await service.forecast(user)
         latest = decode_forecast(forecast) if forecast else None
-        state = encode(home_assistant.state_of(subject, latest, service.settings, service.now_ms()))
+        now = home_assistant.state_of(subject, latest, service.settings, service.now_ms())
+        state = encode(replace(now, source=self._instance))
         before, topic = self.states.get(user), self._topic(user, STATE)
-        if state != before:  # It goes first, so that no device is ever left without it.
-            await broker.publish(topic, state, retain=True)
-            self.states[user] = state
-        if before is None:
+        self.states[user] = state
+        # The state goes first, so that no device is ever left without it.
+        is_shown = state == before or await self._retain(broker, topic, state)
+        if not before:
             device = home_assistant.discovery(self._prefix, user, topic, self._status_topic)
-            await broker.publish(home_assistant.discovery_topic(self._prefix, user), device, True)
+            topic = home_assistant.discovery_topic(self._prefix, user)
+            is_shown = is_shown and await self._retain(broker, topic, device)
+        if not is_shown:
+            self.states[user] = b""
 
     async def _clear(self, broker: mqtt.Connection, user: str) -> None:
         """Remove all that the broker retains of a user. Their state goes last, as the reminder."""
         self.states.pop(user, None)
         device = home_assistant.discovery_topic(self._prefix, user)
         for topic in device, *(self._topic(user, level) for level in RETAINED):
-            await broker.publish(topic, b"", retain=True)
+            await self._retain(broker, topic, b"")
+
+    async def _retain(self, broker: mqtt.Connection, topic: str, payload: bytes) -> bool:
+        """Have the broker retain a message, and report it if that is denied."""
+        if not (is_accepted := await broker.publish(topic, payload, retain=True)):
+            self._delivery.report(DENIED.format(self._prefix))
+        return is_accepted
 
 
 def _decoded(messages: Sequence[MQTTMessage]) -> Decoded:
-    """Return the events in some messages in time order, each of the user whom its topic names.
+    """Return the events in some messages, each of the user whom its topic names.
 
     A broker's rights go by topic, so a message cannot speak for any other user.
     """
@@ -147,4 +169,4 @@ def _decoded(messages: Sequence[MQTTMessage]) -> Decoded:
         else:  # Its data is left out, since a worker would take that for an event after all.
             why = "the message names another user than its topic does"
             decoded.unusable.append(Unusable(record, b"{}", Reason.BAD_FIELD, why))
-    return decoded.take(own).in_time_order()
+    return decoded.take(own)

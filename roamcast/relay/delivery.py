@@ -13,7 +13,9 @@ from roamcast.stream import clock
 log = logging.getLogger("roamcast.relay")
 
 ROUND_MESSAGES, ROUND_USERS = 512, 32  # The most that are sent between two writes to the disk.
-PAUSE_S = 0.02  # The backlog is read no more often than this, so that posts keep their speed.
+# The backlog is searched no more often than this, so that posts keep their speed. A search takes
+# longest while the destination fails.
+PAUSE_S, FAILING_PAUSE_S = 0.02, 0.25
 # The wait after a failure doubles from a second up to these.
 LONGEST_WAIT_S, LONGEST_REFUSED_WAIT_S = 30, 3600
 GIVEN_UP_MS = 3 * DAY_MS
@@ -63,8 +65,7 @@ class Delivery:
             self._has_news.clear()
             due = self._backlog.due(self.destination, clock.now_ms(), ROUND_MESSAGES)
             if not due:
-                # While the destination fails, new messages would only be held up.
-                await (asyncio.sleep(1) if self.trouble else self._news_or_a_second())
+                await self._news_or_a_second()
             elif await self._send_round(due, send):
                 dead_rounds = 0
             else:  # Trying every user's messages in turn would only flood a dead receiver.
@@ -72,13 +73,13 @@ class Delivery:
                 dead_rounds += 1
 
     async def _news_or_a_second(self) -> None:
-        await asyncio.sleep(PAUSE_S)
+        await asyncio.sleep(FAILING_PAUSE_S if self.trouble else PAUSE_S)
         timer = asyncio.get_running_loop().call_later(1, self._has_news.set)
         await self._has_news.wait()
         timer.cancel()
 
     async def _send_round(self, due: list[Message], send: Send) -> bool:
-        """Send some users' messages, store how each fared, and tell if the destination is alive."""
+        """Send some users' messages, store how each fared, and tell whether to go on at once."""
         by_user: defaultdict[str, list[Message]] = defaultdict(list)
         for message in due:
             by_user[message.user].append(message)
@@ -99,7 +100,7 @@ class Delivery:
         failures = [failure for _, failure in results if failure]
         self.report(failures[0].why if failures else None)
         await asyncio.sleep(0)
-        return sum(not failure.is_refused for failure in failures) < max(len(results), 1)
+        return len(failures) < len(results) or len(by_user) < ROUND_USERS
 
     def _store(self, results: list[tuple[Message, Failure | None]]) -> None:
         backlog, now_ms = self._backlog, clock.now_ms()

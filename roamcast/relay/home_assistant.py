@@ -15,7 +15,7 @@ from roamcast.stream.messages.schema import Forecast
 
 SOMEWHERE_NEW = "somewhere new"
 _VERSION = version("roamcast")
-# Each field of `State` is a sensor, with these options.
+# These fields of `State` are sensors, with these options.
 _SENSORS: dict[str, dict[str, str]] = {
     "place": {"name": "Place", "icon": "mdi:map-marker"},
     "next_place": {"name": "Next place", "icon": "mdi:map-marker-right"},
@@ -38,6 +38,15 @@ class State(msgspec.Struct, frozen=True):
     heading_home: int | None  # The chance, in per cent, that the next place is home.
     arrives_home: datetime | None
     leaves: datetime | None
+    source: str = ""  # The relay that published this, which alone may clear it.
+
+
+def source_of(payload: bytes | bytearray) -> str | None:
+    """Return the relay that published a state, or None if the payload is no state."""
+    try:
+        return msgspec.json.decode(payload, type=State).source
+    except msgspec.DecodeError, UnicodeDecodeError:
+        return None
 
 
 def discovery_topic(prefix: str, user: str) -> str:

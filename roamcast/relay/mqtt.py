@@ -12,12 +12,16 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import Client, MQTTMessage
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 
 from roamcast.models.errors import RoamcastError
 from roamcast.relay.destinations import Destinations
 
 KEEPALIVE_S, PATIENCE_S = 30, 15
+SESSION_S = 30 * 86_400  # The broker keeps messages for this long while the client is away.
+UNACKNOWLEDGED = 1000  # The broker sends no more than this many ahead of their acknowledgements.
 ONLINE, OFFLINE = b"online", b"offline"
 
 
@@ -48,9 +52,10 @@ class Connection:
         client.on_message = self._on_loop(self.messages.put_nowait)
         client.on_publish = client.on_subscribe = self._on_loop(self._answered)
 
-    async def publish(self, topic: str, payload: bytes, retain: bool) -> None:
-        """Publish a message, and return once the broker has acknowledged it."""
-        await self._answer_to(self._client.publish(topic, payload, 1, retain).mid)
+    async def publish(self, topic: str, payload: bytes, retain: bool) -> bool:
+        """Publish a message, and return whether the broker has accepted it."""
+        reason = await self._answer_to(self._client.publish(topic, payload, 1, retain).mid)
+        return not reason.is_failure
 
     async def subscribe(self, topic: str, qos: int) -> None:
         """Subscribe to a topic filter, or raise `ConnectionError` if the broker refuses."""
@@ -109,7 +114,7 @@ async def connected(
     client = Client(
         CallbackAPIVersion.VERSION2,
         client_id,
-        clean_session=False,
+        protocol=MQTTProtocolVersion.MQTTv5,  # Earlier ones do not say that a message was denied.
         reconnect_on_failure=False,
         manual_ack=True,
     )
@@ -119,7 +124,18 @@ async def connected(
         client.tls_set_context(tls)
     client.will_set(status_topic, OFFLINE, 1, retain=True)
     connection, port = Connection(client), parts.port or (8883 if tls else 1883)
-    await asyncio.to_thread(client.connect, parts.hostname or "", port, KEEPALIVE_S)
+    session = Properties(PacketTypes.CONNECT)
+    session.SessionExpiryInterval, session.ReceiveMaximum = SESSION_S, UNACKNOWLEDGED
+    address = parts.hostname or "", port, KEEPALIVE_S
+    try:
+        await asyncio.to_thread(client.connect, *address, clean_start=False, properties=session)
+    except OSError as error:
+        advice = (
+            ": check that its port has TLS"
+            if tls and isinstance(error, ConnectionResetError)
+            else ""
+        )
+        raise ConnectionError(f"the broker cannot be reached ({error}){advice}") from None
     client.loop_start()
     try:
         await connection.opened()

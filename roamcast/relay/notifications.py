@@ -22,6 +22,7 @@ LIKELY, UNLIKELY = 0.5, 0.2
 KEPT_ENDS = 8  # The ends of this many of a user's trips are remembered.
 
 type Record = Forecast | Enroute | Correction
+type _Visit = tuple[str, datetime]  # A visit's place, and when it began.
 type Kind = Literal["arrived", "departed", "approaching", "approach_cancelled", "corrected"]
 
 
@@ -48,12 +49,20 @@ class Notification(msgspec.Struct, frozen=True):
     data: Forecast | Approach | Correction
 
 
-class Trips(msgspec.Struct, array_like=True):
-    """Holds what is remembered of one user's trips, so that each approach is announced once."""
+class _Announced(msgspec.Struct):
+    """An approach that has been announced, and what has become of it."""
 
-    # The latest approach for each watch, with whether it may still be cancelled.
-    approaches: dict[str, tuple[Approach, bool]] = {}
-    ends: list[tuple[datetime, str]] = []  # When the latest trips were known to end, and where.
+    approach: Approach
+    state: Literal["open", "reached", "cancelled"] = "open"
+    ended_by: _Visit | None = None
+
+
+class Watcher(msgspec.Struct):
+    """Remembers enough of one user's trips to announce each approach once."""
+
+    approaches: dict[str, _Announced] = {}  # The latest for each watch.
+    ends: list[tuple[datetime, _Visit]] = []  # When the latest trips were known to end, and how.
+    retracted: list[_Visit] = []
 
     def follow(
         self, record: Record, watches: Sequence[Watch], history: History
@@ -61,59 +70,74 @@ class Trips(msgspec.Struct, array_like=True):
         """Take in one of the user's records, and yield the notifications that it calls for."""
         user, time = record.user, record.time
         if isinstance(record, Enroute):
-            yield from self._on_the_way(record, watches, history)
-            end = None
+            for watch in watches:
+                yield from self._on_the_way(record, watch, history)
         elif isinstance(record, Correction):
             yield _notification("corrected", time, user, record, record.id)
-            end = record.place if record.kind == "resumed" else None
+            if record.kind == "resumed":
+                self._note_end(time, (record.place, record.since))
+            elif record.kind == "retracted":
+                self._take_back((record.place, record.since))
+        elif record.trigger == "arrived":
+            yield _notification("arrived", time, user, record, record.id)
+            visit = record.at.place, record.at.since
+            if not (record.at.presumed and visit in self.retracted):
+                self._note_end(time, visit)
         else:
-            has_arrived = record.trigger == "arrived"
-            kind: Kind = "arrived" if has_arrived else "departed"
-            yield _notification(kind, time, user, record, record.id)
-            end = record.at.place if has_arrived else None
-        if end:
-            self.ends = sorted({*self.ends, (time, end)})[-KEPT_ENDS:]
-        for key, (approach, _) in self.approaches.items():
-            later = [each for each in self.ends if each[0] > approach.time]
-            if 0 < len(later) < KEPT_ENDS:  # With more, the end of that trip may be forgotten.
-                ended, place = later[0]
-                yield from self._close(key, user, ended, place != approach.place)
+            yield _notification("departed", time, user, record, record.id)
+        for last in self.approaches.values():
+            later = [each for each in self.ends if each[0] > last.approach.time]
+            # With more than that, the end of the approach's own trip may be forgotten.
+            if last.state == "open" and 0 < len(later) < KEPT_ENDS:
+                ended, visit = later[0]
+                last.ended_by = visit
+                yield from _closing(last, user, ended, visit[0] == last.approach.place)
 
-    def _on_the_way(
-        self, way: Enroute, watches: Sequence[Watch], history: History
-    ) -> Iterator[Notification]:
-        chances = {each.place: each for each in way.places}
-        for watch in watches:
-            key = f"{watch.place}:{watch.within_min}"
-            last, _ = self.approaches.get(key, (None, False))
-            if last and way.time > last.time:
-                if way.origin.left > last.left:  # That trip has ended where this one began.
-                    yield from self._close(key, way.user, way.time, way.origin.place != last.place)
-                elif last.place not in chances or chances[last.place].p < UNLIKELY:
-                    yield from self._close(key, way.user, way.time, True)
-            if last and way.origin.left <= last.left:
-                continue
-            labelled = history.labels.places.get(watch.place, "")
-            goal = chances.get(watch.place) or chances.get(labelled)
-            soon = way.time + timedelta(minutes=watch.within_min)
-            if goal and goal.p >= LIKELY and goal.eta.p50 <= soon:
-                where, when = (goal.place, goal.label), (way.origin.left, way.time)
-                approach = Approach(*watch, *where, *when, goal.p, goal.eta)
-                self.approaches[key] = approach, True
-                yield _about(approach, "approaching", way.time, way.user)
+    def _note_end(self, time: datetime, visit: _Visit) -> None:
+        self.ends = sorted({*self.ends, (time, visit)})[-KEPT_ENDS:]
 
-    def _close(
-        self, key: str, user: str, time: datetime, is_cancelled: bool
-    ) -> Iterator[Notification]:
-        """End an approach, unless it has ended already."""
-        approach, is_open = self.approaches[key]
-        self.approaches[key] = approach, False
-        if is_open and is_cancelled:
-            yield _about(approach, "approach_cancelled", time, user)
+    def _take_back(self, visit: _Visit) -> None:
+        """Go on with a trip that had seemed to end, as in a tunnel."""
+        self.retracted = [*self.retracted, visit][-KEPT_ENDS:]
+        self.ends = [each for each in self.ends if each[1] != visit]
+        for key, last in list(self.approaches.items()):
+            if last.ended_by == visit and last.state == "reached":
+                last.state, last.ended_by = "open", None
+            elif last.ended_by == visit:  # It was cancelled in error, and may be announced again.
+                del self.approaches[key]
+
+    def _on_the_way(self, way: Enroute, watch: Watch, history: History) -> Iterator[Notification]:
+        chances, key = {each.place: each for each in way.places}, "{}:{}".format(*watch)
+        if last := self.approaches.get(key):
+            place, is_same_trip = last.approach.place, way.origin.left <= last.approach.left
+            if last.state == "open" and way.time > last.approach.time:
+                if not is_same_trip:  # That trip has ended where this one began.
+                    yield from _closing(last, way.user, way.time, way.origin.place == place)
+                elif place not in chances or chances[place].p < UNLIKELY:
+                    yield from _closing(last, way.user, way.time, False)
+            if is_same_trip:
+                return
+        soon = way.time + timedelta(minutes=watch.within_min)
+        goal = way.places[0]
+        # A record has only one label for a place, and home may go by a name that it was given.
+        is_watched = watch.place in (goal.place, goal.label) or (
+            goal.label and history.labels.places.get(watch.place) == goal.place
+        )
+        if is_watched and goal.p >= LIKELY and goal.eta.p50 <= soon:
+            where, when = (goal.place, goal.label), (way.origin.left, way.time)
+            approach = Approach(*watch, *where, *when, goal.p, goal.eta)
+            self.approaches[key] = _Announced(approach)
+            yield _about(approach, "approaching", way.time, way.user)
+
+
+def _closing(last: _Announced, user: str, time: datetime, is_reached: bool) -> list[Notification]:
+    """End an approach, and return its cancellation unless the place was reached."""
+    last.state = "reached" if is_reached else "cancelled"
+    return [] if is_reached else [_about(last.approach, "approach_cancelled", time, user)]
 
 
 def _about(approach: Approach, kind: Kind, time: datetime, user: str) -> Notification:
-    identity = user, approach.left, approach.watched, approach.within_min
+    identity = user, approach.time, approach.watched, approach.within_min
     return _notification(kind, time, user, approach, identity)
 
 

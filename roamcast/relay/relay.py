@@ -15,7 +15,7 @@ from roamcast.models.history.history import History
 from roamcast.relay import bridge
 from roamcast.relay.delivery import Delivery
 from roamcast.relay.destinations import Destinations
-from roamcast.relay.notifications import Record, Trips
+from roamcast.relay.notifications import Record, Watcher
 from roamcast.relay.webhook import post_backlog
 from roamcast.state.backlog import Backlog
 from roamcast.stream import clock
@@ -29,7 +29,10 @@ RETRY_S = 2.0
 class Relay(Collector):
     """Turns records into messages, stores those, and sends them to a broker and a webhook."""
 
-    def __init__(self, destinations: Destinations, backlog: Backlog, service: Service) -> None:
+    def __init__(
+        self, destinations: Destinations, backlog: Backlog, service: Service, instance: str
+    ) -> None:
+        """`instance` tells this relay from others on a broker, and must outlast a restart."""
         backlog.create()
         self._watches, self._backlog = destinations.approaching, backlog
         self._webhook, self._mqtt = Delivery("webhook", backlog), Delivery("mqtt", backlog)
@@ -39,7 +42,7 @@ class Relay(Collector):
             secret = destinations.webhook_secret or ""
             self._jobs[self._webhook] = partial(post_backlog, self._webhook, url, secret)
         if destinations.mqtt:
-            self._bridge = bridge.Bridge(destinations, self._mqtt, service)
+            self._bridge = bridge.Bridge(destinations, self._mqtt, service, instance)
             self._jobs[self._mqtt] = self._bridge.run
         service.monitor.registry.register(self)
 
@@ -56,14 +59,14 @@ class Relay(Collector):
         messages: list[tuple[str, str, bytes]] = []
         for user, theirs in by_user.items():
             before = self._backlog.memory(user)
-            trips = msgspec.msgpack.decode(before, type=Trips) if before else Trips()
+            watcher = msgspec.json.decode(before, type=Watcher) if before else Watcher()
             for record in theirs:
                 if self._bridge and isinstance(record, Forecast | Enroute):
                     topic = bridge.ENROUTE if isinstance(record, Enroute) else bridge.FORECAST
                     messages.append((user, topic, encode(record)))
-                found = trips.follow(record, self._watches, histories[user])
+                found = watcher.follow(record, self._watches, histories[user])
                 messages += [(user, bridge.EVENTS, encode(each)) for each in found]
-            if (after := msgspec.msgpack.encode(trips)) != before:
+            if (after := msgspec.json.encode(watcher)) != before:
                 self._backlog.remember(user, after, clock.now_ms())
         if self._webhook in self._jobs:
             self._webhook.add([message for message in messages if message[1] == bridge.EVENTS])
@@ -76,8 +79,8 @@ class Relay(Collector):
         if self._bridge:
             self._bridge.renew(users)
 
-    def keep_only(self, users: Container[str]) -> None:
-        """Renew the states of all other users, who have been erased."""
+    def renew_all_but(self, users: Container[str]) -> None:
+        """Renew the published states of everyone else, which clears those of erased users."""
         if self._bridge:
             self._bridge.renew([user for user in self._bridge.states if user not in users])
 

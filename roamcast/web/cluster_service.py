@@ -106,6 +106,11 @@ class ClusterService(Service):
         found = await self._redis(lambda: self._reader.histories_with_models(users))
         return [each for some in found for each in self._engine.subjects_with(*some)]
 
+    async def histories(self, users: Sequence[str]) -> dict[str, History]:
+        """Return the stored histories of those of some users who have one."""
+        found = await self._redis(lambda: self._reader.histories_with_models(users))
+        return {user: history for _, some in found for user, history in some.items()}
+
     async def everyone(self) -> list[str]:
         """Return every user who has a history, on any partition."""
         return await self._redis(self._reader.everyone)

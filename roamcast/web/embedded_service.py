@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any
 
 import apsw
@@ -14,6 +14,7 @@ import numpy as np
 
 from roamcast.models.errors import BadRequest, ModelError, RoamcastError
 from roamcast.models.history.history import History
+from roamcast.models.units import DAY_MS
 from roamcast.relay.destinations import Destinations
 from roamcast.relay.notifications import Record
 from roamcast.relay.relay import Relay
@@ -24,6 +25,7 @@ from roamcast.stream.engine.embedded import EmbeddedEngine
 from roamcast.stream.engine.output import Output
 from roamcast.stream.fleet.personal import Subject
 from roamcast.stream.messages.decoding import Decoded
+from roamcast.stream.messages.encoding import to_epoch_ms
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Stay
 from roamcast.stream.monitoring.monitor import Monitor
@@ -60,7 +62,11 @@ class EmbeddedService(Service):
         self.broadcast = Broadcast(self.monitor.scores)
         self._embedded, self._positions = embedded, PositionReader(embedded.store)
         self._batch, self._rejections = _Batch(), LatestRejections()
-        self.relay = Relay(destinations, embedded.store.backlog, self) if destinations else None
+        self.relay: Relay | None = None
+        if destinations:
+            self.relay = Relay(
+                destinations, embedded.store.backlog, self, embedded.store.identity()
+            )
         embedded.with_each_commit = self._store_for_relay
 
     def take(self, events: Events, *, is_trace: bool = False) -> Output:
@@ -74,7 +80,11 @@ class EmbeddedService(Service):
         with self._state() as embedded:
             ticks = timers.expired(embedded.users, now_ms)
         if len(ticks):
-            self.take(ticks)
+            output, batch = self._process(ticks)
+            # The timers of imported history run out now, but tell of nothing that is news.
+            news = [f for f in output.forecasts if to_epoch_ms(f.time) > now_ms - DAY_MS]
+            batch.unrelayed[-1] = replace(output, forecasts=news)
+            self._commit(batch)
 
     async def keep_time(self) -> None:
         """Fire timers as they run out, until cancelled."""
@@ -95,10 +105,14 @@ class EmbeddedService(Service):
         if forgotten:  # These are not among the kept rejections, which would hold their positions.
             self.monitor.summary.reject_unread("forgotten", len(forgotten))
             decoded = decoded.take(kept.tolist())
-        output, batch = self._process(decoded.events) if decoded.sources else (Output(), None)
-        if batch and not notifies and self.relay:
+        events = decoded.events
+        output, batch = self._process(events) if decoded.sources else (Output(), None)
+        if batch and not notifies:
             batch.unrelayed.pop()
-            self.relay.renew(decoded.events.users)
+            # Late events would otherwise wait for a timer, whose corrections are relayed.
+            self._process(timers.amending(self._embedded.users, events.users))[1].unrelayed.pop()
+            if self.relay:
+                self.relay.renew(events.users)
         # These are kept before the pause below, so that an erasure during it finds them.
         self._rejections.add(decoded, output.rejected)
         if batch:

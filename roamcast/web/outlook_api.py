@@ -53,7 +53,7 @@ class OutlookApi:
         fleet, place = await self._service.keeper.fleet(), request.match_info["place"]
         if found := fleet.arrivals(place, self._service.now_ms(), *asked):
             return json_reply(encode(found))
-        raise Refusal(404, "no user has this place among their likeliest")
+        raise Refusal(404, "no place has this id or label, among those that users are likely at")
 
     async def areas(self, request: web.Request) -> web.Response:
         """Reply with a page of the areas' loads `?within_min=`."""

@@ -33,8 +33,9 @@ from roamcast.stream.engine.enroute import enroute_record
 from roamcast.stream.engine.learner import Learner
 from roamcast.stream.engine.output import Output
 from roamcast.stream.engine.recorder import Change, Recorder
+from roamcast.stream.engine.records import relabelled
 from roamcast.stream.fleet.personal import Subject
-from roamcast.stream.messages.encoding import encode
+from roamcast.stream.messages.encoding import decode_enroute, encode
 from roamcast.stream.messages.events import Events
 from roamcast.stream.messages.schema import Forecast, Stay, Trigger, Visit
 
@@ -202,11 +203,12 @@ class Engine:
             known.labels.with_name(place, name, known.rows).given, labels.home, labels.work
         )
 
-    def name_place(self, user: str, history: History, place: str, name: str | None) -> str:
+    def name_place(self, history: History, place: str, name: str | None) -> str:
         """Give one of a user's places a name, as `labels_with` says, and return the place's id."""
         place, history.labels = self.labels_with(history, place, name)
-        if history.enroute and self.enroute and history.is_on_the_way:
-            history.enroute = encode(enroute_record(self.enroute, self._settings, user, history))
+        if history.enroute:
+            label_of = self._settings.labeller(history.labels)
+            history.enroute = encode(relabelled(decode_enroute(history.enroute), label_of))
         return place
 
     def _apply(self, tracked: Tracked, announcer: Announcer) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
+import orjson
+
 from roamcast.models.crowd.crowd import Crowd
 from roamcast.models.history.history import History
 from roamcast.models.host import ModelHost
@@ -20,6 +22,7 @@ from roamcast.stream.engine.announcer import BatchModel, ForecastSink
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
 from roamcast.stream.engine.output import Output
+from roamcast.stream.engine.records import relabelled
 from roamcast.stream.engine.stateful import StatefulEngine
 from roamcast.stream.fleet.personal import Subject, outlook_host
 from roamcast.stream.messages.decoding import Decoded
@@ -131,7 +134,9 @@ class EmbeddedEngine:
     def name_place(self, user: str, place: str, name: str | None) -> str:
         """Give one of a user's places a name, or with None take it away, and return its id."""
         place = self._stateful.name_place(user, place, name)
-        self._latest[user] = b""
+        if (latest := self._published(user)) and (history := self.history(user)):
+            label_of = self.settings.labeller(history.labels)
+            self._latest[user] = encode(relabelled(decode_forecast(latest), label_of))
         return place
 
     def forecast(self, user: str, at_ms: int = 0) -> bytes | None:
@@ -173,6 +178,8 @@ class EmbeddedEngine:
         held = export.held_in(self.store, user)
         if held and (unsent := self.store.backlog.of(user)):
             held["unsent"] = [{"topic": m.topic, "message": m.body.decode()} for m in unsent]
+        if held and (noted := self.store.backlog.memory(user)):
+            held["relay"] = orjson.loads(noted)
         return export.of(user, held, self._published(user))
 
     def is_forgotten(self, decoded: Decoded) -> Array:

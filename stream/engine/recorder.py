@@ -144,7 +144,8 @@ class Recorder:
     def follow_named_places(self, user: str, history: History, time_ms: int) -> None:
         """If the named places have changed, give them the user's places that lie in them."""
         if history.areas_checksum != (checksum := self._settings.areas_checksum):
-            history.areas_checksum = checksum
+            if not history.presumed:  # Its place is compared once it is among the others.
+                history.areas_checksum = checksum
             self._merge(user, history, merging.newly_named(history, self._settings), time_ms)
 
     def _merge(
@@ -221,6 +222,7 @@ class Recorder:
     def _retract(self, user: str, history: History, time_ms: int) -> None:
         self._correct("retracted", user, history.with_presumed(), time_ms)
         history.presumed = history.expected_if_presumed = None
+        history.drop_stray_names()
 
     def _resume(self, user: str, history: History, step: Step) -> None:
         """Go on with the current visit, and announce it if only late events had shown it."""
@@ -296,6 +298,7 @@ class Recorder:
         ):
             self._retract(user, history, now_ms)  # A late visit has cut it in two.
         self._learner.amend(history, amendment)
+        history.drop_stray_names()
         if unused := amendment.too_fast + amendment.foreign:
             self._output.summary.rejections["too_fast"] += unused
         if amendment.foreign:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 
 import msgspec
+from msgspec.structs import replace
 
 from roamcast.models.base import Activity, Candidate, Place, Prediction, Zone
 from roamcast.models.geo import grid
@@ -17,6 +18,7 @@ from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import (
     At,
     Correction,
+    Enroute,
     Forecast,
     Leave,
     MoveKind,
@@ -158,6 +160,15 @@ def forecast_record(
         )
     except Exception as error:
         raise failure(f"model {model} gave an invalid prediction", error) from error
+
+
+def relabelled[Record: (Forecast, Enroute)](record: Record, label_of: Labeller) -> Record:
+    """Return a forecast with other labels, and with all else as it was published."""
+    places = [replace(each, label=label_of(each.place)) for each in record.places]
+    if isinstance(record, Enroute):
+        origin = replace(record.origin, label=label_of(record.origin.place))
+        return replace(record, places=places, origin=origin)
+    return replace(record, places=places, at=replace(record.at, label=label_of(record.at.place)))
 
 
 def _places(

@@ -105,9 +105,7 @@ class StatefulEngine:
 
     def name_place(self, user: str, place: str, name: str | None) -> str:
         """Name one of a user's places as the engine does, and have the next commit store that."""
-        place = self.engine.name_place(
-            user, self.histories([user]).get(user) or History(), place, name
-        )
+        place = self.engine.name_place(self.histories([user]).get(user) or History(), place, name)
         self._movers[user] = None
         return place
 

@@ -4,7 +4,7 @@ A timer runs in its user's own event time. A tick says that the user has sent no
 time, so one that their next event has overtaken does no harm.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from roamcast.models.tables import Array
 from roamcast.models.tracking.loop import Columns, Reason
 from roamcast.models.tracking.tracker import TIMED
 from roamcast.models.units import SECOND_MS
-from roamcast.state.users import Users
+from roamcast.state.users import UNKNOWN, Users
 from roamcast.stream.messages.events import Events, ticks
 
 _UNSOUND = Reason.FUTURE, Reason.BAD_TIME, Reason.OUT_OF_RANGE, Reason.NULL_ISLAND
@@ -29,6 +29,14 @@ def told(users: Users, time_ms: int) -> Events:
     due = _due_before(users, time_ms).tolist()
     slots = dict.fromkeys(due + np.flatnonzero(users.trackers.rows["amend_s"]).tolist())
     return ticks([users.names[slot] for slot in slots], np.full(len(slots), time_ms))
+
+
+def amending(users: Users, names: Iterable[str]) -> Events:
+    """Return a tick for each of some users who has late events held, to use them at once."""
+    slots, trackers = users.find(list(dict.fromkeys(names))), users.trackers.rows
+    slots = slots[slots != UNKNOWN]
+    slots = slots[trackers["amend_s"][slots] > 0]
+    return ticks([users.names[slot] for slot in slots.tolist()], trackers["time_ms"][slots])
 
 
 def _due_before(users: Users, time_ms: int) -> Array:

@@ -130,8 +130,8 @@ class Enroute(msgspec.Struct, frozen=True, gc=False, rename={"origin": "from"}):
 class Visit(msgspec.Struct, frozen=True, gc=False):
     """A visit that a user has begun. It began at `since`, and that became known at `time`.
 
-    A `presumed` visit may be retracted. `revision` counts how often late events have changed the
-    user's earlier visits, and with them the numbers.
+    A `presumed` visit may be retracted. `revision` counts how often late events or mergers have
+    changed the user's earlier visits, and perhaps the numbers.
     """
 
     id: str

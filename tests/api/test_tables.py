@@ -46,6 +46,7 @@ def test_an_import_in_two_parts_gives_the_state_and_the_tables_of_one_replay(tmp
     for name, part in ("all", events), ("first", first), ("rest", events[len(first) :]):
         pl.DataFrame(part).write_csv(tmp_path / f"{name}.csv")
     settings = "--model", "markov", "--places", depot_file(tmp_path)
+    roamcast("replay", tmp_path / "none.csv", "--state", state, "--visits", "cells", fails=True)
     assert not roamcast("replay", tmp_path / "first.csv", "--state", state, *settings).lines
     roamcast("replay", tmp_path / "rest.csv", "--state", state)  # The settings are remembered.
     names = "stays", "trips", "places", "users"

@@ -121,7 +121,8 @@ def test_figures_equal_a_plain_reckoning(streamed):
         assert figure["low"] < figure["high"]
 
 
-def test_the_bootstrap_draws_users_and_not_moves():
+def test_the_bootstrap_draws_users_and_not_moves(monkeypatch):
+    monkeypatch.setattr(metrics, "FEW_USERS", 2)
     rows = pl.DataFrame({"user": ["a"] * 900 + ["b"] * 100, "hit": [True] * 900 + [False] * 100})
     pooled, per_user = (
         metrics.Sample(rows, mode).mean(pl.col("hit"), pl.lit(True)) for mode in (False, True)

@@ -232,7 +232,8 @@ def test_a_departure_that_is_withdrawn_for_good_is_not_scored(trial):
     assert asked(replace(trial, visits=visits), 9) == [("arrived", "800"), ("given", "800")]
 
 
-def test_a_median_is_drawn_by_user_and_skips_users_without_rows():
+def test_a_median_is_drawn_by_user_and_skips_users_without_rows(monkeypatch):
+    monkeypatch.setattr(metrics, "FEW_USERS", 2)
     rows = pl.DataFrame({"user": list("aaabbc"), "x": [1, 2, 9, 20, 30, -1]})
     median = metrics.Sample(rows, False).median(pl.col("x"), pl.col("x") > 0)
     assert median == {"value": 9, "low": 2, "high": 25}

@@ -2,19 +2,22 @@
 
 import asyncio
 import random
+from datetime import timedelta
 from operator import attrgetter
 
 import pytest
+from msgspec.structs import replace
 
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 from roamcast.relay.delivery import Delivery, Failure
 from roamcast.relay.destinations import Destinations, Watch
-from roamcast.relay.notifications import Trips
+from roamcast.relay.notifications import Watcher
 from roamcast.state import backlog as backlog_module
 from roamcast.state.sqlite import SqliteStore
 from roamcast.stream.engine.core import Engine
 from roamcast.stream.engine.enroute import enroute_host
+from roamcast.stream.messages.schema import Correction
 from tests.support.helpers import batch, drive, stay
 from tests.support.vans import DAY_MIN, at_s, rounds, until
 
@@ -25,12 +28,12 @@ def learned(events, name=None):
     engine = Engine(Settings(), enroute=enroute_host(Settings()))
     output, history = engine.process(batch(events)), engine.users.histories[events[0]["user"]]
     if name:
-        engine.name_place("van-2", history, "home", name)
+        engine.name_place(history, "home", name)
     return output, history
 
 
 def notified(records, history, watch="home:15"):
-    trips = Trips()
+    trips = Watcher()
     return [n for record in records for n in trips.follow(record, [Watch.parse(watch)], history)]
 
 
@@ -71,6 +74,22 @@ def test_an_approach_is_cancelled_before_the_user_stops_elsewhere():
     *_, approaching, cancelled, arrived = notified(in_order(output), history)
     assert (approaching.type, cancelled.type) == ("approaching", "approach_cancelled")
     assert cancelled.data == approaching.data and cancelled.timestamp < arrived.data.at.since
+
+
+def test_an_approach_that_a_tunnel_cancelled_is_announced_again():
+    output, history = learned(until(one_van(10), at_s(9, 16.95)))
+    way, announced = output.enroute[-1], notified(in_order(output), history)[-1]
+    at = replace(output.forecasts[0].at, place="tunnel", since=announced.timestamp, presumed=True)
+    time = way.time - timedelta(minutes=1)
+    presumed = replace(output.forecasts[0], at=at, time=time)
+    retraction = Correction(
+        "", "van-2", "retracted", time, "", "tunnel", 0, 0, at.since, None, "explore"
+    )
+    before = [each for each in in_order(output) if each.time <= announced.timestamp]
+    kinds = [n.type for n in notified([*before, presumed, retraction, way], history)[-5:]]
+    assert kinds == ["approaching", "arrived", "approach_cancelled", "corrected", "approaching"]
+    kinds = [n.type for n in notified([*before, retraction, presumed, way], history)[-3:]]
+    assert kinds == ["approaching", "corrected", "arrived"]
 
 
 def test_it_does_not_matter_which_topic_is_ahead():

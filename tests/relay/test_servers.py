@@ -2,10 +2,10 @@
 
 import asyncio
 import re
-import ssl
 import subprocess
 import sys
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing
 from itertools import batched
 from pathlib import Path
 from urllib.parse import quote
@@ -13,16 +13,24 @@ from urllib.parse import quote
 import orjson
 import pytest
 
+from roamcast.models.registry import host_for
+from roamcast.models.settings import Settings
 from roamcast.relay import home_assistant, mqtt
 from roamcast.relay.destinations import Destinations
+from roamcast.state.sqlite import SqliteStore
+from roamcast.stream import clock
+from roamcast.stream.engine.embedded import EmbeddedEngine
+from roamcast.stream.messages.decoding import decode_objects
 from roamcast.stream.messages.encoding import encode, to_datetime
+from roamcast.web.embedded_service import EmbeddedService
 from tests.integration.test_kafka_security import certificate
 from tests.relay.test_notifications import in_order, learned, notified, one_van
 from tests.support.helpers import CHECK_INS, event, roamcast
 from tests.support.relaying import SECRET, Mosquitto, Phone, Receiver, retained
-from tests.support.servers import serving, wait_until
+from tests.support.servers import free_port, serving, wait_until
 from tests.support.vans import at_s, ending_now, until
 
+MARKOV = Settings("markov")
 ANNA = "anna/pixel"
 ODD = 'a+b/#{{ 1 }}"é'  # This user's id means something in a topic, a template and JSON.
 
@@ -136,8 +144,7 @@ def test_an_erasure_leaves_nothing_in_the_backlog_or_on_a_broker_that_was_away(b
         assert device["device"]["name"] == ODD
         assert device["state_topic"] == f"roamcast/{quote(ODD, safe='')}/state" in retained(broker)
 
-        # Old history is not news, and a redirect is not followed.
-        http.post(event(2000, user="old", place="a"), "/locations?notify=false")
+        # A redirect is not followed.
         receiver.status = lambda _: 307
         http.post(event(2000, user=ODD, place="a"))
         wait_until(lambda: "answers 307" in http.log.read_text(), "the redirect")
@@ -165,10 +172,64 @@ def test_tls_a_password_and_a_topic_that_speaks_only_for_its_user(tmp_path):
             async with mqtt.connected(url, mqtt.tls_context(Destinations(url, ca)), "a", "b"):
                 pass
 
-        with pytest.raises(ssl.SSLCertVerificationError):
+        with pytest.raises(ConnectionError, match="certificate verify failed"):
             asyncio.run(connect(url, None))
         with pytest.raises(ConnectionError, match="password"):
             asyncio.run(connect(url.replace("me:", "me:x"), cert))
+
+
+def test_imported_history_is_not_news_even_once_its_timers_run_out(tmp_path):
+    with Receiver() as receiver, closing(SqliteStore.in_memory(MARKOV.visit_rule)) as store:
+        engine = EmbeddedEngine(store, MARKOV, [host_for(MARKOV)])
+        service = EmbeddedService(engine, Destinations(webhook=receiver.url, webhook_secret=SECRET))
+
+        def post(events, notifies):
+            asyncio.run(service.post(decode_objects(events), notifies))
+            service.tick(clock.now_ms() + 3_600_000)
+
+        post([event(9000, place="a")], True)
+        post([*CHECK_INS, event(0, user="silent")], False)
+        assert len(engine.stays("u")) == len(CHECK_INS) + 1 and engine.stays("silent")
+        assert store.backlog.counts("webhook") == (1, 0)
+
+
+def test_a_broker_that_denies_publishing_and_a_second_state_file(tmp_path):
+    (rights := tmp_path / "rights").write_text(
+        "topic readwrite owntracks/#\ntopic readwrite sync\n"
+    )
+    with Mosquitto(tmp_path, "allow_anonymous true", f"acl_file {rights}") as broker:
+        options = "--mqtt", broker.url, "--model", "markov"
+        with serving(tmp_path, *options) as http:
+            http.post(CHECK_INS)
+            wait_until(lambda: "denies publishing" in http.log.read_text(), "the denial")
+            assert 'roamcast_relay_sent_total{to="mqtt"} 0.0' in http.get("/metrics")
+        rights.write_text("topic readwrite #\n")
+        broker.crash()
+        with serving(tmp_path, *options):
+            wait_until(lambda: len(retained(broker)) == 4, "the backlog")
+        with Phone(broker) as phone:
+            phone.report([event(0)], "bob/phone"), phone.report([event(0)])
+        wait_until(lambda: retained(broker)["roamcast/status"] == b"offline", "the will")
+        with serving(tmp_path, *options, "--state", "another.db"):
+            online(broker)
+            time.sleep(1)
+        assert len(retained(broker)) == 4
+        with serving(tmp_path, *options, "--mqtt-topic", "owntracks/anna/+") as http:
+            wait_until(lambda: http.ask("GET", f"/users/{ANNA}")[0] == 200, "the queued fix")
+            assert http.ask("GET", "/users/bob/phone")[0] == 404
+
+
+def test_beside_workers_an_erased_users_backlog_is_never_sent(state, namespace, tmp_path):
+    with closing(SqliteStore.open(tmp_path / "roamcast-relay.db", MARKOV.visit_rule)) as store:
+        store.backlog.create()
+        store.backlog.add("webhook", [("secret", "events", b'{"id": "a"}')], clock.now_ms())
+        store.backlog.remember("secret", b"{}", clock.now_ms())
+    options = "--kafka", f"127.0.0.1:{free_port()}", "--state", state, "--namespace", namespace
+    with Receiver() as receiver:
+        options += "--webhook", receiver.url, "--webhook-secret", SECRET
+        with serving(tmp_path, *options, command=["relay"]) as http:
+            wait_until(lambda: 'waiting{to="webhook"} 0.0' in http.get("/metrics"), "the sweep")
+    assert not receiver.accepted
 
 
 @pytest.mark.exhaustive

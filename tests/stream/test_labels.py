@@ -2,6 +2,7 @@
 
 import polars as pl
 import pytest
+from msgspec.structs import replace
 
 from roamcast import Forecaster, RoamcastError
 from roamcast.models.crowd.counts import negated_counts
@@ -70,7 +71,7 @@ def test_a_name_is_a_label_everywhere_and_changes_no_chance(tmp_path):
     forecaster.save(tmp_path / "state.db")
     for each in forecaster, Forecaster.load(tmp_path / "state.db"):
         top, eta = each.predict_one("van-0").places[0], each.eta("van-0", "Dépôt <1>")
-        assert (top.place, top.label) == (before[0].places[0].place, "Dépôt <1>")
+        assert top == replace(before[0].places[0], label="Dépôt <1>")
         assert (eta.p, eta.label) == (before[1].p, top.label) and eta == each.eta("van-0", "home")
         assert each.enroute("van-0").places[0].label == top.label == each.stays("van-0")["label"][0]
         assert each.arrivals(top.label).users == each.arrivals(top.place).users != []
@@ -151,3 +152,32 @@ def test_two_places_that_turn_out_to_be_one_spot_merge():
     assert [(s.place, s.until, s.move) for s in told] == [(s.place, s.until, s.move) for s in stays]
     output.crowd_counts.add(negated_counts(history))
     assert not any(output.crowd_counts.totals.values())
+
+
+def test_imported_stays_with_ids_of_their_own_join_a_named_place(tmp_path):
+    stays = [
+        event(600 * n, 5000 * (n % 2), place=f"ChIJ{n % 2}", until=event(600 * n + 500)["time"])
+        for n in range(8)
+    ]
+    named, unnamed = Forecaster("markov", places=depot_file(tmp_path)), Forecaster("markov")
+    for forecaster in named, unnamed:
+        forecaster.learn_many(pl.DataFrame(stays))
+        forecaster.learn_one(event(5000, place="canteen"))  # A check-in keeps its id.
+    unnamed.save(tmp_path / "state.db")
+    for each in named, Forecaster.load(tmp_path / "state.db", places=depot_file(tmp_path)):
+        assert each.places()["place"].to_list() == ["depot", "ChIJ1", "canteen"]
+
+
+def test_a_presumed_place_joins_a_named_one_or_takes_its_name_with_it(tmp_path):
+    forecaster = Forecaster("markov")
+    forecaster.learn_one(event(0))
+    (arrived,) = forecaster.advance_to(event(20)["time"])
+    forecaster.save(tmp_path / "state.db")
+    named = Forecaster.load(tmp_path / "state.db", places=depot_file(tmp_path))
+    named.learn_many(pl.DataFrame(stay(60, 80, 5000) + stay(100, 120)))
+    assert named.stays()["place"].gather([0, 2]).to_list() == ["depot", "depot"]
+
+    forecaster.name_place("u", arrived.at.place, "Home")
+    assert forecaster.eta("u", "home").label == "Home"
+    forecaster.learn_one(event(21, 9000))  # The user had never stopped.
+    assert forecaster.export("u")["history"]["names"] == {}

@@ -3,10 +3,11 @@
 import { ask } from "./access.js";
 import { $, plural, say } from "./text.js";
 
-let offered;
+let offered, known;
 
 // Offer a user's places, the most visited first. `label` gives the name of a place.
 export function offerPlaces(places, label) {
+  known = places;
   const options = places.map(({ place, visits }) => [`${label(place)} (${plural(visits, "visit")})`, place]);
   // Replacing the options would close the menu under the viewer's finger.
   if (offered === (offered = JSON.stringify(options))) return;
@@ -17,11 +18,14 @@ export function offerPlaces(places, label) {
 
 export function startNaming(place) {
   $("named").value = place;
+  $("named").onchange();
   $("new-name").focus();
 }
 
-// `user` returns the id of the picked user, and `named` is called once a name is stored.
-export function watchNaming(user, named) {
+// `user` returns the id of the picked user. `point` is called with the place that is chosen, and
+// `named` once a name is stored.
+export function watchNaming(user, point, named) {
+  $("named").onchange = () => point(known.find(({ place }) => place === $("named").value));
   $("naming").onsubmit = async (event) => {
     event.preventDefault();
     const name = $("new-name").value.trim() || null;

@@ -22,6 +22,7 @@ const layer = L.layerGroup().addTo(map);
 const fleet = new Fleet(map, pick);
 const view = new View(map);
 const chooser = L.popup({ maxHeight: 150, autoPanPadding: [50, 8] }).on("remove", () => chooser.setContent(""));
+const pointer = L.circleMarker([0, 0], { radius: 16, fill: false, interactive: false, className: "pointer" });
 const polls = [];
 let tiles, shown, matched;
 
@@ -94,7 +95,8 @@ async function refreshUser() {
   const bounds = user ? showUser(user, latest, layer, (place) => fleet.pickPlace(place)) : L.latLngBounds([]);
   if (!user) say("now", now ? "No visit yet. The first forecast comes once they have stayed somewhere." : "There is no such user.");
   if (now) bounds.extend([now.lat, bounds.isValid() ? bounds.getWest() + east(bounds.getWest(), now.lon) : now.lon]);
-  view.follow(bounds);
+  if (!user) pointer.remove();
+  view.follow(user || now ? bounds : around([...crowd.users.values()], OUTLIERS));
   arrangeLabels(layer);
 }
 
@@ -110,6 +112,7 @@ function pick(id) {
   else sessionStorage.setItem("picked", id);
   clearUser();
   chooser.close();
+  pointer.remove();
   crowd.redraw();
   view.restart();
   for (const form of ["find", "naming"]) $(form).reset();
@@ -121,6 +124,11 @@ function pick(id) {
   $("hint").hidden = id !== null;
   document.querySelector("aside").scrollTo(0, 0);
   refreshUser().catch(() => {}); // The next poll reports any failure.
+}
+
+function pointAt({ lat, lon }) {
+  pointer.setLatLng([lat, lon]).addTo(map);
+  map.panInside([lat, lon], { padding: [40, 40], animate: false });
 }
 
 const choices = (ids) => ids.map((id) => element("li", "", link(id, () => pick(id))));
@@ -160,6 +168,6 @@ $("find").onsubmit = (event) => {
 };
 $("streets").onchange = ({ target }) => (target.checked ? tiles?.addTo(map) : tiles?.remove());
 $("streets").checked = false; // A browser may have restored the tick from an earlier visit.
-watchNaming(() => crowd.picked, refreshUser);
+watchNaming(() => crowd.picked, pointAt, refreshUser);
 watchToken(poll);
 poll();

@@ -133,8 +133,12 @@ export function square({ lat, lon, side_m }) {
   return [[lat - north, lon - half], [lat + north, lon + half]];
 }
 
-// Return a short name for a place that means the same for every user. A cell is named by its last digits.
-export const placeName = (place) => (CELL.test(place) ? `spot ${place.match(/\d{1,3}(?=-|$)/g).join("-")}` : place);
+// Return a short name for a place that means the same for every user. A cell, or a place of Google's,
+// is named by the end of its id.
+export function placeName(place) {
+  if (CELL.test(place)) return `spot ${place.match(/\d{1,3}(?=-|$)/g).join("-")}`;
+  return /^ChIJ[\w-]{15,}$/.test(place) ? `spot ${place.slice(-5)}` : place;
+}
 
 // Describe the distance and direction between two points, such as "1.2 km NE".
 function way(from, to) {

@@ -35,8 +35,7 @@ def _destinations(
         str,
         _option(
             "mqtt-prefix",
-            "The first level of the topics to publish on, and the client's id. Each roamcast on a "
-            "broker needs its own.",
+            "The first level of the topics to publish on. Each roamcast on a broker needs its own.",
             "NAME",
         ),
     ] = Destinations.mqtt_prefix,
