@@ -44,6 +44,8 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.skip(reason="It is slow, and runs with --exhaustive."))
         if {"state", "kafka"} & set(item.fixturenames) or item.path.parent.name == "integration":
             item.add_marker(pytest.mark.servers)
+    # The longest tests go first, or the other processes would stand idle at the end.
+    items.sort(key=lambda item: item.path.name != "test_faults.py")
 
 
 def pytest_generate_tests(metafunc):

@@ -27,7 +27,7 @@ MAX_PLACES = 384
 MAX_NAME_BYTES = 10_000  # Places are also dropped once their ids together take more than this.
 # To keep a history under 64 kB, both limits and the route's fall as it remembers more dropped
 # places. They would reach 0 at this many, which is well over what it can remember.
-NO_ROOM_DROPPED = 40_000
+NO_ROOM_DROPPED = 37_000
 MAX_TRANSITIONS = 768
 KEPT_OUTCOMES = 10
 KEPT_SHARE = 0.75  # The share of its rows that a full table of places or transitions keeps.

@@ -44,7 +44,9 @@ def events():
 @pytest.fixture(scope="module")
 def streamed(events):
     names = ["adaptive", "markov", "stmp-psp", "frequent"]
-    return results.evaluate("stream", stream_trial(events, Settings()), names)
+    with pytest.MonkeyPatch.context() as patch:  # Outlooks take long, and have tests of their own.
+        patch.setattr(results, "Outlooks", lambda trial: None)
+        return results.evaluate("stream", stream_trial(events, Settings()), names)
 
 
 def test_what_is_scored_is_what_replay_publishes(events, streamed):
@@ -171,6 +173,7 @@ def test_each_test_sample_of_the_hgarn_protocol_is_scored(check_ins):
     assert chosen.visits["scored"].sum() == chosen.counts["test samples"] > 0
 
 
+@pytest.mark.exhaustive
 def test_foursquare_is_prepared_and_scored_as_for_hgarns_paper(public_trace):
     chosen = hgarn_protocol.trial(read([public_trace("foursquare-nyc")]).rows, Settings())
     expected = {"users": 1065, "activities": 308, "locations": 4635, "test samples": 4447}

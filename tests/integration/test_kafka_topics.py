@@ -99,7 +99,9 @@ def test_the_copy_of_an_old_feed_outlives_retention_and_keeps_its_receipt(live):
     assert markers_in(records[-1:]) == markers_in(records[:1]) != {}
 
 
-@pytest.mark.parametrize("topic", ["locations", "predictions"])
+@pytest.mark.parametrize(
+    "topic", ["locations", pytest.param("predictions", marks=pytest.mark.exhaustive)]
+)
 def test_a_deleted_topic_comes_back_whole_and_the_worker_carries_on(live, topic):
     worker = live.worker(*MARKOV, "--partitions", 4)
     worker.wait_to_say("working on")

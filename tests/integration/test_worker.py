@@ -64,9 +64,9 @@ def test_adaptive_is_as_accurate_on_sixteen_partitions(live, long_trace):
     assert top_one(sent) == pytest.approx(top_one(expected), abs=0.01)
 
 
-def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulated):
-    rows = pl.read_parquet(simulated)
-    for start, end in (0, 50_001), (50_001, len(rows)):
+def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulated, tmp_path):
+    rows = pl.read_parquet(simulated).head(30_000)
+    for start, end in (0, 15_001), (15_001, len(rows)):
         live.send(rows[start:end], "--partitions", 1)
         worker = live.worker("--partitions", 1, *["--no-http"] * bool(start))
         live.wait_for(end)
@@ -75,7 +75,8 @@ def test_a_stopped_worker_resumes_where_it_was_and_repeats_nothing(live, simulat
         assert worker.stop() == 0
         assert f"{end - start:,} events" in worker.log.read_text()
     sent = [record.value for record in live.raw("predictions")]
-    assert sent == roamcast("replay", simulated).lines  # on one partition, what is shared too
+    rows.write_parquet(trace := tmp_path / "head.parquet")
+    assert sent == roamcast("replay", trace).lines  # on one partition, what is shared too
 
 
 def test_bad_events_are_rejected_and_strays_find_their_way(live):

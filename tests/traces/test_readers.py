@@ -34,7 +34,8 @@ KINDS = {
 def visits_in(folder):
     rejections = RejectionLog()
     outputs = list(run_engine(Engine(Settings("markov")), read([folder], rejections=rejections)))
-    visits = [replace(v, utc_offset_min=0) for o in outputs for v in o.visits]
+    # Not every format has the offset of local time, which decides where the nights are spent.
+    visits = [replace(v, utc_offset_min=0, label=None) for o in outputs for v in o.visits]
     totals = [sum(len(o.forecasts) for o in outputs), sum(o.summary.events for o in outputs)]
     return visits, totals, rejections.unread
 

@@ -1,5 +1,7 @@
 """Forecasts on the way through `serve`, a worker, `replay` and `evaluate`."""
 
+import html
+
 import orjson
 import polars as pl
 import pytest
@@ -78,7 +80,7 @@ def test_evaluate_scores_only_trips_that_were_recorded_whole(tmp_path):
     assert (home["homecomings"], home["foreseen"]["value"]) == (3, 1)
     assert home["false_alarms"]["value"] == 0 and 10 < home["median_warning_min"]["value"] < 20
     assert b"Half way: 7 trips" in roamcast(*command, "--report", page := tmp_path / "r.html").lines
-    assert "Accuracy against the trip's progress" in page.read_text()
+    assert "Accuracy against the trip's progress" in html.unescape(page.read_text())
 
 
 def _evening(day):

@@ -63,7 +63,7 @@ def test_bad_questions_are_refused_with_a_reason(tmp_path):
         "/users/van-0/eta": (400, "?place="),
         "/users/van-0/eta?place=moon": (404, "no such place"),
         "/users/van-0/eta?place=home&within_min=9999": (400, "2,880"),
-        "/places/moon/arrivals": (404, "no user has this place"),
+        "/places/moon/arrivals": (404, "no place has this id"),
         f"{ARRIVALS}?after=x": (400, "`next`"),
         "/areas?within_min=20": (400, "15, 30, 60"),
         "/users?limit=1001": (400, "limit"),

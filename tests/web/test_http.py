@@ -255,7 +255,7 @@ def test_the_specifications_describe_the_real_messages(server):
     for path, operations in openapi["paths"].items():
         for method in (method for method in operations if method != "parameters"):
             server.post(errand(0, 8000, user=(user := f"spec-{next(numbers)}")))
-            body = [event(0, user=user), 5] if method == "post" else None
+            body = {"post": [event(0, user=user), 5], "put": {"name": "Yard"}}.get(method)
             place = server.get(f"/users/{user}/forecast")["at"]["place"]
             asked = path.format(user=user, place=place) + f"?place={place}" * ("/eta" in path)
             with server.open(method.upper(), asked, body) as reply:
