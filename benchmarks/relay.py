@@ -50,9 +50,11 @@ def plain_client(broker, folder):
     return client, times_s
 
 
-def reading(folder, rows):
+def reading(folder, rows, in_flight):
     """Time how fast a backlog that waits on the broker is stored."""
-    with Mosquitto(folder, "allow_anonymous true", "autosave_interval 1000000") as broker:
+    (folder := folder / str(in_flight)).mkdir()
+    settings = "autosave_interval 1000000", f"max_inflight_messages {in_flight}"
+    with Mosquitto(folder, "allow_anonymous true", *settings) as broker:
         with serving(folder, "--mqtt", broker.url):
             wait_until(lambda: retained(broker), "the relay")
         client, times_s = plain_client(broker, folder)
@@ -65,7 +67,7 @@ def reading(folder, rows):
             wait_until(lambda: f"events_total {len(rows)}" in http.get("/metrics"), "roamcast")
             ours = len(rows) / (time.monotonic() - started_s)
     theirs = len(rows) / (times_s[-1] - times_s[0])
-    print(f"MQTT: {ours:,.0f} fixes/s, {ours / theirs:.1f} times a plain client's {theirs:,.0f}")
+    print(f"MQTT, {in_flight} in flight: {ours:,.0f} fixes/s, {ours / theirs:.1f} times the peer")
 
 
 def posting(folder, rows, label, receiver=None):
@@ -89,7 +91,8 @@ def posting(folder, rows, label, receiver=None):
 def main(folder):
     lives = simulate.lives(USERS, DAYS, inputs.SEED)
     rows = table.in_time_order(pl.concat(simulate.fixes_of(life, INTERVAL_S) for life in lives))
-    reading(folder, rows.filter(pl.col("user") < "user-2").head(MESSAGES))
+    for in_flight in 20, 500:  # The first is Mosquitto's default.
+        reading(folder, rows.filter(pl.col("user") < "user-2").head(MESSAGES), in_flight)
     posting(folder, rows, "no relay")
     posting(folder, rows, "a dead receiver", Receiver())
     with Receiver() as receiver:

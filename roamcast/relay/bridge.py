@@ -29,6 +29,7 @@ FORECAST, STATE, ENROUTE, EVENTS = "forecast", "state", "enroute", "events"
 RETAINED = FORECAST, STATE
 CHUNK = 32  # This many users are renewed at a time, and requests are answered in between.
 PAUSE_S = 0.1  # The pause when no user waits to be renewed.
+GATHER_S = 0.001  # Messages that come within this time share one write to the disk.
 DENIED = "the broker denies publishing: allow writing to homeassistant/device/# and {}/#"
 
 
@@ -50,18 +51,24 @@ class Bridge:
         self._stale.update(dict.fromkeys(users))
 
     async def run(self) -> None:
-        """Connect and do all the work, until the connection or the store fails."""
+        """Connect and do all the work, until a connection or the store fails."""
         url, self.states = self._destinations.mqtt or "", {}
+        name = f"{self._prefix}-{self._instance}"
         async with (
+            mqtt.connected(mqtt.reader(name), url, self._tls) as phones,
             mqtt.connected(
-                url, self._tls, f"{self._prefix}-{self._instance}", self._status_topic
+                mqtt.writer(f"{name}-out", self._status_topic), url, self._tls
             ) as broker,
             asyncio.TaskGroup() as tasks,
         ):
-            tasks.create_task(broker.watch())
-            tasks.create_task(self._read(broker))
-            await broker.subscribe(self._destinations.mqtt_topic, 1)
-            # What the broker has retained shows whose topics to clear, however they were erased.
+            for job in (
+                phones.watch(),
+                broker.watch(),
+                self._read(phones),
+                self._find_states(broker),
+            ):
+                tasks.create_task(job)
+            await phones.subscribe(self._destinations.mqtt_topic, 1)
             await broker.subscribe(f"{self._prefix}/+/{STATE}", 0)
             self._delivery.report(None)
             await self._retain(broker, self._status_topic, mqtt.ONLINE)
@@ -76,18 +83,21 @@ class Bridge:
         """Store the positions that arrive, and only then acknowledge them."""
         while True:
             messages = [await broker.messages.get()]
+            await asyncio.sleep(GATHER_S)
             messages += [broker.messages.get_nowait() for _ in range(broker.messages.qsize())]
-            positions = []
-            for message in messages:
-                # The session may still have the subscription of an earlier --mqtt-topic.
-                if topic_matches_sub(self._destinations.mqtt_topic, message.topic):
-                    positions += [message] * bool(message.payload)
-                elif message.retain and home_assistant.source_of(message.payload) == self._instance:
-                    self.renew([unquote(message.topic.split("/")[1])])
+            # The session may still have the subscription of an earlier --mqtt-topic.
+            wanted = self._destinations.mqtt_topic
+            positions = [m for m in messages if m.payload and topic_matches_sub(wanted, m.topic)]
             if positions:
                 await self._service.post(_decoded(positions))
             for message in messages:
                 broker.acknowledge(message)
+
+    async def _find_states(self, broker: mqtt.Connection) -> None:
+        """Renew the users whose states the broker has retained, which clears the erased ones."""
+        while message := await broker.messages.get():
+            if message.retain and home_assistant.source_of(message.payload) == self._instance:
+                self.renew([unquote(message.topic.split("/")[1])])
 
     async def _keep_states(self, broker: mqtt.Connection) -> None:
         """Renew the users who have changed, and everyone as often as their outlooks change."""

@@ -13,15 +13,11 @@ from urllib.parse import unquote, urlsplit
 
 from paho.mqtt.client import Client, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
 
 from roamcast.models.errors import RoamcastError
 from roamcast.relay.destinations import Destinations
 
 KEEPALIVE_S, PATIENCE_S = 30, 15
-SESSION_S = 30 * 86_400  # The broker keeps messages for this long while the client is away.
-UNACKNOWLEDGED = 1000  # The broker sends no more than this many ahead of their acknowledgements.
 ONLINE, OFFLINE = b"online", b"offline"
 
 
@@ -102,33 +98,47 @@ class Connection:
         return self._answers.setdefault(packet_id, self._loop.create_future())
 
 
-@asynccontextmanager
-async def connected(
-    url: str, tls: ssl.SSLContext | None, client_id: str, status_topic: str
-) -> AsyncIterator[Connection]:
-    """Connect to a broker, which keeps the client's messages for it while it is away.
+def reader(client_id: str) -> Client:
+    """Return a client whose messages the broker keeps until they are acknowledged.
 
-    `status_topic` gets `OFFLINE` when the connection ends, however that happens.
+    It speaks MQTT 3.1.1, which Paho reads several times as fast as 5.
     """
-    parts = urlsplit(url)
-    client = Client(
+    return Client(
         CallbackAPIVersion.VERSION2,
         client_id,
-        protocol=MQTTProtocolVersion.MQTTv5,  # Earlier ones do not say that a message was denied.
-        reconnect_on_failure=False,
+        clean_session=False,
         manual_ack=True,
+        reconnect_on_failure=False,
     )
+
+
+def writer(client_id: str, status_topic: str) -> Client:
+    """Return a client at whose end, however that comes, `status_topic` gets `OFFLINE`.
+
+    It speaks MQTT 5, since earlier versions do not say that a message was denied.
+    """
+    protocol = MQTTProtocolVersion.MQTTv5
+    client = Client(
+        CallbackAPIVersion.VERSION2, client_id, protocol=protocol, reconnect_on_failure=False
+    )
+    client.will_set(status_topic, OFFLINE, 1, retain=True)
+    return client
+
+
+@asynccontextmanager
+async def connected(
+    client: Client, url: str, tls: ssl.SSLContext | None
+) -> AsyncIterator[Connection]:
+    """Connect a client to a broker for the duration of the block."""
+    parts = urlsplit(url)
     if parts.username:
         client.username_pw_set(unquote(parts.username), parts.password and unquote(parts.password))
     if tls:
         client.tls_set_context(tls)
-    client.will_set(status_topic, OFFLINE, 1, retain=True)
     connection, port = Connection(client), parts.port or (8883 if tls else 1883)
-    session = Properties(PacketTypes.CONNECT)
-    session.SessionExpiryInterval, session.ReceiveMaximum = SESSION_S, UNACKNOWLEDGED
     address = parts.hostname or "", port, KEEPALIVE_S
     try:
-        await asyncio.to_thread(client.connect, *address, clean_start=False, properties=session)
+        await asyncio.to_thread(client.connect, *address)
     except OSError as error:
         advice = (
             ": check that its port has TLS"
@@ -141,6 +151,7 @@ async def connected(
         await connection.opened()
         yield connection
     finally:
-        client.publish(status_topic, OFFLINE, retain=True)  # A broker drops the will at a goodbye.
+        if client.will_topic:  # A broker drops the will at a goodbye.
+            client.publish(client.will_topic, client.will_payload, retain=True)
         client.disconnect()
         await asyncio.to_thread(client.loop_stop)

@@ -169,7 +169,9 @@ def test_tls_a_password_and_a_topic_that_speaks_only_for_its_user(tmp_path):
             assert {each["user"] for each in http.get("/rejections")} == {"eve/x"}
 
         async def connect(url, ca):
-            async with mqtt.connected(url, mqtt.tls_context(Destinations(url, ca)), "a", "b"):
+            async with mqtt.connected(
+                mqtt.reader("a"), url, mqtt.tls_context(Destinations(url, ca))
+            ):
                 pass
 
         with pytest.raises(ConnectionError, match="certificate verify failed"):
