@@ -1,5 +1,6 @@
 """The `replay` command, which forecasts from files, or imports them into a service."""
 
+import re
 import shlex
 import sys
 from collections.abc import Callable, Iterable
@@ -105,8 +106,10 @@ def replay(
         raise RoamcastError(
             "--areas-out would leave out the users who are already in --state: replay without it"
         )
-    if state and state.startswith(("http://", "https://")):
-        raise RoamcastError("--state takes a file or Redis: pass a running server as --server")
+    if state and re.fullmatch(r"https?://.*|[\w.-]+:\d+", state):
+        raise RoamcastError(
+            "--state takes a file or redis://HOST:PORT: pass a running server as --server"
+        )
     if append and not kafka:
         raise RoamcastError("--append goes with --kafka")
     if speed is not None and not (kafka and speed > 0):

@@ -143,11 +143,11 @@ class Bridge:
         self.states[user] = state
         # The state goes first, so that no device is ever left without it.
         is_shown = state == before or await self._retain(broker, topic, state)
-        if not before:
+        if not before and user in self.states:  # An erasure may have cleared them meanwhile.
             device = home_assistant.discovery(self._prefix, user, topic, self._status_topic)
             topic = home_assistant.discovery_topic(self._prefix, user)
             is_shown = is_shown and await self._retain(broker, topic, device)
-        if not is_shown:
+        if not is_shown and user in self.states:
             self.states[user] = b""
 
     async def _clear(self, broker: mqtt.Connection, user: str) -> None:
