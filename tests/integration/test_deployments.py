@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import polars as pl
 import psutil
+import pytest
 
 from roamcast.models.crowd.counts import CrowdCounts
 from roamcast.models.crowd.crowd import Crowd
@@ -44,6 +45,7 @@ def test_null_records_and_events_on_any_partition_without_a_key(live):
     assert not live.raw("rejected")
 
 
+@pytest.mark.exhaustive
 def test_a_redis_cluster_of_three_nodes(kafka, namespace, tmp_path, town):
     with ExitStack() as stack:
         state, nodes = stack.enter_context(servers.redis_cluster())
@@ -87,6 +89,7 @@ def test_a_worker_carries_on_from_a_backfill(live, town, tmp_path):
     assert "nothing was stored" in roamcast(*backfill, fails=True).said
 
 
+@pytest.mark.exhaustive
 def test_a_flood_into_a_stalled_redis_waits_on_the_topic(kafka, namespace, tmp_path):
     flood = [event(i, user=i % 8, pad=" " * 200_000) for i in range(1000)]
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import asyncio
 
 import orjson
+import pytest
 
 from roamcast.stream.kafka.cluster import Cluster
 from roamcast.stream.kafka.sending import partition_of
@@ -43,6 +44,7 @@ def test_its_partitioner_and_every_compression(live):
     assert by_user(live.read()) == by_user(expected)
 
 
+@pytest.mark.exhaustive
 def test_an_aborted_transaction_leaves_no_trace(live, store):
     live.admin.create(feed := f"{live.namespace}-feed")
     topic, junk = live.topic("locations"), [event(10_000, place="z"), event(0, user="ghost")]

@@ -208,6 +208,7 @@ def test_each_command_works_with_the_rights_that_the_manual_lists(
     ],
     ids=" ".join,
 )
+@pytest.mark.exhaustive
 def test_a_worker_names_the_right_that_it_lacks(restricted, secured, lacking):
     live, log_in = restricted
     right, kind, name = lacking[0], lacking[1], lacking[2].replace("NS", live.namespace)

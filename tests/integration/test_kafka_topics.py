@@ -28,6 +28,7 @@ def publish(live, events):
     live.command("publish", input=b"\n".join(map(orjson.dumps, events)))
 
 
+@pytest.mark.exhaustive
 def test_partitions_are_added_under_running_workers(live):
     events = [e | {"user": str(user)} for e in CHECK_INS for user in range(20)]
     workers = live.workers(2, *MARKOV, "--partitions", 2)
@@ -62,6 +63,7 @@ def test_a_subscriber_that_is_behind_misses_nothing_when_partitions_are_added(li
     assert sorted(asyncio.run(ids_heard())) == ["backlog", "new partition"]
 
 
+@pytest.mark.exhaustive
 def test_a_worker_says_what_retention_deleted_and_carries_on(live):
     live.admin.create(topic := live.topic("locations"), retention_ms=DAY_MS)
     worker = live.worker(*MARKOV)
@@ -119,9 +121,8 @@ def test_a_deleted_topic_comes_back_whole_and_the_worker_carries_on(live, topic)
     assert worker.stop() == 0
 
 
-@pytest.mark.parametrize(
-    "worker_was", [pytest.param("stopped", marks=pytest.mark.exhaustive), "running"]
-)
+@pytest.mark.parametrize("worker_was", ["stopped", "running"])
+@pytest.mark.exhaustive
 def test_no_record_is_skipped_after_a_power_cut_took_the_end_of_the_log(
     state, namespace, tmp_path, worker_was
 ):
@@ -166,6 +167,7 @@ def assert_resumes_without_the_group(live, lose_offsets):
     assert not live.raw("rejected")
 
 
+@pytest.mark.exhaustive
 def test_a_worker_resumes_from_redis_when_its_group_was_deleted(live):
     assert_resumes_without_the_group(live, lambda: live.admin.delete_group(live.namespace))
 

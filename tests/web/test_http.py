@@ -311,6 +311,7 @@ def test_a_worker_without_redis_is_not_healthy(kafka, namespace, tmp_path):
         assert http.post(event(0))["accepted"] == 1
 
 
+@pytest.mark.exhaustive
 def test_a_worker_without_a_broker_is_not_healthy(state, namespace, tmp_path):
     with (
         brokers.cluster() as (node,),
