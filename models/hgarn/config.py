@@ -4,7 +4,7 @@
 Symbols such as d and λ_r are that paper's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -31,6 +31,7 @@ class Config:
         window: How many of a user's latest visits MaHec labels and recall look back on.
         local_time: Whether hour slots and weekdays are in local time, rather than in UTC.
         every_step: Whether there is a loss at every visit, or only at the last of each week.
+        explorative: Whether there is a loss only at visits to a new place of a new activity.
         batch: About how many users a batch holds.
         chunk: How many visits of each user a batch holds.
         rate: The learning rate in the first epoch.
@@ -62,6 +63,7 @@ class Config:
     local_time: bool = True
 
     every_step: bool = True
+    explorative: bool = False
     batch: int = 64
     chunk: int = 8
     rate: float = 4e-3
@@ -90,6 +92,10 @@ PAPER = Config(
     dropout=0.1,
     strangers=0.0,
     closing_pass=False,
+)
+# The paper trains a model of its own for its explorative setting. These are its values for NYC.
+PAPER_EXPLORATIVE = replace(
+    PAPER, explorative=True, radius_m=100.0, confidence=0.9, residual=1.0, heads=1, dropout=0.6
 )
 
 # The ablations that `--without` can name, each with the settings that it changes.

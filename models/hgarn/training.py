@@ -28,6 +28,18 @@ class Sequences:
     held_out: Tensor  # [n]. It marks each user's latest visits, which are kept for validation.
     ends_week: Tensor  # [n]. It marks the last visit of a week. The paper trains on only these.
 
+    def of_interest(self, config: Config) -> Tensor:
+        """Mark the visits that a model is meant to forecast: all, unless it is explorative."""
+        if not config.explorative:
+            return torch.ones_like(self.held_out)
+        return self._is_first(self.visits[:, PLACE]) & self._is_first(self.visits[:, ACTIVITY])
+
+    def _is_first(self, values: Tensor) -> Tensor:
+        """Mark the visits at which a user has each of `values` for the first time."""
+        pairs = torch.repeat_interleave(self.starts.diff()) * (values.max() + 1) + values
+        firsts = torch.from_numpy(np.unique(pairs, return_index=True)[1])
+        return torch.zeros_like(self.held_out).index_fill(0, firsts, True)
+
 
 class Batch(NamedTuple):
     """A batch holds the next chunk of visits of each of some users."""
@@ -171,7 +183,7 @@ def train_epoch(
     config, rng = model.config, np.random.default_rng([seed, epoch])
     torch.manual_seed(int(rng.integers(2**62)))
     targets = (~data.held_out | closing) & (data.ends_week | config.every_step)
-    plan = batches(data, targets, config, rng)
+    plan = batches(data, targets & data.of_interest(config), config, rng)
     data, strangers = _with_strangers(data, model, rng)
     for group in optimizer.param_groups:
         group["lr"] = config.rate * config.rate_decay**epoch
@@ -189,7 +201,8 @@ def train_epoch(
 def validate(model: HGARN, data: Sequences) -> float:
     """Return the mean negative log-probability of the places that were held out."""
     model.eval()
-    plan = batches(data, data.held_out, model.config, np.random.default_rng(0))
+    targets = data.held_out & data.of_interest(model.config)
+    plan = batches(data, targets, model.config, np.random.default_rng(0))
     return (
         -torch.cat([said.log_likelihood() for said in forecasts(model, data, plan)]).mean().item()
     )

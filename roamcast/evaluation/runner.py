@@ -72,6 +72,7 @@ class Outcome(NamedTuple):
     after_departure: bool  # Whether a departure from the previous visit was seen.
     ruled_out: str | None  # The place that the user left, if it is struck from the rankings.
     previous_start_ms: int
+    is_prompt: bool  # Whether the visit was known as soon as it began, as a check-in is.
 
     def follows(self, since: datetime) -> bool:
         """Return whether the move was from the visit that began at `since`.
@@ -95,6 +96,7 @@ def moves_of(trial: Trial) -> pl.DataFrame:
     return (
         trial.visits.with_columns(
             following.shift(-1).over("user").name.prefix("next_"),
+            next_is_prompt=(pl.col("announced") == pl.col("time")).shift(-1).over("user"),
             next_category_is_new=new_category.shift(-1).over("user"),
         )
         .with_columns(sampled=pl.col("next_place").is_not_null() & is_sampled)
@@ -161,9 +163,8 @@ class _Questions:
         # move, so that a model does not lose a rank by allowing for a repeat.
         moved = (pl.col("place") != pl.col("next_place")) & trial.repeats_apart
         ruled_out = pl.when(moved).then("place")
-        outcomes = moves.select(
-            "next_place", "next_lat", "next_lon", "next_time", "departure_seen", ruled_out, "since"
-        )
+        visit = "next_place", "next_lat", "next_lon", "next_time"
+        outcomes = moves.select(*visit, "departure_seen", ruled_out, "since", "next_is_prompt")
         starts = moves.select("user", "visit").iter_rows()
         self.outcomes = dict(zip(starts, map(Outcome._make, outcomes.iter_rows()), strict=True))
         self._scored = set(moves.filter("next_scored").select("user", "visit").iter_rows())
@@ -171,15 +172,17 @@ class _Questions:
     def plan(
         self, user: str, visit: int, trigger: Trigger, time_ms: int
     ) -> Iterator[tuple[ModelHost, Query]]:
-        """Yield the queries for an arrival or a departure, as the engine's `QueryPlan`."""
+        """Yield the queries for an arrival, a departure or a move, as the engine's `QueryPlan`."""
         outcome = self.outcomes.get((user, visit))
         if outcome is None:
             return
-        starts_ms = {_MOMENTS[trigger]: 0}
-        # The "given" query is asked with the last forecast before the move, so that the start time
-        # is all that the model knows beyond that forecast. The answer does not say when it was
-        # asked, so one at a departure that was withdrawn for good could not be dropped later.
-        if trigger == ("departed" if outcome.after_departure else "arrived"):
+        starts_ms = {} if trigger == "asked" else {_MOMENTS[trigger]: 0}
+        # The "given" query is asked as late as the crowd cannot know what followed the start time.
+        # For a stay that is found from fixes, that is with the last forecast before the move. The
+        # answer does not say when it was asked, so one at a departure that was withdrawn for good
+        # could not be dropped later.
+        last = "departed" if outcome.after_departure else "arrived"
+        if trigger == ("asked" if outcome.is_prompt else last):
             starts_ms["given"] = outcome.start_ms
         moments = self._moments if (user, visit) in self._scored else self._moments[:1]
         for moment, start_ms in starts_ms.items():
@@ -251,4 +254,4 @@ def run_trial(
     rows = latest.join(moves, ["user", "visit"], maintain_order="left")
     # The "given" query is asked with hindsight, so it cannot be late.
     too_late = published_after("next_time") & (pl.col("moment") != "given")
-    return rows.select(pl.exclude("published"), "published", too_late=too_late)
+    return rows.select(pl.exclude("published", "next_is_prompt"), "published", too_late=too_late)

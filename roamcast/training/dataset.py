@@ -28,6 +28,7 @@ from roamcast.training import graph
 from roamcast.training.activities import with_activities
 
 HELD_OUT = 10  # One in this many of a user's visits, the latest ones, are kept for validation.
+_IS_AMONG_LATEST = (pl.int_range(pl.len()) >= pl.len() - pl.len() // HELD_OUT).over("user")
 # A place needs this many visits to be a location. A place that is seen only once can teach the
 # model nothing but what unknown places are like.
 LOCATION_VISITS = 2
@@ -56,18 +57,22 @@ def training_visits(events: pl.DataFrame, settings: Settings, hold_out: str | No
 
 
 def number(
-    visits: pl.DataFrame, config: Config, visit_rule: str, points: pl.DataFrame | None = None
+    visits: pl.DataFrame,
+    config: Config,
+    visit_rule: str,
+    points: pl.DataFrame | None = None,
+    held_out: pl.Expr = _IS_AMONG_LATEST,
 ) -> Dataset:
     """Number the users, places and activities of some visits, and build the graph over them.
 
     `visits` has the columns that `visits_in` returns. `visit_rule` names the options that found
     them, and is recorded in the vocabulary. `points` are points of interest, for `with_activities`.
+    `held_out` marks the visits for validation.
     Raises RoamcastError if there are too few visits to train on.
     """
     visits = with_activities(visits.sort("user", maintain_order=True), points)
     hour, weekday = slot_and_weekday(pl.col("time"), pl.col("utc_offset_min"), config)
     week = (pl.col("time") // DAY_MS + 3) // 7
-    n = pl.len().over("user")
     recurs = pl.len().over("key") >= LOCATION_VISITS
     # In production, a place outside the vocabulary has no activity but its visit's category.
     # Training must see such places in the same way.
@@ -78,7 +83,7 @@ def number(
         hour=hour,
         weekday=weekday,
         recurs=recurs,
-        held_out=pl.int_range(pl.len()).over("user") >= n - n // HELD_OUT,
+        held_out=held_out,
         ends_week=pl.struct("user", week).is_last_distinct() & (week > week.min().over("user")),
     ).with_columns(number=pl.struct(~pl.col("recurs"), "key").rank("dense").cast(pl.Int64))
     if not (visits["held_out"].any() and visits["recurs"].any()):

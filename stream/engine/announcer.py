@@ -17,6 +17,7 @@ from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
 # Given a user, their visit's number, the trigger and its time, says what to ask of which model.
+# The trigger `asked` stands for the last moment before the next visit is learned.
 type QueryPlan = Callable[[str, int, Trigger, int], Iterable[tuple[ModelHost, Query]]]
 type ForecastSink = Callable[[Forecast], object]
 type HistoryLookup = Callable[[Sequence[str]], Mapping[str, History]]
@@ -66,6 +67,14 @@ class Announcer:
             self._ask(history, current, "departed", time_ms, to_datetime(time_ms))
         else:
             self.output.stale.add(user)
+
+    def move(self, user: str, history: History, time_ms: int) -> None:
+        """Put any queries that are planned for just before a history learns its next visit."""
+        for host, query in (
+            self._plan(user, history.n_visits, "asked", time_ms) if self._plan else ()
+        ):
+            current, time = self._current(user, history), to_datetime(time_ms)
+            self.emit(self._predict(host, query, history, current, "asked", time))
 
     def emit(self, forecast: Forecast) -> None:
         """Put a forecast out."""

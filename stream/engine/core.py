@@ -266,7 +266,7 @@ class Engine:
     def _ask_each_model(
         self, user: str, visit: int, trigger: Trigger, time_ms: int
     ) -> Iterable[tuple[ModelHost, Query]]:
-        return [(model, Query(time_ms)) for model in self.models]
+        return () if trigger == "asked" else [(model, Query(time_ms)) for model in self.models]
 
 
 def _changes(tracked: Tracked) -> Iterator[Change]:
