@@ -39,6 +39,7 @@ OPTIONS = (  # The dtype of each network's options, in the order of the fields o
     zone.ZONE_FEATURES,
     leave.SPAN_FEATURES,
 )
+DISCOVERY_WEIGHT = 4.0  # A step of `_learn_discovery` is this many times as long as the others.
 
 
 class Networks(NamedTuple):
@@ -66,6 +67,8 @@ class TrueMove(NamedTuple):
     lat: float  # The position of the target.
     lon: float
     since_ms: int  # When the visit to the target began.
+    is_sampled: bool  # Whether the move is among those that all the networks learn from.
+    is_discovery: bool  # Whether the target was new to the user, and is public.
 
 
 class Request(NamedTuple):
@@ -145,6 +148,11 @@ def learn(
         if moment == AT_DEPARTURE and live == AT_ARRIVAL:
             continue
         now = situate(places, visits, moment, move.since_ms)
+        own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
+        if move.is_discovery and moment >= live:
+            _learn_discovery(networks.discoveries, places, visits, crowd, now, own, move.key)
+        if not move.is_sampled:
+            continue
         if moment == AT_ARRIVAL:
             spans = score(networks.leave[LATEST], leave.options(visits, now).view(np.float32))
             train_on_choice(
@@ -153,7 +161,6 @@ def learn(
                 spans,
                 leave.span_of(leave.remaining_ms(visits[-1], move.since_ms)),
             )
-        own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)
         if moment == live:
             purpose.train_step(weights[-1], _log_odds(errors), rhythm, move.explored)
         errors[len(own) + novelty.NEW if move.explored else position_of(own, move.row)] -= 1
@@ -162,6 +169,32 @@ def learn(
         # This training step costs the most, so each move takes it at one moment only, in rotation.
         if move.explored and moment == (AT_ARRIVAL, live, AT_GIVEN_TIME)[places[now.here].last % 3]:
             _learn_exploration(networks, whitening, places, visits, crowd, now, own, move, side_m)
+
+
+@jit_inline_ir
+def _learn_discovery(
+    network: Array,
+    places: Array,
+    visits: Array,
+    crowd: CrowdTables,
+    now: Situation,
+    own: Array,
+    key: int,
+) -> None:
+    """Train the discoveries network to rank a public place that a user explored above the others.
+
+    Few explorations lead to one, so a sample of all moves would teach it too slowly. These moves do
+    not show how often "anywhere else" comes true, and so that option is left out.
+    """
+    rows, options = discoveries.options(places, visits, crowd, now, own)
+    at = position_of(rows, find(crowd.place_slots, key))
+    if at < len(rows):
+        scored = score(network[LATEST], options[:-1].view(np.float32))
+        errors = softmax(scored.scores)
+        errors[at] -= 1
+        for i in range(len(errors)):
+            errors[i] *= DISCOVERY_WEIGHT
+        train_step(network, np.zeros((0, 0), np.float32), scored, errors)
 
 
 @jit_inline_ir

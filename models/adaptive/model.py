@@ -86,9 +86,11 @@ class Adaptive(Model):
     def learn_one(self, context: Context, arrival: Arrival) -> None:
         """Take a step of gradient descent in each network and in the regression, if it is due."""
         history, crowd = packed_tables(context)
-        if not self._is_sampled(history) or _is_flooding(history, arrival):
+        is_sampled = self._is_sampled(history)
+        is_discovery = arrival.explored and crowd.is_public(arrival.key)
+        if not (is_sampled or is_discovery) or _is_flooding(history, arrival):
             return
-        row = history.rows.get(arrival.place, -1)
+        target = history.rows.get(arrival.place, -1), arrival.key, arrival.explored
         inference.learn(
             self._weights,
             self._whitening,
@@ -96,9 +98,7 @@ class Adaptive(Model):
             history.visits.rows,
             crowd.tables_from(history.key),
             purpose.rhythm_of(history, history.left_ms or history.since_ms),
-            TrueMove(
-                row, arrival.key, arrival.explored, arrival.lat, arrival.lon, arrival.since_ms
-            ),
+            TrueMove(*target, arrival.lat, arrival.lon, arrival.since_ms, is_sampled, is_discovery),
             context.zone_m,
         )
 

@@ -170,6 +170,10 @@ class Crowd:
         """Return the rows of the public places within a distance of a point, by scanning all."""
         return _public_rows_near(self.places.rows, lat, lon, float(radius_m))
 
+    def is_public(self, key: int) -> bool:
+        """Tell whether a place may be shown to users who have not been there."""
+        return key in self._rows and bool(self.places.rows["is_public"][self._rows[key]])
+
     def may_name_zone(self, side_m: int, cell: int) -> bool:
         """Tell whether a zone of the grid holds a public place, and so may be shown to anyone."""
         return self._public_zones[side_m, cell] > 0

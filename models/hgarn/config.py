@@ -28,7 +28,8 @@ class Config:
         residual: The weight of the decoder's short cut from the location encoder (λ_r).
         confidence: The share of a MaHec label that is on the true target (w^c). See `mahec_loss`.
         recall: Whether the network has `Recall`, which is not in the paper.
-        window: How many of a user's latest visits MaHec labels and recall look back on.
+        discovery: Whether the network has `Discovery`, which is not in it either, and needs recall.
+        window: How many of a user's latest visits those two and the MaHec labels look back on.
         local_time: Whether hour slots and weekdays are in local time, rather than in UTC.
         every_step: Whether there is a loss at every visit, or only at the last of each week.
         explorative: Whether there is a loss only at visits to a new place of a new activity.
@@ -59,6 +60,7 @@ class Config:
     residual: float = 0.6
     confidence: float = 0.8
     recall: bool = True
+    discovery: bool = True
     window: int = 128
     local_time: bool = True
 
@@ -81,6 +83,7 @@ PAPER = Config(
     hidden=600,
     neighbours=None,
     recall=False,
+    discovery=False,
     window=512,
     local_time=False,
     every_step=False,
@@ -104,5 +107,6 @@ WITHOUT: dict[str, dict[str, Any]] = {
     "agat": {"activity_graph": False},
     "residual": {"residual": 0.0},
     "mahec": {"confidence": 1.0},
-    "recall": {"recall": False},
+    "recall": {"recall": False, "discovery": False},
+    "discovery": {"discovery": False},
 }

@@ -99,6 +99,8 @@ def load(folder: Path) -> Trained:
             )
         if header["format"] == 1:
             _hide_locations(header["vocabulary"], folder)
+            header["config"]["discovery"] = False
+            tensors |= {f"graph.groups.{name}": Tensor() for name in Edges._fields}
         vocabulary = Vocabulary(**header["vocabulary"])
         graph = Graph(*(Edges(**under(f"graph.{layer}.", tensors)) for layer in Graph._fields))
         model = HGARN(Config(**header["config"]), len(vocabulary.users), graph)

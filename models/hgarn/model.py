@@ -23,6 +23,7 @@ UNKNOWN = 0  # User, location and activity 0 stand for all those that training d
 NOTHING = -1  # This place pads a window that reaches back before the user's first visit.
 PLACE, ACTIVITY, HOUR, WEEKDAY = range(4)  # The positions of a visit's four integers.
 HOUR_SLOTS, WEEKDAYS = 12, 7
+RULED_OUT = -40.0  # Adding this to a logit leaves its location next to no chance.
 
 # The names of the `HGARN.tables` that each encoder reads, in order (equations 12 and 13).
 LOCATION_INPUTS = ("user", "hour", "weekday", "location", "activity_graph", "location_graph")
@@ -30,7 +31,7 @@ ACTIVITY_INPUTS = ("user", "hour", "weekday", "activity", "activity_graph")
 
 
 class Graph(NamedTuple):
-    """The hierarchical graph has three layers of edges.
+    """The hierarchical graph has three layers of edges, and roamcast adds `groups`.
 
     In `localized` and `activities`, the activities are numbered first, and the locations or twins
     to which they attend come after. An activity's twin is a node that sums up its locations.
@@ -42,6 +43,8 @@ class Graph(NamedTuple):
     localized: Edges
     # A^CC' links each activity to those done at the same hours, and to its twin (equation 10).
     activities: Edges
+    # Each location is linked to one group of each kind that `Discovery` describes.
+    groups: Edges
 
 
 class HGARN(nn.Module):
@@ -90,6 +93,7 @@ class HGARN(nn.Module):
             elif "weight_hh" in name:
                 nn.init.orthogonal_(parameter)
         self.recall = Recall(c) if c.recall else None
+        self.discovery = Discovery(c, graph.groups) if c.discovery else None
 
     def tables(self, locations: Tensor) -> dict[str, Tensor]:
         """Return the embeddings and the graph's representations, by name.
@@ -183,7 +187,7 @@ def rows_of(users: Tensor, locations: Tensor, visits: Tensor) -> dict[str, Tenso
 class Recall(nn.Module):
     """Recall estimates the chance that the user repeats one of their latest visits, and which.
 
-    It is roamcast's one addition to the network. The decoder of the HGARN paper has to learn by
+    It is roamcast's first addition to the network. The decoder of the HGARN paper has to learn by
     heart where each user goes, and so cannot name a place that they have taken up since training.
     Recall points at a visit in the window instead.
     """
@@ -195,6 +199,7 @@ class Recall(nn.Module):
         self.by_hour = nn.Parameter(torch.zeros(HOUR_SLOTS, 2 * HOUR_SLOTS))
         self.by_weekday = nn.Parameter(torch.zeros(WEEKDAYS, WEEKDAYS))
         self.by_likeness = nn.Parameter(torch.tensor([1.0, 0.5, 0.3, -0.5, 0.0, 0.0]))
+        self._trust = 0.0 if config.discovery else 0.25  # The decoder may know nothing of returns.
         self.decoder_instead = nn.Linear(2 * config.hidden, 1)
 
     def forward(self, h: Tensor, window: Tensor, decoded: Tensor) -> Tensor:
@@ -212,7 +217,7 @@ class Recall(nn.Module):
             _before(activity == activity[:, -1:]),
             same,
             place == place[:, -2:-1],
-            decoded.detach() / 4,
+            decoded.detach() * self._trust,
         ]
         at_this_hour = self.by_hour[hour[:, -1]]
         scores = (
@@ -223,6 +228,46 @@ class Recall(nn.Module):
             + sum(weight * sign for weight, sign in zip(self.by_likeness, likeness, strict=True))
         ).masked_fill(place == NOTHING, -1e4)
         return torch.cat([scores, self.decoder_instead(h)], -1).log_softmax(-1)
+
+
+class Discovery(nn.Module):
+    """Discovery confines the decoder to new places, and favours those that are like the user's.
+
+    It is roamcast's second addition to the network, and leaves the window's places to `Recall`. A
+    decoder that is trained on returns learns each user's by heart, and little of explorations.
+
+    Each location is in several groups: that of its activity, and the grid cells of a few sizes that
+    hold it. A group's score follows from how many visits in the window it has, and from whether it
+    has the latest. Unlike the decoder's weights, that carries over from one location to another.
+    """
+
+    groups: Tensor
+
+    def __init__(self, config: Config, groups: Edges) -> None:
+        super().__init__()
+        table = groups.sources.long().view(len(groups.offsets) - 1, -1)
+        self.register_buffer("groups", table, persistent=False)
+        self._n_groups = int(table.max()) + 1
+        self.weigh = nn.Linear(2 * config.hidden, 3 * table.shape[1])
+        for parameter in self.weigh.parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, h: Tensor, window: Tensor) -> Tensor:
+        """Return what to add to the decoder's logit of each location, [N, locations]."""
+        places = window[..., PLACE]
+        locations = location_of(places, len(self.groups))
+        groups = self.groups[locations]  # [N, W, kinds]
+        known = (places != NOTHING)[..., None].expand_as(groups).to(h.dtype)
+        blank = h.new_zeros(len(h), self._n_groups)
+        visits = blank.scatter_add(1, groups.flatten(1), known.flatten(1))
+        visits = visits.gather(1, groups.flatten(1)).view_as(groups).clamp(min=1)
+        for_any, for_more, for_latest = self.weigh(h)[:, None].chunk(3, -1)
+        # Each visit brings an equal part of its group's score.
+        parts = known * (for_any + for_more * visits.log()) / visits
+        parts = parts + nn.functional.pad(for_latest, (0, 0, places.shape[1] - 1, 0))
+        scores = blank.scatter_add(1, groups.flatten(1), parts.flatten(1))
+        summed = nn.functional.embedding_bag(self.groups, scores.T.contiguous(), mode="sum").T
+        return summed.scatter_add(1, locations, RULED_OUT * (locations != UNKNOWN).to(h.dtype))
 
 
 def _before(values: Tensor) -> Tensor:

@@ -89,7 +89,9 @@ class Scorer:
             self._placed(decoded[:-1] - decoded[-1]),
             self._placed(decoded[-1]),
         )
-        self._recall = copy.deepcopy(model.recall).to(self.device) if model.recall else None
+        self._recall, self._discovery = (
+            part and copy.deepcopy(part).to(self.device) for part in (model.recall, model.discovery)
+        )
         self._public = (public & (torch.arange(len(public)) != UNKNOWN)).to(self.device)
 
     def _placed(self, weights: Tensor) -> Tensor:
@@ -128,7 +130,8 @@ class Scorer:
         """
         n, h = self.n_locations, torch.cat([state[0], state[2]], 1)
         logits = torch.addmm(self._bias, h.to(self._dtype), self._decoder)
-        p = logits[:, :n].softmax(1, torch.float)
+        p = logits[:, :n] + self._discovery(h, window) if self._discovery else logits[:, :n]
+        p = p.softmax(1, torch.float)
         activities = logits[:, n : n + self._n_activities].softmax(1, torch.float)
         activities[:, UNKNOWN] = 0
 

@@ -113,17 +113,20 @@ class Forecasts(NamedTuple):
         ways = torch.cat([torch.where(repeats, 0, -1e4), decoded], 1)
         return (self.recalled + ways).logsumexp(1)
 
-    def loss(self, confidence: float) -> Tensor:
+    def loss(self, config: Config) -> Tensor:
         """Return each forecast's MaHec loss on location and activity together (equation 23).
 
-        If the model has recall, the negative log-likelihood of the place is added.
+        If the model has recall, the negative log-likelihood of the place is added. With discovery,
+        that replaces the MaHec loss on location, whose labels favour the places that it rules out.
         """
-        n, known = self.locations.shape[1], self.window[..., PLACE] != NOTHING
-        target, history = (location_of(v[..., PLACE], n) for v in (self.target, self.window))
-        loss = mahec_loss(self.locations, target, history, known, confidence)
+        known, w = self.window[..., PLACE] != NOTHING, config.confidence
         target, history = self.target[:, ACTIVITY], self.window[..., ACTIVITY]
-        loss = loss + mahec_loss(self.activities, target, history, known, confidence)
-        return loss if self.recalled is None else loss - self.log_likelihood()
+        loss = mahec_loss(self.activities, target, history, known, w)
+        if not config.discovery:
+            n = self.locations.shape[1]
+            target, history = (location_of(v[..., PLACE], n) for v in (self.target, self.window))
+            loss = loss + mahec_loss(self.locations, target, history, known, w)
+        return loss - self.log_likelihood() if config.recall else loss
 
 
 def forecasts(
@@ -146,7 +149,10 @@ def forecasts(
         window = data.visits[past.clamp(min=0)] * begun[..., None]
         window[..., PLACE].masked_fill_(~begun, NOTHING)
         window, target = window.to(device), data.visits[at[wanted] + 1].to(device)
-        locations, activities = (logits.log_softmax(-1) for logits in model.decode(h))
+        locations, activities = model.decode(h)
+        if model.discovery:
+            locations = locations + model.discovery(h, window)
+        locations, activities = locations.log_softmax(-1), activities.log_softmax(-1)
         decoded = locations.gather(1, location_of(window[..., PLACE], model.n_locations))
         recalled = model.recall(h, window, decoded) if model.recall else None
         yield Forecasts(window, locations, activities, recalled, target)
@@ -191,7 +197,7 @@ def train_epoch(
     for said in forecasts(model, data, plan, strangers):
         if len(said.target):
             optimizer.zero_grad()
-            said.loss(config.confidence).mean().backward()
+            said.loss(config).mean().backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRADIENT)
             optimizer.step()
         advance(100 / len(plan))

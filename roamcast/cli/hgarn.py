@@ -11,7 +11,7 @@ from roamcast.cli.inputs import Input
 from roamcast.cli.terminal import progress, say
 from roamcast.cli.worker import Working
 from roamcast.models.errors import RoamcastError
-from roamcast.models.hgarn.config import PAPER, WITHOUT, Config
+from roamcast.models.hgarn.config import PAPER, PAPER_EXPLORATIVE, WITHOUT, Config
 from roamcast.models.settings import Settings
 from roamcast.training.loading import load, require_torch
 
@@ -60,6 +60,14 @@ def train(
             "2022) instead of roamcast's smaller defaults.",
         ),
     ] = False,
+    explorative: Annotated[
+        bool,
+        typer.Option(
+            "--explorative",
+            help="Train only on moves to a new place of a new category, as the HGARN paper does "
+            "for its explorative setting. Such a model does not forecast returns.",
+        ),
+    ] = False,
     without: Annotated[
         list[str] | None,
         typer.Option(
@@ -84,7 +92,9 @@ def train(
     If it is interrupted, run the same command again to resume from the last
     whole epoch.
     """
-    config = PAPER if paper else Config()
+    config = Config(explorative=explorative)
+    if paper:
+        config = PAPER_EXPLORATIVE if explorative else PAPER
     for part in without or ():
         if part not in WITHOUT:
             raise RoamcastError(f"--without must be one of {', '.join(WITHOUT)}, not {part}")

@@ -127,6 +127,12 @@ def number(
         torch.tensor(visits["held_out"].to_numpy()),
         torch.tensor(visits["ends_week"].to_numpy()),
     )
+    explorations = sequences.of_interest(config).index_fill(0, sequences.starts[:-1], False)
+    if config.explorative and len(sequences.held_out[explorations].unique()) < 2:
+        raise RoamcastError(
+            "--explorative needs moves to a new place of a new category, both among the last "
+            "tenth of a user's visits and before it: give a longer trace, with categories"
+        )
     layers = graph.build(locations, visits.filter(~pl.col("held_out")), len(activities), config)
     return Dataset(sequences, vocabulary, layers)
 

@@ -9,13 +9,14 @@ import torch
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from roamcast.models.geo.grid import EARTH_RADIUS_M
+from roamcast.models.geo import grid
 from roamcast.models.hgarn.attention import Edges
 from roamcast.models.hgarn.config import Config
 from roamcast.models.hgarn.model import Graph
 from roamcast.models.tables import Array
 
 SAME_SPOT_M = 1.0  # Locations this close are not linked, so none is linked to itself.
+GROUP_SIDES_M = (300, 1200, 5000, 40_000)  # Locations in one grid cell of each side are a group.
 
 
 def on_sphere(places: pl.DataFrame) -> Array:
@@ -25,13 +26,13 @@ def on_sphere(places: pl.DataFrame) -> Array:
     """
     lat, lon = np.radians(places.select("lat", "lon").to_numpy().T)
     xyz = np.cos(lat) * np.cos(lon), np.cos(lat) * np.sin(lon), np.sin(lat)
-    return np.asarray(EARTH_RADIUS_M * np.stack(xyz, 1))
+    return np.asarray(grid.EARTH_RADIUS_M * np.stack(xyz, 1))
 
 
 def build(
     locations: pl.DataFrame, visits: pl.DataFrame, n_activities: int, config: Config
 ) -> Graph:
-    """Return the three layers of the graph.
+    """Return the layers of the graph.
 
     `locations` has the `lat`, `lon` and `activity` number of each location in order, without
     UNKNOWN. `visits` has `user`, the `hour` slot and the `activity` number. `n_activities` counts
@@ -44,7 +45,21 @@ def build(
         _edges(near + 1, nearby + 1, len(locations) + 1),
         _edges(locations["activity"].to_numpy(), n_activities + rows, n_activities),
         _edges(np.append(one, every), np.append(other, n_activities + every), n_activities),
+        _groups(locations),
     )
+
+
+def _groups(locations: pl.DataFrame) -> Edges:
+    """Link each location to its groups, as `Discovery` describes. UNKNOWN's are its alone."""
+    points = locations.select("lat", "lon").rows()
+    cells = [[grid.cell_of(lat, lon, side_m) for lat, lon in points] for side_m in GROUP_SIDES_M]
+    kinds, first = [], 0
+    for keys in (locations["activity"], *cells):
+        numbers = np.append(0, np.unique(keys, return_inverse=True)[1] + 1)
+        kinds.append(first + numbers)
+        first += numbers.max() + 1
+    rows = np.arange(len(points) + 1)
+    return _edges(np.tile(rows, len(kinds)), np.concatenate(kinds), len(rows))
 
 
 def _edges(targets: Array, sources: Array, nodes: int) -> Edges:

@@ -17,6 +17,7 @@ from roamcast.evaluation import (
     results,
 )
 from roamcast.evaluation.protocol import stream_trial
+from roamcast.models.base import Activity, Model, Prediction
 from roamcast.models.errors import RoamcastError
 from roamcast.models.settings import Settings
 from roamcast.replay import run_engine
@@ -277,3 +278,17 @@ def test_a_model_leads_only_by_more_than_chance():
 
     assert leader({"a": 100, "b": 140, "c": 0}) == "b"
     assert leader({"a": 3, "b": 2}) is leader({"a": 0, "b": 0}) is None
+
+
+class CrowdWatcher(Model):
+    def predict_one(self, context, query):
+        return Prediction([], activity=Activity(str(len(context.crowd_moves())), 1.0))
+
+
+def test_a_given_time_is_asked_with_the_crowd_as_it_is_then_and_no_later():
+    events = [event(0, place="x"), event(1, place="a"), event(20, place="y")]
+    for minute, user in (10, "before"), (20.5, "after"):
+        events += [event(minute, user=user, place="a"), event(minute + 1, user=user, place=user)]
+    trial = replace(stream_trial(rows_of(events), Settings()), hides_homes=False)
+    rows = results.evaluate("stream", trial, [f"{__name__}:CrowdWatcher"]).rows
+    assert rows.select("moment", "activity").rows() == [("arrived", "0"), ("given", "1")]

@@ -209,7 +209,7 @@ def asked(trial, visit):
     return rows.filter(visit=visit).select("moment", "activity").rows()
 
 
-AS_PUBLISHED = [("arrived", "800"), ("departed", "860"), ("given", "860")]
+AS_PUBLISHED = [("arrived", "800"), ("departed", "860"), ("given", "900")]
 
 
 def test_a_retracted_visit_is_not_scored_as_the_next_of_its_number(trial, publish):
@@ -228,7 +228,9 @@ def test_only_the_last_departure_is_scored(trial, publish):
 
 
 def test_a_departure_that_is_withdrawn_for_good_is_not_scored(trial):
-    visits = trial.visits.with_columns(left=pl.when(pl.col("visit") != 9).then("left"))
+    visits = trial.visits.with_columns(
+        left=pl.when(pl.col("visit") != 9).then("left"), announced=pl.col("time") + 1
+    )
     assert asked(replace(trial, visits=visits), 9) == [("arrived", "800"), ("given", "800")]
 
 

@@ -133,6 +133,18 @@ def test_settled_weights_learn_from_that_share_of_users_who_move_only_once():
     assert network.steps_of(networks.leave) == pytest.approx(100, abs=15)
 
 
+@pytest.mark.parametrize("is_public", [True, False])
+def test_each_exploration_of_a_public_place_is_learned_however_settled_the_weights_are(is_public):
+    networks = Networks.untrained(0)
+    model = ModelHost(Adaptive(networks), Settings())
+    engine = Engine(Settings(), Crowd(hides_homes=not is_public), [model])
+    model.model._is_sampled = lambda history: False
+    run([event(i, 100 * i, user="first", place=place) for i, place in enumerate("abc")], engine)
+    before = networks.discoveries[0].copy()
+    run([event(10, place="a"), event(20, 200, place="c")], engine)
+    assert (networks.discoveries[0, :-1] != before[:-1]).any() == is_public
+
+
 def test_a_user_below_the_threshold_is_offered_no_new_place(taught):
     engine, _ = taught
     cautious = Engine(Settings(explore_threshold=1), engine.crowd)

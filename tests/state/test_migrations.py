@@ -43,7 +43,7 @@ from roamcast.stream.worker.locations_job import LocationsJob
 from roamcast.training import dataset
 from roamcast.training.fit import Fit
 from tests.support.deployment import assert_alike, contents
-from tests.support.helpers import NOW_MS, batch, calls, event, records, stay, table_of
+from tests.support.helpers import NOW_MS, batch, calls, errand, event, records, stay, table_of
 from tests.support.in_memory import ManualClock
 from tests.support.neighbourhood import CAFE, STRANGERS, assert_hidden, neighbourhood, suggested
 from tests.support.networks import TINY
@@ -64,8 +64,11 @@ def check_ins(users, hours):
     ]
 
 
-# It ends in the middle of a stay and of a leap in time, and with a user who is forgotten.
-PAST = [*check_ins("abcz", range(20)), *stay(0, 15, user="d"), event(99_000, user="c", place="p9")]
+# It ends in the middle of a stay and of a leap in time, and with a user who is forgotten. Trips
+# fill a history's routes, and train the weights for trips and outlooks.
+TRIPS = [each for start in (-300, -200, -100) for each in errand(start, 3000, user="d")]
+PAST = [*check_ins("abcz", range(20)), *TRIPS, *stay(0, 15, user="d")]
+PAST.append(event(99_000, user="c", place="p9"))
 FUTURE = [*check_ins("abcz", range(20, 23)), *stay(15, 40, 3000, user="d")]
 # These two check-ins come while their user's clock is still ahead, and so get no forecast.
 FOUND_LATE = tuple(f"c/{each['time']}000/" for each in check_ins("c", range(20, 22)))
@@ -136,7 +139,8 @@ def assert_holds(ours, theirs, name=None):
 
 def assert_goes_on(ours, theirs):
     """Compare with an older release's forecasts, and their chances until late events teach less."""
-    same = next(i for i, forecast in enumerate(theirs) if forecast["id"].startswith(FOUND_LATE))
+    late = (i for i, forecast in enumerate(theirs) if forecast["id"].startswith(FOUND_LATE))
+    same = next(late, len(theirs))
     # The probabilities show that the weights were kept, and that the features still fit them.
     assert_alike(ours[:same], theirs[:same])
     theirs = [forecast for forecast in theirs if not forecast["id"].startswith(FOUND_LATE)]
@@ -159,7 +163,7 @@ def test_an_sqlite_file_opens_whole_and_work_goes_on(version, tmp_path):
     their_exports, their_ids = json.loads(gzip.decompress(expected))
     our_exports, ids = what_follows(Forecaster.load(sqlite_file(version, tmp_path)))
     for theirs in filter(None, their_exports):  # A new place that 0.2.0 suggested may be a home.
-        if any(place["new"] for place in theirs.get("forecast", {}).get("places", ())):
+        if version == 1 and any(p["new"] for p in theirs.get("forecast", {}).get("places", ())):
             del theirs["forecast"]
     assert_holds(our_exports, their_exports)
     assert ids == [each for each in their_ids if not each.startswith(FOUND_LATE)]
@@ -288,6 +292,7 @@ def write_sqlite_fixture(out):
         forecaster.learn_one(each)
         if i == 60:
             forecaster.forget("z")
+    forecaster.name_place("a", "p1", "the café")
     forecaster.save(path := out / "state.db")
     expected = json.dumps(what_follows(forecaster)).encode()
     for name, data in ("state.db", path.read_bytes()), ("expected.json", expected):

@@ -31,7 +31,7 @@ class Dense:
         self.model = model
         locations, activities = model.n_locations, model.n_activities
         sizes = locations, activities + locations, 2 * activities
-        self.a_l, self.a_lc, self.a_c = map(adjacency, model.graph, sizes, strict=True)
+        self.a_l, self.a_lc, self.a_c = map(adjacency, model.graph[:3], sizes, strict=True)
 
     def __call__(self, users, histories):
         """The logits of each history's next location and activity."""

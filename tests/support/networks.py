@@ -13,6 +13,7 @@ TINY = Config(embedding=8, user=3, hour=3, weekday=2, graph=5, head=4, hidden=12
 def graph(locations, activities, neighbours):
     """The first location is UNKNOWN, and has no neighbour."""
     near = torch.randint(1, locations, (2, locations * neighbours)).unique(dim=1)
+    each = torch.arange(locations)
     known, every = torch.arange(1, locations), torch.arange(activities)
     together = (torch.rand(activities, activities) < 0.25).nonzero().T
     with_twins = torch.cat([together, torch.stack([every, activities + every])], 1)
@@ -20,6 +21,7 @@ def graph(locations, activities, neighbours):
         Edges.between(*near, locations),
         Edges.between(known % activities, activities + known, activities),
         Edges.between(*with_twins, activities),
+        Edges.between(each.repeat(2), torch.cat([each % 3, 3 + each % activities]), locations),
     )
 
 

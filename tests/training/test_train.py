@@ -63,6 +63,14 @@ def test_locations_are_linked_if_they_are_within_the_radius():
     assert linked == {(i, j) for i, a in numbered for j, b in numbered if 1 < metres(a, b) < 1000}
 
 
+def test_locations_share_more_groups_the_more_alike_they_are():
+    spots = [event(0, east_m) for east_m in (0, 0, 2000, 900_000)]
+    locations = pl.DataFrame(spots).with_columns(activity=pl.Series([1, 1, 1, 2]), hour=0)
+    groups = graph.build(locations, locations, 3, Config()).groups.sources.view(5, -1)
+    unknown, _, twin, nearby, far = (groups == groups[1]).sum(1).tolist()
+    assert unknown == far == 0 < nearby < twin == groups.shape[1]
+
+
 def test_a_graph_of_100_000_places_is_small():
     lat, lon = np.random.default_rng(0).uniform(45, 45.1, (2, 100_000))
     locations = pl.DataFrame({"lat": lat, "lon": lon, "activity": 1, "user": "u", "hour": 0})
@@ -129,6 +137,8 @@ def test_too_little_to_learn_from_is_refused(town):
         dataset.number(visits[:30], TINY, "")
     with pytest.raises(RoamcastError, match="three different weeks"):
         dataset.number(visits.filter(pl.col("visit") <= 12), PAPER, "")
+    with pytest.raises(RoamcastError, match="new category"):
+        dataset.number(visits.with_columns(category=pl.lit("a")), Config(explorative=True), "")
 
 
 def test_the_attention_between_activities_is_a_share_of_one(model_folder):
