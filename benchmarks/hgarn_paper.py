@@ -26,7 +26,7 @@ from roamcast.training import dataset
 EPOCHS, BATCH = 80, 64
 DEPTHS = np.array([1, 5, 10, 20])
 DRAWS = 200  # The authors' choice of an epoch is repeated this often, and averaged.
-# The authors' explorative samples are those that a random pass happens to reach.
+# The authors keep only the explorative samples that one pass of random draws reaches: 1 - 1/e.
 EXPLORATIVE_SHARE = 0.63
 
 
@@ -52,7 +52,8 @@ def as_reported(hits, explorative, rng):
     kept = np.flatnonzero(rng.random(len(hits[0])) < (EXPLORATIVE_SHARE if explorative else 1))
     recalls = []
     for of_epoch in hits + hits[-1:] * (EPOCHS - len(hits)):
-        drawn = [rng.choice(kept, BATCH, replace=False) for _ in range(len(kept) // BATCH)]
+        size = min(BATCH, len(kept))
+        drawn = [rng.choice(kept, size, replace=False) for _ in range(len(kept) // size)]
         recalls.append(of_epoch[np.concatenate(drawn)].mean(0))
     return max(recalls, key=lambda recall: recall[1 if explorative else 0])
 

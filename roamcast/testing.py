@@ -114,9 +114,8 @@ def _check_predicting_changes_nothing(new_host: _MakeHost, expected: list[Foreca
     def ask_more(
         user: str, visit: int, trigger: Trigger, time_ms: int
     ) -> Iterator[tuple[ModelHost, Query]]:
-        if trigger != "asked":
-            yield host, Query(time_ms, start_ms=time_ms + HOUR_MS, n_places=1)
-            yield host, Query(time_ms)
+        yield host, Query(time_ms, start_ms=time_ms + HOUR_MS, n_places=1)
+        yield host, Query(time_ms)
 
     plan: QueryPlan = ask_more
     forecasts = _forecasts(Engine(_SETTINGS, models=[host], plan=plan), _events())

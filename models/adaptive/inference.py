@@ -145,7 +145,9 @@ def learn(
     networks, crowd = Networks(*weights[:-1]), CrowdTables(*tables)
     live = AT_ARRIVAL if visits[-1].stay_s < 0 else AT_DEPARTURE
     for moment in (AT_ARRIVAL, AT_DEPARTURE, AT_GIVEN_TIME):
-        if moment == AT_DEPARTURE and live == AT_ARRIVAL:
+        if (moment == AT_DEPARTURE and live == AT_ARRIVAL) or (
+            moment < live and not move.is_sampled
+        ):
             continue
         now = situate(places, visits, moment, move.since_ms)
         own, listed, unlisted, errors = _own(networks, i64(LATEST), places, visits, crowd, now)

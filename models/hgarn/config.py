@@ -76,6 +76,10 @@ class Config:
     strangers: float = 0.04
     closing_pass: bool = True
 
+    def __post_init__(self) -> None:
+        if self.discovery and not self.recall:
+            raise ValueError("discovery leaves returns to recall, and so cannot do without it")
+
 
 PAPER = Config(
     embedding=200,

@@ -99,6 +99,7 @@ def load(folder: Path) -> Trained:
             )
         if header["format"] == 1:
             _hide_locations(header["vocabulary"], folder)
+        if "discovery" not in header["config"]:
             header["config"]["discovery"] = False
             tensors |= {f"graph.groups.{name}": Tensor() for name in Edges._fields}
         vocabulary = Vocabulary(**header["vocabulary"])

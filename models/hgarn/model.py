@@ -199,7 +199,8 @@ class Recall(nn.Module):
         self.by_hour = nn.Parameter(torch.zeros(HOUR_SLOTS, 2 * HOUR_SLOTS))
         self.by_weekday = nn.Parameter(torch.zeros(WEEKDAYS, WEEKDAYS))
         self.by_likeness = nn.Parameter(torch.tensor([1.0, 0.5, 0.3, -0.5, 0.0, 0.0]))
-        self._trust = 0.0 if config.discovery else 0.25  # The decoder may know nothing of returns.
+        # With discovery the decoder knows nothing of returns, so its opinion of them is not read.
+        self._decoded_scale = 0.0 if config.discovery else 0.25
         self.decoder_instead = nn.Linear(2 * config.hidden, 1)
 
     def forward(self, h: Tensor, window: Tensor, decoded: Tensor) -> Tensor:
@@ -217,7 +218,7 @@ class Recall(nn.Module):
             _before(activity == activity[:, -1:]),
             same,
             place == place[:, -2:-1],
-            decoded.detach() * self._trust,
+            decoded.detach() * self._decoded_scale,
         ]
         at_this_hour = self.by_hour[hour[:, -1]]
         scores = (

@@ -29,10 +29,18 @@ class Sequences:
     ends_week: Tensor  # [n]. It marks the last visit of a week. The paper trains on only these.
 
     def of_interest(self, config: Config) -> Tensor:
-        """Mark the visits that a model is meant to forecast: all, unless it is explorative."""
-        if not config.explorative:
-            return torch.ones_like(self.held_out)
-        return self._is_first(self.visits[:, PLACE]) & self._is_first(self.visits[:, ACTIVITY])
+        """Mark the visits that a model is meant to forecast. No user's first is among them."""
+        moves = torch.ones_like(self.held_out).index_fill(0, self.starts[:-1], False)
+        if config.explorative:
+            moves &= self._is_first(self.visits[:, PLACE]) & self._is_first(
+                self.visits[:, ACTIVITY]
+            )
+        return moves
+
+    def taught(self, config: Config, closing: bool = False) -> Tensor:
+        """Mark the visits that a model is trained on. With `closing`, held-out ones are too."""
+        steps = self.ends_week | config.every_step
+        return self.of_interest(config) & steps & (~self.held_out | closing)
 
     def _is_first(self, values: Tensor) -> Tensor:
         """Mark the visits at which a user has each of `values` for the first time."""
@@ -188,8 +196,7 @@ def train_epoch(
     """
     config, rng = model.config, np.random.default_rng([seed, epoch])
     torch.manual_seed(int(rng.integers(2**62)))
-    targets = (~data.held_out | closing) & (data.ends_week | config.every_step)
-    plan = batches(data, targets & data.of_interest(config), config, rng)
+    plan = batches(data, data.taught(config, closing), config, rng)
     data, strangers = _with_strangers(data, model, rng)
     for group in optimizer.param_groups:
         group["lr"] = config.rate * config.rate_decay**epoch

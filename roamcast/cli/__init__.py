@@ -79,7 +79,7 @@ def main() -> None:
     except RoamcastError as error:
         sys.exit(f"roamcast: {error}")
     finally:
-        # Python's last collection would spend most of a second on the libraries. Without it,
-        # PyTorch's Triton would print a page about leaked objects.
+        # Python's last collection would spend most of a second on the libraries. PyTorch's Triton
+        # needs that collection, though, or it prints a page about leaked objects.
         if "triton" not in sys.modules:
             gc.freeze()

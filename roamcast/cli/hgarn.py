@@ -65,7 +65,8 @@ def train(
         typer.Option(
             "--explorative",
             help="Train only on moves to a new place of a new category, as the HGARN paper does "
-            "for its explorative setting. Such a model does not forecast returns.",
+            "for its explorative setting. Such a model expects every move to be one, so its other "
+            "forecasts and its probabilities are of no use.",
         ),
     ] = False,
     without: Annotated[
@@ -114,7 +115,8 @@ def train(
     words = data.vocabulary
     say(
         f"{len(found):,} visits of {len(words.users) - 1:,} users, with "
-        f"{len(words.locations) - 1:,} locations and {len(words.activities) - 1:,} activities"
+        f"{len(words.locations) - 1:,} locations ({sum(words.is_public):,} public) and "
+        f"{len(words.activities) - 1:,} activities"
     )
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -25,7 +25,7 @@ def trial(events: pl.DataFrame, settings: Settings, early: bool = False) -> Tria
     rows, settings = table.in_time_order(rows), replace(settings, visits="stays")
     if early:
         rows = rows.head(len(rows) * 4 // 5)
-    is_late = pl.col("time") >= rows["time"].tail(len(rows) - len(rows) * 4 // 5).min()
+    is_late = pl.col("time") >= (rows["time"][len(rows) * 4 // 5] if len(rows) else 0)
     scored = is_late & pl.col("user").is_last_distinct() & (pl.col("visit") > 1)
     visits = visits_in(rows, settings)[0].with_columns(scored=scored, held_out=scored & (not early))
     return Trial(rows, settings, visits, counts, ("given", "arrived"), early=early)

@@ -43,17 +43,13 @@ def of(figures: Figures) -> Iterator[str]:
             "nothing of other people."
         )
     if moves < FEW_MOVES:
-        yield f"The models cannot be ranked on under {FEW_MOVES} moves, and there are {moves:,}."
+        yield f"The models cannot be ranked on under {FEW_MOVES} moves, and this has {moves:,}."
     elif len(models) > 1 and not figures["leader"]:
         yield "No model's first guess is better than all the others' by more than chance."
     if explorations < FEW_EXPLORATIONS:
         yield (
             f"New places and zones cannot be judged on fewer than {FEW_EXPLORATIONS} explorations, "
-            f"and there are {explorations:,}."
+            f"and this has {explorations:,}."
         )
-    if (
-        figures["protocol"] == "stream"
-        and "adaptive" in models
-        and "departed" not in figures["moments"]
-    ):
+    if figures["protocol"] == "stream" and "adaptive" in models and "outlook" not in figures:
         yield "No departure was seen, as with check-ins, so nothing is scored hours ahead."

@@ -77,7 +77,11 @@ class Outlooks:
 
     def figures(self) -> Figures:
         """Return the figures of outlooks by `hours`, of `arrivals` by place, and of `loads`."""
-        arrivals = {place: self._arrival_figures(place) for place in self._places if self._arrivals}
+        arrivals = {
+            place: self._arrival_figures(place) | {"named": self._settings.is_named(place)}
+            for place in self._places
+            if self._arrivals
+        }
         return {
             "hours": {hours: at for hours, at in self._outlook_figures().items() if at["outlooks"]},
             "arrivals": {place: at for place, at in arrivals.items() if at["arrivals"]},

@@ -119,11 +119,11 @@ def evaluate(
     compared = rows.filter(pl.col("model").is_in(names), pl.col("moment").is_in(moments[:1]))
     compared = compared.filter(~REPEAT) if trial.repeats_apart else compared
     figures["leader"] = limits.leader(compared, trial.per_user)
-    figures["limits"] = list(limits.of(figures))
     if trips:
         figures["enroute"] = trips.figures(rows.filter(model=Adaptive.name))
     if outlooks:
         figures["outlook"] = outlooks.figures()
+    figures["limits"] = list(limits.of(figures))
     if extras:
         figures["paper"] = amichi_protocol.tables(rows.filter(~pl.col("model").is_in(names)))
     rows = rows.filter(pl.col("model").is_in(names))

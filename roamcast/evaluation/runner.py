@@ -177,10 +177,10 @@ class _Questions:
         if outcome is None:
             return
         starts_ms = {} if trigger == "asked" else {_MOMENTS[trigger]: 0}
-        # The "given" query is asked as late as the crowd cannot know what followed the start time.
-        # For a stay that is found from fixes, that is with the last forecast before the move. The
-        # answer does not say when it was asked, so one at a departure that was withdrawn for good
-        # could not be dropped later.
+        # The "given" query is asked just before the move. A stay that is found from fixes is known
+        # only later, when the crowd has seen what followed, so there it goes with the last forecast
+        # before the move. The answer does not say when it was asked, so one at a departure that was
+        # withdrawn for good could not be dropped later.
         last = "departed" if outcome.after_departure else "arrived"
         if trigger == ("asked" if outcome.is_prompt else last):
             starts_ms["given"] = outcome.start_ms
@@ -221,6 +221,7 @@ def run_trial(
         enroute=enroute_host(trial.settings) if trips or outlooks else None,
         outlook=outlook_host(trial.settings) if outlooks else None,
         plan=questions.plan,
+        before_move=questions.plan,
     )
     pauses = outlooks.pauses(engine) if outlooks else None
     hgarn_states: dict[str, HgarnUserState] = {}

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 
 from roamcast.evaluation import published
-from roamcast.evaluation.metrics import AHEAD, CUTOFFS, Figure, Figures
+from roamcast.evaluation.metrics import AHEAD, CUTOFFS, FEW_USERS, Figure, Figures
 from roamcast.evaluation.trips import SURE_P
 
 MOMENTS = {
@@ -69,7 +69,8 @@ def report(figures: Figures) -> str:
         blocks += ["== What cannot be judged ==", "\n".join(map(_wrapped, limits))]
     blocks.append(
         "Brackets hold the 95% interval, from a bootstrap over users. --json has every interval.\n"
-        "A forecast that came too late counts as wrong, unless it was given the start time.\n"
+        * (figures["counts"]["users scored"] >= FEW_USERS)
+        + "A forecast that came too late counts as wrong, unless it was given the start time.\n"
         "A model is left out of a table in which it has no hit or no estimate."
     )
     return "\n\n".join(filter(None, blocks))

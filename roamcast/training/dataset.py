@@ -88,13 +88,8 @@ def number(
     ).with_columns(number=pl.struct(~pl.col("recurs"), "key").rank("dense").cast(pl.Int64))
     if not (visits["held_out"].any() and visits["recurs"].any()):
         raise RoamcastError(
-            f"{len(visits):,} visits are too few to train on: training needs a user with "
-            f"{HELD_OUT} visits, and a place that is visited twice"
-        )
-    if not (config.every_step or (visits["ends_week"] & ~visits["held_out"]).any()):
-        raise RoamcastError(
-            "the settings of the HGARN paper (Tang et al., 2022) need a user with visits in "
-            "three different weeks: give a longer trace, or leave out --paper"
+            f"these visits are too few to train on: training needs one user with {HELD_OUT} of "
+            "them, and a place that is visited twice"
         )
 
     locations = (
@@ -127,14 +122,29 @@ def number(
         torch.tensor(visits["held_out"].to_numpy()),
         torch.tensor(visits["ends_week"].to_numpy()),
     )
-    explorations = sequences.of_interest(config).index_fill(0, sequences.starts[:-1], False)
-    if config.explorative and len(sequences.held_out[explorations].unique()) < 2:
+    _require_targets(sequences, config)
+    if config.explorative and not any(vocabulary.is_public):
         raise RoamcastError(
-            "--explorative needs moves to a new place of a new category, both among the last "
-            "tenth of a user's visits and before it: give a longer trace, with categories"
+            "an --explorative model could name no new place, since none has had enough guests to "
+            "be public: give a trace of more users, or leave out --explorative"
         )
     layers = graph.build(locations, visits.filter(~pl.col("held_out")), len(activities), config)
     return Dataset(sequences, vocabulary, layers)
+
+
+def _require_targets(sequences: Sequences, config: Config) -> None:
+    """Raise RoamcastError if the settings leave no visit to train on, or none to validate on."""
+    if sequences.taught(config).any() and sequences.of_interest(config)[sequences.held_out].any():
+        return
+    if config.explorative:
+        raise RoamcastError(
+            "--explorative finds too few moves to a new place of a new category: give a longer "
+            "trace, with categories or with --points, or leave out --explorative"
+        )
+    raise RoamcastError(
+        "the settings of the HGARN paper (Tang et al., 2022) need a user with visits in "
+        "three different weeks: give a longer trace, or leave out --paper"
+    )
 
 
 def _crowd_of(visits: pl.DataFrame) -> Crowd:

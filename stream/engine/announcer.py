@@ -17,7 +17,6 @@ from roamcast.stream.messages.encoding import to_datetime
 from roamcast.stream.messages.schema import Forecast, Trigger, Visit
 
 # Given a user, their visit's number, the trigger and its time, says what to ask of which model.
-# The trigger `asked` stands for the last moment before the next visit is learned.
 type QueryPlan = Callable[[str, int, Trigger, int], Iterable[tuple[ModelHost, Query]]]
 type ForecastSink = Callable[[Forecast], object]
 type HistoryLookup = Callable[[Sequence[str]], Mapping[str, History]]
@@ -45,10 +44,12 @@ class Announcer:
         plan: QueryPlan | None,
         output: Output,
         sink: ForecastSink | None = None,
+        before_move: QueryPlan | None = None,
     ) -> None:
         """Without a `plan` no model is asked. A `sink` gets the forecasts in the output's stead."""
         self.output, self._crowd, self._plan = output, crowd, plan
         self._labeller, self._sink = settings.labeller, sink or output.forecasts.append
+        self._before_move = before_move
 
     def arrival(
         self, user: str, history: History, time_ms: int, category: str | None, presumed: bool
@@ -68,13 +69,12 @@ class Announcer:
         else:
             self.output.stale.add(user)
 
-    def move(self, user: str, history: History, time_ms: int) -> None:
+    def ask_before_move(self, user: str, history: History, time_ms: int) -> None:
         """Put any queries that are planned for just before a history learns its next visit."""
-        for host, query in (
-            self._plan(user, history.n_visits, "asked", time_ms) if self._plan else ()
-        ):
+        if self._before_move and history.n_visits:
             current, time = self._current(user, history), to_datetime(time_ms)
-            self.emit(self._predict(host, query, history, current, "asked", time))
+            for host, query in self._before_move(user, current.number, "asked", time_ms):
+                self.emit(self._predict(host, query, history, current, "asked", time))
 
     def emit(self, forecast: Forecast) -> None:
         """Put a forecast out."""

@@ -68,6 +68,7 @@ class Engine:
         outlook: ModelHost | None = None,
         batch_model: BatchModel | None = None,
         plan: QueryPlan | None = None,
+        before_move: QueryPlan | None = None,
         counts_of: Callable[[str], CrowdCounts] | None = None,
     ) -> None:
         """Create an engine that knows no user yet.
@@ -81,6 +82,7 @@ class Engine:
             outlook: Learns to make outlooks, as `outlook_host` returns it. By default none does.
             batch_model: Forecasts too, for many visits at once. Its forecasts follow the others.
             plan: Replaces the one query that each model gets at an arrival or a departure.
+            before_move: Plans queries for just before a move is learned, under the trigger `asked`.
             counts_of: Says where to note a user's additions to the crowd, if not in the output.
         """
         self.users = Users()
@@ -91,6 +93,7 @@ class Engine:
         self._settings, self._counts_of = settings, counts_of
         self.announces_enroute = announces_enroute and enroute is not None
         self._plan = (plan or self._ask_each_model) if self.models else None
+        self._before_move = before_move
         # A crowd that is handed in outlives this engine, and may serve another model later.
         self._counts_crowd = crowd is not None or any(m.model.uses_crowd for m in self.models)
         cells, dwell_ms = settings.visits == "cells", round(settings.dwell_s * SECOND_MS)
@@ -136,7 +139,10 @@ class Engine:
         """
         output, reasons = Output(), tracked.reasons
         if tracked.movers:
-            self._apply(tracked, Announcer(self._settings, self.crowd, self._plan, output, sink))
+            announcer = Announcer(
+                self._settings, self.crowd, self._plan, output, sink, self._before_move
+            )
+            self._apply(tracked, announcer)
         summary = output.summary
         if len(rejected := reasons.nonzero()[0]):
             names = list(map(_REASONS.__getitem__, reasons[rejected].tolist()))
@@ -266,7 +272,7 @@ class Engine:
     def _ask_each_model(
         self, user: str, visit: int, trigger: Trigger, time_ms: int
     ) -> Iterable[tuple[ModelHost, Query]]:
-        return () if trigger == "asked" else [(model, Query(time_ms)) for model in self.models]
+        return [(model, Query(time_ms)) for model in self.models]
 
 
 def _changes(tracked: Tracked) -> Iterator[Change]:

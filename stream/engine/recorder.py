@@ -200,7 +200,7 @@ class Recorder:
             rights = place == arrival.place, explore == arrival.explored
             self._output.summary.score(*rights)
             history.outcomes = (*history.outcomes, (arrival.since_ms, *rights))[-KEPT_OUTCOMES:]
-        self._announcer.move(user, history, step.time_ms)
+        self._announcer.ask_before_move(user, history, step.time_ms)
         self._learner.enter(history, arrival, step.error_m)
         if better:
             mergers = merging.drawn_together(history, self._settings)

@@ -99,4 +99,4 @@ def test_an_explorative_model_is_for_new_places_of_new_activities():
     data = networks.sequences(networks.network(), [4, 2])
     data.visits[:, :2] = torch.tensor([[1, 1], [2, 1], [1, 2], [3, 3], [3, 3], [1, 1]])
     marked = data.of_interest(replace(networks.TINY, explorative=True))
-    assert marked.tolist() == [True, False, False, True, True, True]
+    assert marked.tolist() == [False, False, False, True, False, True]

@@ -69,6 +69,8 @@ def check_ins(users, hours):
 TRIPS = [each for start in (-300, -200, -100) for each in errand(start, 3000, user="d")]
 PAST = [*check_ins("abcz", range(20)), *TRIPS, *stay(0, 15, user="d")]
 PAST.append(event(99_000, user="c", place="p9"))
+# These earlier check-ins make a station public, so that the models have a new place to suggest.
+CROWD = [each | {"time": each["time"] - 900_000} for each in neighbourhood("check-ins", days=5)]
 FUTURE = [*check_ins("abcz", range(20, 23)), *stay(15, 40, 3000, user="d")]
 # These two check-ins come while their user's clock is still ahead, and so get no forecast.
 FOUND_LATE = tuple(f"c/{each['time']}000/" for each in check_ins("c", range(20, 22)))
@@ -288,7 +290,7 @@ def what_follows(forecaster):
 def write_sqlite_fixture(out):
     out.mkdir(parents=True)
     forecaster = Forecaster(zone_m=800)
-    for i, each in enumerate(PAST):
+    for i, each in enumerate(CROWD + PAST, -len(CROWD)):
         forecaster.learn_one(each)
         if i == 60:
             forecaster.forget("z")
@@ -302,12 +304,12 @@ def write_sqlite_fixture(out):
 
 def write_fixture(store, out):
     out.mkdir(parents=True)
-    rows = table_of(batch(check_ins("abc", range(30))))
+    rows = table_of(batch(CROWD + check_ins("abc", range(30))))
     data = dataset.number(dataset.training_visits(rows, Settings(), None), TINY, "")
     fit = Fit(data, TINY, 0, out)
     fit.epoch(lambda _: None)
     fit.finish(lambda _: None)
-    work(store, out, PAST[:40])
+    work(store, out, CROWD + PAST[:40])
     erasure.forget(store, "z", lambda: NOW_MS)
     work(store, out, PAST[40:])
     fixture = {"keys": contents(store), "exports": exports(store)}

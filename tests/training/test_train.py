@@ -13,9 +13,11 @@ import torch
 from roamcast.evaluation import hgarn_protocol, results
 from roamcast.evaluation.protocol import stream_trial, visits_in
 from roamcast.models.errors import RoamcastError
-from roamcast.models.hgarn import folder
+from roamcast.models.hgarn import folder, training
 from roamcast.models.hgarn.config import PAPER, Config
 from roamcast.models.settings import Settings
+from roamcast.simulation import simulate
+from roamcast.traces import table
 from roamcast.traces.places import read_points
 from roamcast.traces.read import read
 from roamcast.training import activities, dataset, graph
@@ -139,6 +141,21 @@ def test_too_little_to_learn_from_is_refused(town):
         dataset.number(visits.filter(pl.col("visit") <= 12), PAPER, "")
     with pytest.raises(RoamcastError, match="new category"):
         dataset.number(visits.with_columns(category=pl.lit("a")), Config(explorative=True), "")
+
+
+def test_an_explorative_model_learns_to_expect_new_places(town, tmp_path):
+    with pytest.raises(RoamcastError, match="could name no new place"):
+        few = dataset.training_visits(read([town]).rows, Settings(), None)
+        dataset.number(few, Config(explorative=True), "")
+    rows = pl.concat(map(simulate.stays_of, simulate.lives(120, 14, 0)))
+    table.with_dates(rows).write_parquet(city := tmp_path / "city.parquet")
+    roamcast("hgarn", "train", city, "--explorative", "--epochs", 2, "--out", tmp_path)
+    trained = folder.load(tmp_path)
+    visits = dataset.training_visits(read([city]).rows, Settings(), None)
+    data, config = dataset.number(visits, Config(), "").sequences, trained.model.config
+    plan = training.batches(data, data.held_out, config, np.random.default_rng(0))
+    recalled = torch.cat([said.recalled for said in training.forecasts(trained.model, data, plan)])
+    assert config.explorative and recalled[:, -1].exp().mean() > 0.5
 
 
 def test_the_attention_between_activities_is_a_share_of_one(model_folder):

@@ -104,3 +104,11 @@ def test_the_tables_of_amichis_paper_and_charts_that_weigh_users_alike(page, tmp
         == pytest.approx(hits)
         != found.rows.filter("next_explored")["zone_hit"].mean()
     )
+
+
+def test_the_ids_of_a_persons_own_places_are_not_shown(page, tmp_path):
+    rows = table.in_time_order(pl.concat(map(simulate.stays_of, simulate.lives(1, 21, 0))))
+    trial = stream_trial(rows.with_columns(pl.col("place") + "-address"), Settings())
+    found = shown(page, tmp_path, "stream", trial, ["adaptive"])
+    assert any("-address" in place for place in found.figures["outlook"]["arrivals"])
+    assert "Place 1" in page.content() and "-address" not in page.content()

@@ -11,7 +11,6 @@ from roamcast.evaluation import limits, published, text, trips
 from roamcast.evaluation.metrics import AHEAD, NOTICE_MIN, Figure
 from roamcast.evaluation.report import charts, drawing
 from roamcast.evaluation.results import Results
-from roamcast.models.geo.grid import CELL_PREFIX
 
 
 def page(results: Results, files: Sequence[str]) -> bytes:
@@ -33,7 +32,6 @@ def page(results: Results, files: Sequence[str]) -> bytes:
         FEW_MOVES=limits.FEW_MOVES,
         AHEAD=AHEAD,
         NOTICE_MIN=NOTICE_MIN,
-        CELL_PREFIX=CELL_PREFIX,
     )
     return html.encode(errors="replace")
 
