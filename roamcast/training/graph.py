@@ -55,7 +55,7 @@ def _groups(locations: pl.DataFrame) -> Edges:
     cells = [[grid.cell_of(lat, lon, side_m) for lat, lon in points] for side_m in GROUP_SIDES_M]
     kinds, first = [], 0
     for keys in (locations["activity"], *cells):
-        numbers = np.append(0, np.unique(keys, return_inverse=True)[1] + 1)
+        numbers = np.append(0, np.unique(np.asarray(keys), return_inverse=True)[1] + 1)
         kinds.append(first + numbers)
         first += numbers.max() + 1
     rows = np.arange(len(points) + 1)
